@@ -1,0 +1,38 @@
+"""Decode an image dataset once, then train from it at the speed of memory."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastimg.errors import DataWarning, Error, SourceError, StoreError, UsageError
+
+if TYPE_CHECKING:
+    from fastimg.conversion.convert import convert as convert
+    from fastimg.conversion.report import Report as Report
+    from fastimg.store.opening import open as open
+    from fastimg.store.store import Store as Store
+    from fastimg.torch.dataset import FastImageDataset as FastImageDataset
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that importing fastimg costs nothing and needs no torch.
+_LAZY = {
+    "convert": "fastimg.conversion.convert",
+    "Report": "fastimg.conversion.report",
+    "open": "fastimg.store.opening",
+    "Store": "fastimg.store.store",
+    "FastImageDataset": "fastimg.torch.dataset",
+}
+
+# A star import leaves out `open`, which would hide the builtin, and the names that need torch.
+__all__ = ["DataWarning", "Error", "Report", "SourceError", "Store", "StoreError", "UsageError", "convert"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'fastimg' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_LAZY})

@@ -1,0 +1,1 @@
+"""The store on disk: layout, metadata, checksums and atomic files. See docs/format.md."""

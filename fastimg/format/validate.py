@@ -1,0 +1,164 @@
+"""The one place where a store's metadata and file sizes are checked, before anything trusts them."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from fastimg.errors import StoreError
+from fastimg.format.layout import DTYPES, ArraySpec
+from fastimg.format.manifest import (
+    FORMAT_VERSION,
+    KINDS,
+    PIXEL_KINDS,
+    ColumnSpec,
+    Manifest,
+    SplitSpec,
+    digest_of,
+)
+from fastimg.format.names import is_safe_path
+
+MOST_ROOT_BYTES = 256 << 20
+_MOST_ARRAY_BYTES = 1 << 60
+_MOST_DIMENSIONS = 32
+
+
+class _Invalid(Exception):
+    pass
+
+
+def fastimg_attributes(text: bytes, location: str) -> dict[str, Any]:
+    """The `fastimg` attributes of a root `zarr.json`, unchecked."""
+    try:
+        root = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StoreError(f"{location} is damaged: its zarr.json is cut off or not JSON ({error})") from None
+    attributes = root.get("attributes") if isinstance(root, dict) else None
+    body = attributes.get("fastimg") if isinstance(attributes, dict) else None
+    if not isinstance(body, dict):
+        raise StoreError(
+            f"{location} is not a fastimg store: its zarr.json has no 'fastimg' attributes. "
+            "If it is one split or column of a store, open the store's top folder."
+        )
+    return body
+
+
+def parse_manifest(text: bytes, location: str) -> Manifest:
+    body = fastimg_attributes(text, location)
+    try:
+        version = _get(body, "format", int)
+        if version > FORMAT_VERSION:
+            raise StoreError(
+                f"{location} has format version {version}, and this fastimg reads up to "
+                f"{FORMAT_VERSION}. Upgrade fastimg to open it."
+            )
+        _require(version == FORMAT_VERSION, f"format version {version} does not exist")
+        recorded = _get(body, "digest", str)
+        actual = digest_of({key: value for key, value in body.items() if key != "digest"})
+        _require(recorded == actual, f"the metadata has digest {actual}, but records {recorded}")
+        splits = tuple(_split(split) for split in _get(body, "splits", list))
+        _require(0 < len(splits) == len({split.name for split in splits}), "splits are missing or repeated")
+        manifest = Manifest(splits, _get(body, "options", dict), _get(body, "decoders", dict))
+    except (_Invalid, RecursionError) as error:
+        raise StoreError(f"{location} is damaged: in its zarr.json, {error}") from None
+    vars(manifest)["digest"] = recorded  # just checked; spares hashing it again
+    return manifest
+
+
+def check_shard(spec: ArraySpec, shard: int, content: np.ndarray, location: str) -> None:
+    name, expected = f"{location}/{spec.shard_name(shard)}", spec.shard_bytes(shard)
+    if len(content) != expected:
+        cause = "truncated" if len(content) < expected else "damaged"
+        raise StoreError(
+            f"{name} is {cause}: it has {len(content):,} bytes, and should have {expected:,}. "
+            "Copy or convert the store again."
+        )
+    index = spec.shard_index(shard)
+    if content[-len(index) :].tobytes() != index:
+        raise StoreError(f"{name} is damaged: its chunk index is wrong. Copy or convert the store again.")
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise _Invalid(problem)
+
+
+def _get(entry: Any, key: str, kind: type, *, optional: bool = False) -> Any:
+    _require(isinstance(entry, dict), f"expected an object with {key!r}, found {entry!r:.60}")
+    value = entry.get(key)
+    if value is not None or not optional:
+        _require(type(value) is kind, f"{key!r} should be {kind.__name__}, and is {value!r:.60}")
+    return value
+
+
+def _path(entry: Any) -> str:
+    path = _get(entry, "path", str)
+    _require(is_safe_path(path), f"the path {path!r:.60} is not allowed")
+    return path
+
+
+def _split(entry: Any) -> SplitSpec:
+    name, rows = _get(entry, "name", str), _get(entry, "rows", int)
+    _require(0 <= rows < _MOST_ARRAY_BYTES, f"split {name!r} has {rows} rows")
+    columns = tuple(_column(column, rows) for column in _get(entry, "columns", list))
+    names = {column.name for column in columns}
+    _require(0 < len(names) == len(columns), f"split {name!r} lacks or repeats columns")
+    return SplitSpec(name, _path(entry), rows, columns)
+
+
+def _column(entry: Any, rows: int) -> ColumnSpec:
+    name, kind = _get(entry, "name", str), _get(entry, "kind", str)
+    _require(kind in KINDS, f"column {name!r} has the unknown kind {kind!r:.60}")
+    index, starts, encoded = (_get(entry, key, dict, optional=True) for key in ("index", "starts", "encoded"))
+    classes = _get(entry, "classes", list, optional=True)
+    _require(all(type(value) is str for value in classes or ()), f"column {name!r} has bad class names")
+    column = ColumnSpec(
+        name=name,
+        kind=kind,
+        path=_path(entry),
+        data=_array(_get(entry, "data", dict)),
+        item_shape=tuple(_get(entry, "item_shape", list)),
+        index=None if index is None else _array(index),
+        starts=None if starts is None else _array(starts),
+        classes=None if classes is None else tuple(classes),
+        feature=entry.get("feature"),
+        encoded=None if encoded is None else _column(encoded, rows),
+    )
+    _require(_arrays_agree(column, rows), f"the arrays of column {name!r} don't fit its {rows} rows or kind")
+    return column
+
+
+def _arrays_agree(column: ColumnSpec, rows: int) -> bool:
+    data, index, starts, shape = column.data, column.index, column.starts, column.item_shape
+    if len(shape) > _MOST_DIMENSIONS or not all(n is None or (type(n) is int and n >= 0) for n in shape):
+        return False
+    if index is None:
+        if data.shape[1:] != shape:
+            return False
+    elif len(data.shape) != 1 or index.dtype != "int64" or index.shape[1:] != (1 + len(shape),):
+        return False
+    if column.kind in PIXEL_KINDS and not (len(shape) >= 2 and shape[2:] in ((), (2,), (3,), (4,))):
+        return False
+    if column.kind in ("arrow", "bytes") and not (index and data.dtype == "uint8" and len(shape) == 1):
+        return False
+    if column.encoded and column.encoded.kind != "bytes":
+        return False
+    if starts is None:
+        return column.kind != "arrow" and column.items == rows
+    groups = column.items if column.kind == "arrow" else rows
+    return starts.dtype == "int64" and starts.shape == (groups + 1,)
+
+
+def _array(entry: Any) -> ArraySpec:
+    path, dtype, shape = _path(entry), _get(entry, "dtype", str), _get(entry, "shape", list)
+    chunk_rows, shard_chunks = _get(entry, "chunk_rows", int), _get(entry, "shard_chunks", int)
+    _require(dtype in DTYPES, f"{path} has the unknown dtype {dtype!r:.60}")
+    whole_numbers = 0 < len(shape) <= _MOST_DIMENSIONS and all(type(size) is int for size in shape)
+    _require(
+        whole_numbers and shape[0] >= 0 and min(shape[1:], default=1) > 0, f"{path} has shape {shape!r:.60}"
+    )
+    _require(chunk_rows > 0 and shard_chunks > 0, f"{path} has {shard_chunks} chunks of {chunk_rows} rows")
+    largest = max(shape[0], chunk_rows * shard_chunks) * math.prod(shape[1:]) * np.dtype(dtype).itemsize
+    _require(largest < _MOST_ARRAY_BYTES, f"{path} is impossibly large")
+    return ArraySpec(path, dtype, tuple(shape), chunk_rows, shard_chunks, _get(entry, "digest", str))

@@ -1,0 +1,119 @@
+"""Streams bytes into the shard files of one array."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from fastimg.format.folder import Buffer, Folder
+from fastimg.format.layout import CHECKSUMS, ArraySpec, Grid, shard_index, shard_name
+from fastimg.format.manifest import ROOT
+
+
+def as_bytes(content: Buffer) -> memoryview:
+    if isinstance(content, np.ndarray):
+        return np.ascontiguousarray(content).reshape(-1).view(np.uint8).data
+    return memoryview(content).cast("B")
+
+
+@dataclass(frozen=True)
+class ArrayTarget:
+    """An array that is about to be written, by one writer or by several that each take whole shards."""
+
+    folder: Folder
+    path: str
+    dtype: str
+    row_shape: tuple[int, ...]
+    grid: Grid
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
+
+    def finish(self, rows: int, checksums: bytes) -> ArraySpec:
+        """Writes the array's metadata, once all its shards are there."""
+        grid, digest = self.grid.shrunk_to(rows), xxhash.xxh3_128_hexdigest(checksums)
+        shape = (rows, *self.row_shape)
+        spec = ArraySpec(self.path, self.dtype, shape, grid.chunk_rows, grid.shard_chunks, digest)
+        assert len(checksums) == 8 * spec.chunks
+        self.folder.write(f"{self.path}/{CHECKSUMS}", checksums)
+        self.folder.write_json(f"{self.path}/{ROOT}", spec.zarr_metadata())
+        return spec
+
+
+class ShardWriter:
+    def __init__(self, target: ArrayTarget, first_shard: int = 0) -> None:
+        self.target = target
+        self.checksums = bytearray()
+        self._chunk_bytes = target.grid.chunk_rows * target.row_bytes
+        self._shard_bytes = self._chunk_bytes * target.grid.shard_chunks
+        self._position = first_shard * self._shard_bytes
+        self._hash = xxhash.xxh3_64()
+        self._open_files = ExitStack()
+        self._file: IO[bytes] | None = None
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open_files.__exit__(*error)
+
+    @property
+    def rows(self) -> int:
+        """Rows of the whole array up to the writing position."""
+        return self._position // self.target.row_bytes
+
+    def write(self, content: Buffer) -> None:
+        rest = as_bytes(content)
+        while len(rest):
+            if self._file is None:
+                target, shard = self.target, self._position // self._shard_bytes
+                name = shard_name(target.path, shard, 1 + len(target.row_shape))
+                self._file = self._open_files.enter_context(target.folder.create(name))
+            room = self._chunk_bytes - self._position % self._chunk_bytes
+            piece, rest = rest[:room], rest[room:]
+            self._file.write(piece)
+            self._hash.update(piece)
+            self._position += len(piece)
+            if len(piece) == room:
+                self._end_chunk()
+                if self._position % self._shard_bytes == 0:
+                    self._end_shard(self.target.grid.shard_chunks, self.target.grid)
+
+    def write_item(self, content: Buffer) -> int:
+        """Writes `content` so that it lies in one shard if any can hold it. Returns its first row."""
+        content = as_bytes(content)
+        if len(content) > -self._position % self._shard_bytes:
+            self.fill_shard()
+        first_row = self.rows
+        self.write(content)
+        return first_row
+
+    def fill_shard(self) -> None:
+        while missing := -self._position % self._shard_bytes:
+            self.write(bytes(min(missing, self._chunk_bytes)))
+
+    def end_array(self) -> int:
+        """Pads and closes the last shard. Returns the array's length."""
+        rows = self.rows
+        grid = self.target.grid.shrunk_to(rows)
+        if 0 < rows < self.target.grid.chunk_rows:
+            self._end_chunk()
+        else:
+            self.write(bytes(-self._position % self._chunk_bytes))
+        if self._file is not None:
+            self._end_shard(math.ceil(self._position % self._shard_bytes / self._chunk_bytes), grid)
+        return rows
+
+    def _end_chunk(self) -> None:
+        self.checksums += self._hash.intdigest().to_bytes(8, "little")
+        self._hash.reset()
+
+    def _end_shard(self, chunks: int, grid: Grid) -> None:
+        assert self._file is not None
+        self._file.write(shard_index(chunks, grid.chunk_rows * self.target.row_bytes, grid.shard_chunks))
+        self._file = None
+        self._open_files.close()

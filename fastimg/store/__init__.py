@@ -1,0 +1,1 @@
+"""Reading a store: mapped arrays, columns and views."""

@@ -1,0 +1,76 @@
+"""One Zarr array, read through plain ndarrays over its mapped blocks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastimg.format.layout import ArraySpec
+from fastimg.store.files import Files
+
+
+def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct key, with the positions that hold it."""
+    if len(keys):
+        order = np.argsort(keys, kind="stable")
+        bounds = [0, *(np.flatnonzero(np.diff(keys[order])) + 1).tolist()]
+        for start, stop in zip(bounds, [*bounds[1:], len(keys)], strict=True):
+            yield int(keys[order[start]]), order[start:stop]
+
+
+class BlockArray:
+    """Callers pass rows that are in range and not negative."""
+
+    def __init__(self, files: Files, spec: ArraySpec) -> None:
+        self.files = files
+        self.spec = spec
+        self.block_rows = files.block_rows(spec)
+        self.blocks = -(-spec.rows // self.block_rows)
+        self._mapped: dict[int, np.ndarray] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Files, ArraySpec]]:
+        return type(self), (self.files, self.spec)
+
+    def block(self, number: int) -> np.ndarray:
+        block = self._mapped.get(number)
+        if block is None:
+            spec = self.spec
+            rows = min(self.block_rows, spec.rows - number * self.block_rows)
+            content = self.files.read_block(spec, number)[: rows * spec.row_bytes]
+            block = content.view(spec.dtype).reshape(rows, *spec.shape[1:])
+            if len(self._mapped) >= self.files.most_blocks:
+                self._mapped = {}  # views that were handed out keep their own mappings alive
+            self._mapped[number] = block
+        return block
+
+    def whole(self) -> np.ndarray | None:
+        """The array as one view, if it lies in one block."""
+        return self.block(0) if self.blocks == 1 else None
+
+    def row(self, row: int) -> np.ndarray:
+        block, place = divmod(row, self.block_rows)
+        return self.block(block)[place]
+
+    def span(self, start: int, stop: int) -> np.ndarray:
+        """A view if the rows lie in one block, otherwise a copy; read-only either way."""
+        size = self.block_rows
+        first, last = start // size, (stop - 1) // size
+        if stop <= start:
+            joined = np.empty((0, *self.spec.shape[1:]), self.spec.dtype)
+        elif first == last:
+            return self.block(first)[start - first * size : stop - first * size]
+        else:
+            blocks = range(first, last + 1)
+            joined = np.concatenate(
+                [self.block(n)[max(start - n * size, 0) : stop - n * size] for n in blocks]
+            )
+        joined.flags.writeable = False
+        return joined
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        if self.blocks == 1:
+            return self.block(0).take(rows, axis=0)
+        gathered = np.empty((len(rows), *self.spec.shape[1:]), self.spec.dtype)
+        blocks, places = np.divmod(rows, self.block_rows)
+        for block, positions in groups(blocks):
+            gathered[positions] = self.block(block).take(places[positions], axis=0)
+        return gathered

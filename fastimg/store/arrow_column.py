@@ -1,0 +1,79 @@
+"""Strings, lists and nested values: Arrow batches that are read in place."""
+
+from bisect import bisect_right
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastimg.format.manifest import ColumnSpec
+from fastimg.store.array import BlockArray, groups
+from fastimg.store.columns import Column, PackedColumn
+from fastimg.store.files import Files
+
+_BAD_VALUE = (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, KeyError)
+
+
+class ArrowColumn(Column):
+    def __init__(self, files: Files, spec: ColumnSpec, length: int) -> None:
+        super().__init__(files, spec, length)
+        self.blobs = PackedColumn(files, spec)
+        self._starts: np.ndarray | None = None
+        self._batches: dict[int, pa.Array] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Files, ColumnSpec, int]]:
+        return type(self), (self.files, self.spec, len(self))
+
+    @property
+    def starts(self) -> np.ndarray:
+        if self._starts is None:
+            assert self.spec.starts is not None
+            starts = BlockArray(self.files, self.spec.starts).span(0, self.spec.starts.rows)
+            if (
+                len(starts) < 2
+                or starts[0] != 0
+                or starts[-1] != len(self)
+                or (starts[1:] < starts[:-1]).any()
+            ):
+                raise self.damaged(f"the batches don't add up to its {len(self):,} rows")
+            self._starts = starts
+        return self._starts
+
+    def batch(self, number: int) -> pa.Array:
+        values = self._batches.get(number)
+        if values is None:
+            blob = pa.py_buffer(self.blobs.item(number))
+            try:
+                values = pa.ipc.open_stream(blob).read_next_batch().column(0)
+                values.validate(full=True)
+            except (*_BAD_VALUE, StopIteration) as error:
+                raise self.damaged(f"batch {number} is not valid Arrow ({error})") from None
+            if len(values) != self.starts[number + 1] - self.starts[number]:
+                raise self.damaged(f"batch {number} has {len(values):,} rows, against its index")
+            if len(self._batches) >= self.files.most_blocks:
+                self._batches = {}
+            self._batches[number] = values
+        return values
+
+    def item(self, row: int) -> Any:
+        starts = self.starts.data
+        number = bisect_right(starts, row) - 1
+        try:
+            return self.batch(number)[row - starts[number]].as_py()
+        except _BAD_VALUE as error:
+            raise self.damaged(f"row {row} can't be read ({error})") from None
+
+    def take(self, rows: np.ndarray) -> list[Any]:
+        try:
+            return self.take_arrow(rows).to_pylist()
+        except _BAD_VALUE:
+            return super().take(rows)  # names the row
+
+    def take_arrow(self, rows: np.ndarray) -> pa.Array:
+        pieces, order = [self.batch(0)[:0]] if len(rows) == 0 else [], [rows[:0]]
+        for number, positions in groups(np.searchsorted(self.starts, rows, "right") - 1):
+            pieces.append(self.batch(number).take(rows[positions] - self.starts[number]))
+            order.append(positions)
+        return (
+            pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces).take(np.concatenate(order).argsort())
+        )

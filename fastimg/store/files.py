@@ -1,0 +1,102 @@
+"""The files of one store on a local disk, mapped on demand."""
+
+import os
+from abc import ABC, abstractmethod
+
+import numpy as np
+import pyarrow as pa
+
+from fastimg.errors import StoreError
+from fastimg.format.layout import ArraySpec
+from fastimg.format.manifest import ROOT, Manifest
+from fastimg.format.validate import MOST_ROOT_BYTES, check_shard, fastimg_attributes, parse_manifest
+
+
+def map_file(path: str) -> np.ndarray:
+    """A read-only byte view of a file. Unlike Python's mmap, it holds no file descriptor."""
+    with pa.memory_map(path) as file:
+        return np.frombuffer(memoryview(file.read_buffer()).toreadonly(), np.uint8)
+
+
+def read_root(path: str) -> bytes:
+    try:
+        with open(os.path.join(path, ROOT), "rb") as file:
+            return file.read(min(os.fstat(file.fileno()).st_size, MOST_ROOT_BYTES))
+    except (FileNotFoundError, NotADirectoryError):
+        if not os.path.exists(path):
+            raise StoreError(f"there is no store at {path}: the path does not exist") from None
+        raise StoreError(
+            f"{path} is not a fastimg store: it has no zarr.json. Make one with: fastimg convert SOURCE DEST"
+        ) from None
+    except OSError as error:
+        raise StoreError(f"can't read {path}: {error}") from error
+
+
+def read_manifest(path: str) -> Manifest:
+    return parse_manifest(read_root(path), path)
+
+
+def is_store(path: str) -> bool:
+    """Whether fastimg wrote this folder, whatever its state or format version."""
+    try:
+        fastimg_attributes(read_root(path), path)
+    except StoreError:
+        return False
+    return True
+
+
+class Files(ABC):
+    """Serves a store's arrays in blocks: runs of rows that are contiguous in memory."""
+
+    location: str
+    digest: str
+    most_blocks: int
+    """How many blocks of one array may stay mapped."""
+
+    @abstractmethod
+    def block_rows(self, spec: ArraySpec) -> int: ...
+
+    @abstractmethod
+    def read_block(self, spec: ArraySpec, block: int) -> np.ndarray:
+        """The block's bytes, perhaps with padding after them."""
+
+    def replaced(self) -> StoreError:
+        return StoreError(
+            f"{self.location} was replaced or appended to after it was opened. Open it again to go on."
+        )
+
+
+class LocalFiles(Files):
+    most_blocks = 16384  # Linux allows a process 65,530 mappings
+
+    def __init__(self, location: str, digest: str) -> None:
+        self.location = location
+        self.digest = digest
+        self._checked_root = b""
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.location, self.digest)
+
+    def block_rows(self, spec: ArraySpec) -> int:
+        return spec.shard_rows
+
+    def read_block(self, spec: ArraySpec, block: int) -> np.ndarray:
+        path = os.path.join(self.location, spec.shard_name(block))
+        # On both sides of the mapping, so that it can't have come from a store swapped in between.
+        self._check_root()
+        try:
+            content = map_file(path)
+        except OSError as error:
+            self._check_root()
+            cause = "is missing" if isinstance(error, FileNotFoundError) else f"can't be read ({error})"
+            raise StoreError(f"{path} {cause}. Copy or convert the store again.") from error
+        self._check_root()
+        check_shard(spec, block, content, self.location)
+        return content
+
+    def _check_root(self) -> None:
+        root = read_root(self.location)
+        if root != self._checked_root:
+            if fastimg_attributes(root, self.location).get("digest") != self.digest:
+                raise self.replaced()
+            self._checked_root = root

@@ -1,0 +1,82 @@
+"""Turns whatever a caller indexes with into checked row numbers."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from fastimg.errors import RowError
+
+Selection = range | np.ndarray
+
+
+def out_of_range(row: int, length: int) -> RowError:
+    return RowError(f"row {row} is out of range for {length:,} rows")
+
+
+def resolve(key: Any, length: int) -> int | Selection:
+    """A row, or rows as a range or a fresh int64 array; all in range and none negative."""
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        if not -length <= key < length:
+            raise out_of_range(int(key), length)
+        return int(key) % length
+    if type(key) is list and key and type(key[0]) is int and (rows := _plain_rows(key, length)) is not None:
+        return rows
+    try:
+        if isinstance(key, slice):
+            return range(length)[key]
+        if isinstance(key, range) and (not key or (0 <= key[0] < length and 0 <= key[-1] < length)):
+            return key if key else range(0)
+        if isinstance(key, tuple):
+            raise TypeError("a tuple is ambiguous; use a list for several rows")
+        rows = np.asarray(key)
+    except (TypeError, ValueError) as error:
+        raise RowError(f"can't use {key!r:.80} as an index: {error}") from None
+    if rows.dtype == bool and rows.ndim == 1:
+        if len(rows) != length:
+            raise RowError(f"the mask has {len(rows):,} entries, and there are {length:,} rows")
+        return np.flatnonzero(rows)
+    if rows.shape == (0,):
+        return np.empty(0, np.int64)
+    if rows.dtype.kind not in "iu" or rows.ndim > 1:
+        raise RowError(
+            f"can't use {key!r:.80} as an index: give an integer, a slice, a list of integers or a boolean mask"
+        )
+    if rows.ndim == 0:
+        return resolve(int(rows), length)
+    lowest, highest = int(rows.min()), int(rows.max())
+    if lowest < -length or highest >= length:
+        raise out_of_range(highest if highest >= length else lowest, length)
+    rows = rows.astype(np.int64)
+    return rows % length if lowest < 0 else rows
+
+
+def _plain_rows(key: list[Any], length: int) -> np.ndarray | None:
+    """A sampler's batch, in half the time of the general path; None if it needs that path."""
+    try:
+        rows = np.frombuffer(bytearray(struct.pack(f"{len(key)}q", *key)), np.int64)
+    except (struct.error, TypeError):
+        return None
+    # Read as unsigned, a negative row is the largest of all.
+    return rows if 0 <= rows.item(rows.view(np.uint64).argmax()) < length else None
+
+
+def resolve_rows(key: Any, length: int) -> Selection:
+    rows = resolve(list(key) if isinstance(key, tuple) else key, length)
+    if isinstance(rows, int):
+        raise RowError(f"expected several rows, and got the single index {key!r}")
+    return rows
+
+
+def as_array(rows: Selection) -> np.ndarray:
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+
+
+def compose(outer: Selection, inner: Selection) -> Selection:
+    """`outer[inner]`, which stays a range where both are."""
+    if not isinstance(outer, range):
+        return outer[as_array(inner)]
+    if not isinstance(inner, range):
+        return outer.start + inner * outer.step
+    start, step = outer.start + inner.start * outer.step, outer.step * inner.step
+    return range(start, start + len(inner) * step, step)
