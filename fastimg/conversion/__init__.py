@@ -1,0 +1,1 @@
+"""From a source to a store: decode into parts, pack the parts into shards, publish."""

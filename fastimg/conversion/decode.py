@@ -1,0 +1,182 @@
+"""From an encoded image to its pixels. Pillow defines the right result; faster decoders must match it."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from fastimg.conversion import png
+from fastimg.conversion.pixels import to_mode
+from fastimg.sources.files import not_data
+
+# Not Pillow's whole list: some of its plugins start other programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
+_ORIENTATIONS = {
+    2: lambda pixels: pixels[:, ::-1],
+    3: lambda pixels: pixels[::-1, ::-1],
+    4: lambda pixels: pixels[::-1],
+    5: lambda pixels: pixels.swapaxes(0, 1),
+    6: lambda pixels: pixels.swapaxes(0, 1)[:, ::-1],
+    7: lambda pixels: pixels.swapaxes(0, 1)[::-1, ::-1],
+    8: lambda pixels: pixels.swapaxes(0, 1)[::-1],
+}
+ROTATED, ANIMATED, PALETTE, AS_MASK = "rotated", "animated", "palette", "as_mask"
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """How the images of one column are decoded."""
+
+    mode: str | None
+    exif: bool
+    max_pixels: int
+    mask: bool = False
+    named_like_mask: bool = False
+    """Palette and grey images are taken as masks, and others as ordinary images."""
+
+    def decode(self, image: Any, seen: list[str]) -> np.ndarray:
+        """Pixels of a file's bytes, a PIL image or an array. What is worth reporting is added to `seen`."""
+        if isinstance(image, bytes):
+            pixels = self._decode_file(image, seen)
+        elif isinstance(image, Image.Image):
+            pixels = self._pixels_of(image, seen)
+        else:
+            pixels = _checked_array(image)
+        if self.mask or (self.named_like_mask and pixels.ndim == 2):
+            seen.append(AS_MASK)
+            return pixels
+        return pixels if self.mode is None else to_mode(pixels, self.mode)
+
+    def decode_stack(self, images: Any) -> np.ndarray | None:
+        """All of `images` in one step, where they are alike and need no further work."""
+        stack = images if isinstance(images, np.ndarray) else png.decode_stack(images)
+        if (
+            stack is None
+            or stack.dtype != np.uint8
+            or stack.ndim < 3
+            or stack.shape[3:] not in ((), (3,), (4,))
+        ):
+            return None
+        own_mode = {(): "L", (3,): "RGB", (4,): "RGBA"}[stack.shape[3:]]
+        plain = self.mode in (None, own_mode) and not (self.mask or self.named_like_mask)
+        return stack if plain and 0 < stack.shape[1] * stack.shape[2] <= self.max_pixels else None
+
+    def _decode_file(self, data: bytes, seen: list[str]) -> np.ndarray:
+        if data.startswith(png.SIGNATURE):
+            pixels, orientation = self._decode_png(png.Png(data), seen)
+        else:
+            with _opened(data) as image:
+                self._check_size(*image.size)
+                if image.format != "MPO" and getattr(image, "is_animated", False):
+                    seen.append(ANIMATED)
+                pixels = self._pixels_of(image, seen)
+                orientation = _orientation(image) if self.exif else None
+        if orientation in _ORIENTATIONS:
+            seen.append(ROTATED)
+            return _ORIENTATIONS[orientation](pixels)
+        return pixels
+
+    def _decode_png(self, file: png.Png, seen: list[str]) -> tuple[np.ndarray, int | None]:
+        self._check_size(file.header.width, file.header.height)
+        if file.is_animated:
+            seen.append(ANIMATED)
+        pixels = None if self.mode in ("LA", "RGBA") and file.header.depth == 8 else file.decode_direct()
+        if pixels is None:
+            with _opened(file.for_pillow()) as image:
+                pixels = self._pixels_of(image, seen)
+        if not self.exif or (metadata := file.metadata_only()) is None:
+            return pixels, None
+        try:
+            with _opened(metadata) as image:
+                return pixels, _orientation(image)
+        except Exception:  # unreadable metadata doesn't spoil the pixels
+            return pixels, None
+
+    def _pixels_of(self, image: Image.Image, seen: list[str]) -> np.ndarray:
+        image.load()
+        if (self.mask or self.named_like_mask) and image.mode in ("P", "1"):
+            seen += [PALETTE] if image.mode == "P" else []
+            return np.asarray(image) if image.mode == "P" else np.asarray(image.convert("L")) // 255
+        if image.mode in ("P", "PA"):
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        elif self.mode in ("LA", "RGBA") and not self.mask and image.mode in ("1", "L", "RGB"):
+            image = image.convert(self.mode)  # turns a transparent colour into alpha
+        elif image.mode not in _KEPT_MODES:
+            image = image.convert({"1": "L", "La": "LA", "RGBa": "RGBA"}.get(image.mode, "RGB"))
+        pixels = np.asarray(image)
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
+            return pixels.astype(np.uint16)
+        return _checked_array(pixels)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise ValueError(
+                f"it has {width:,}×{height:,} pixels, over the limit of {self.max_pixels:,}; "
+                "max_pixels= (--max-pixels) raises the limit"
+            )
+
+
+def decoder_versions() -> dict[str, str]:
+    return {"imagecodecs": png.imagecodecs.__version__, "pillow": Image.__version__}
+
+
+def _checked_array(image: Any) -> np.ndarray:
+    pixels = np.asarray(image)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[:, :, 0]
+    if pixels.ndim < 2 or pixels.shape[2:] not in ((), (2,), (3,), (4,)) or pixels.dtype.kind not in "buif":
+        found = f"{pixels.dtype} of shape {pixels.shape}" if pixels.dtype != object else type(image).__name__
+        raise ValueError(f"an image must be (H, W) or (H, W, C) with up to 4 channels, and this is {found}")
+    if pixels.size == 0:
+        raise ValueError("it has no pixels")
+    return pixels.astype(np.uint8 if pixels.dtype == bool else pixels.dtype.newbyteorder("="), copy=False)
+
+
+def _orientation(image: Image.Image) -> int | None:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # unreadable metadata doesn't spoil the pixels
+        return None
+
+
+class _PillowSettings:
+    """While any thread decodes, Pillow refuses truncated files and leaves the size limit to us."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._callers = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+                Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = self._callers
+
+
+_pillow_settings = _PillowSettings()
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    with _pillow_settings:
+        try:
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        except UnidentifiedImageError:
+            raise ValueError(
+                not_data(data) or f"it is not a readable image; it starts {data[:12]!r}"
+            ) from None
+        with image:
+            yield image

@@ -1,0 +1,155 @@
+"""The first step's task: reads one part of a source, and decodes it into scratch files."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastimg.conversion.decode import Decoder
+from fastimg.conversion.parts import ORIGINALS, PIXELS, PartWriter, Summary
+from fastimg.errors import SourceError
+from fastimg.format.folder import Folder
+from fastimg.options import Options
+from fastimg.sources.files import open_file
+from fastimg.sources.rows import Field, ImageFile, Part, Rows, Unreadable
+
+_MASK_WORDS = re.compile(r"(^|[^a-z])(mask|annotation|label)s?($|[^a-z])")
+_SLAB_ROWS = 512  # small images are decoded this many at a time, which stays within a core's cache
+
+
+class _BadImage(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class DecodeTask:
+    scratch: Folder
+    number: int
+    part: Part
+    fields: list[Field]
+    options: Options
+
+    def __call__(self) -> Summary:
+        with PartWriter(self.scratch, self.number, str(self.part.split)) as writer:
+            for rows in self.part.read():
+                writer.summary.where = writer.summary.where or (rows.where(0) if len(rows) else rows.origin)
+                _RowDecoder(rows, self.fields, self.options, writer).run()
+            return writer.finish()
+
+
+class _RowDecoder:
+    def __init__(self, rows: Rows, fields: list[Field], options: Options, writer: PartWriter) -> None:
+        self.rows = rows
+        self.fields = fields
+        self.options = options
+        self.writer = writer
+        self.decoders = {
+            column: _decoder(field, options)
+            for column, field in enumerate(fields)
+            if field.kind.startswith("image")
+        }
+        self.kept = np.ones(len(rows), bool)
+
+    def run(self) -> None:
+        rows, kept = self.rows, self.kept
+        for start in range(0, len(rows) if self.decoders else 0, _SLAB_ROWS):
+            stop = min(start + _SLAB_ROWS, len(rows))
+            if not self._add_stacks(start, stop):
+                for row in range(start, stop):
+                    self._add_row(row)
+        for column, field in enumerate(self.fields):
+            values = rows.columns[field.name]
+            if field.kind == "value":
+                self.writer.add_values(column, values if kept.all() else values.filter(pa.array(kept)))
+            elif field.kind == "array" and isinstance(values, np.ndarray) and kept.all():
+                self.writer.add_items(PIXELS, column, values)
+            elif field.kind == "array":
+                for row in np.flatnonzero(kept).tolist():
+                    self.writer.add_items(PIXELS, column, values[row][None])
+        if rows.positions is not None:
+            self.writer.add_positions(rows.positions[kept])
+        self.writer.summary.rows += int(kept.sum())
+
+    def _add_stacks(self, start: int, stop: int) -> bool:
+        stacks = {}
+        for column, decoder in self.decoders.items():
+            field = self.fields[column]
+            images = self.rows.columns[field.name][start:stop]
+            if field.kind != "image" or (stack := decoder.decode_stack(images)) is None:
+                return False
+            stacks[column] = images, stack
+        for column, (images, stack) in stacks.items():
+            self.writer.add_items(PIXELS, column, stack.reshape(*stack.shape[:3], -1))
+            if self.options.keep_encoded and not isinstance(images, np.ndarray):
+                for image in images:
+                    self._add_original(column, image)
+        return True
+
+    def _add_row(self, row: int) -> None:
+        # A row is decoded whole before any of it is written, so that skipping it leaves no trace.
+        try:
+            decoded = {column: self._decode_cell(column, row) for column in self.decoders}
+        except _BadImage as error:
+            message = f"{self.rows.where(row)}, {error}"
+            if self.options.on_error == "raise":
+                remedy = 'To leave such rows out, use on_error="skip" (--on-error skip).'
+                raise SourceError(f"{message}. {remedy}") from error.__cause__
+            self.kept[row] = False
+            self.writer.summary.skipped.append(message)
+            return
+        for column, images in decoded.items():
+            field = self.fields[column]
+            if field.kind == "images":
+                self.writer.add_list_length(column, len(images))
+            for original, pixels, seen in images:
+                self.writer.add_items(PIXELS, column, pixels.reshape(1, *pixels.shape[:2], -1))
+                for event in seen:
+                    self.writer.summary.seen[field.name, event] += 1
+                if self.options.keep_encoded and isinstance(original, bytes):
+                    self._add_original(column, original)
+
+    def _decode_cell(self, column: int, row: int) -> list[tuple[Any, np.ndarray, list[str]]]:
+        field = self.fields[column]
+        cell = self.rows.columns[field.name][row]
+        images: Sequence[Any] = cell if field.kind == "images" and cell is not None else [cell]
+        decoded = []
+        for number, image in enumerate(images):
+            seen: list[str] = []
+            try:
+                original = _loaded(image)
+                decoded.append((original, self.decoders[column].decode(original, seen), seen))
+            except MemoryError:
+                raise
+            except Exception as error:  # decoders raise anything at all for a damaged file
+                which = f", image {number}" if field.kind == "images" else ""
+                cause = str(error).rstrip(".") or type(error).__name__
+                raise _BadImage(f"column {field.name!r}{which}: can't decode the image: {cause}") from error
+        return decoded
+
+    def _add_original(self, column: int, original: bytes) -> None:
+        self.writer.add_items(ORIGINALS, column, np.frombuffer(original, np.uint8)[None])
+
+
+def _decoder(field: Field, options: Options) -> Decoder:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", field.name).lower()
+    return Decoder(
+        mode=options.mode or field.mode,
+        exif=options.exif,
+        max_pixels=options.max_pixels,
+        mask=field.mask or field.name in options.masks,
+        named_like_mask=bool(_MASK_WORDS.search(words)),
+    )
+
+
+def _loaded(image: Any) -> Any:
+    if image is None:
+        raise ValueError("it is null")
+    if isinstance(image, Unreadable):
+        raise ValueError(image.cause)
+    if isinstance(image, ImageFile):
+        with open_file(image.path) as file:
+            return file.read()
+    return image

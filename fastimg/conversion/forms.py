@@ -1,0 +1,78 @@
+"""Settles one dtype and channel count for an image column, once all its images have been seen."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastimg.conversion import decode
+from fastimg.conversion.items import COUNT, DTYPE, SHAPE, Items
+from fastimg.conversion.report import Report
+from fastimg.errors import SourceError
+from fastimg.format.layout import DTYPES
+from fastimg.units import counted, listing
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: str
+    dtype: str
+    channels: int | None = None
+    """None for what isn't an image, and is stored in the shape that it has."""
+
+    def stored_shapes(self, shapes: np.ndarray) -> np.ndarray:
+        if self.channels is None:
+            return shapes
+        if self.channels == 1:
+            return shapes[:, :2]
+        return np.column_stack([shapes[:, :2], np.full(len(shapes), self.channels)])
+
+
+def settle_form(
+    name: str, splits: list[Items], seen: Counter[tuple[str, str]], named_mask: bool, report: Report
+) -> Form:
+    runs = np.concatenate([items.runs for items in splits])
+    channels, codes = runs[:, SHAPE + 2], runs[:, DTYPE]
+    dtypes = sorted(DTYPES[code] for code in np.unique(codes)) or ["uint8"]
+
+    def count(which: np.ndarray) -> int:
+        return int(runs[which, COUNT].sum())
+
+    total, as_masks = count(channels > 0), seen[name, decode.AS_MASK]
+    if rotated := seen[name, decode.ROTATED]:
+        report.notes.append(f"{name}: {counted(rotated, 'image')} rotated by EXIF orientation")
+    if animated := seen[name, decode.ANIMATED]:
+        report.notes.append(
+            f"{name}: took the first frame of {counted(animated, 'animated or multi-page file')}"
+        )
+
+    if named_mask or as_masks:
+        if len(np.unique(channels)) > 1:
+            raise SourceError(
+                f"column {name!r} is {'' if named_mask else 'named like '}a mask, but mixes "
+                f"{counted(count(channels == 1), 'palette or grey image')} with {count(channels > 1):,} of more "
+                "channels. Class ids and colours can't share a column; save them all one way."
+            )
+        if not named_mask:
+            report.notes.append(
+                f"{name}: treated as a mask because of its name, so its values are kept as they are"
+            )
+        return Form("mask", np.result_type(*dtypes).name, int(channels[0]) if total else 1)
+
+    if dtypes == ["uint16", "uint8"]:
+        deep = count(codes == DTYPES.index("uint16"))
+        report.warnings.append(f"{name}: {deep:,} of {total:,} images had 16 bits, and were scaled to 8")
+    elif len(dtypes) > 1:
+        raise SourceError(
+            f"the images of column {name!r} mix the types {listing(dtypes)}, which have no common scale"
+        )
+    colour, alpha = count(channels >= 3), count(channels % 2 == 0)
+    if 0 < colour < total:
+        report.notes.append(
+            f"{name}: {counted(total - colour, 'grey image')} among colour ones stored as RGB"
+        )
+    if 0 < alpha < total:
+        report.warnings.append(
+            f'{name}: {alpha:,} of {total:,} images had alpha, which was dropped; mode="RGBA" keeps it'
+        )
+    return Form("image", dtypes[-1], (3 if colour else 1) + (0 < alpha == total))

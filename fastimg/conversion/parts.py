@@ -1,0 +1,158 @@
+"""Parts: runs of decoded rows in scratch files, each in its own shape, and their summaries."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from fastimg.errors import SourceError
+from fastimg.format.folder import Buffer, Folder
+from fastimg.format.layout import DTYPES
+from fastimg.format.writer import as_bytes
+
+PIXELS, ORIGINALS, VALUES = "pixels", "originals", "values"
+_DTYPE_CODES = {np.dtype(name): code for code, name in enumerate(DTYPES)}
+
+
+def part_file(number: int, role: str, column: int = 0) -> str:
+    return f"parts/{number // 1000}/{number}.{column}.{role}"
+
+
+@dataclass
+class ValueSlice:
+    """Where one column's Arrow values lie in a part's values file."""
+
+    offset: int
+    size: int
+    schema: str
+    has_nulls: bool
+
+    @property
+    def type(self) -> pa.DataType:
+        return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.schema))).types[0]
+
+
+@dataclass
+class Summary:
+    """What the packer needs to know of a part. Columns are known by their position."""
+
+    number: int
+    split: str
+    where: str = ""
+    rows: int = 0
+    runs: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each file of items, a line for each run of alike ones: count, dtype code, shape."""
+    list_lengths: dict[int, np.ndarray] = field(default_factory=dict)
+    values: dict[int, ValueSlice] = field(default_factory=dict)
+    positions: np.ndarray | None = None
+    checksums: dict[str, int] = field(default_factory=dict)
+    written_bytes: int = 0
+    seen: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How often each (column, event) came up while decoding."""
+    skipped: list[str] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        plain = {
+            **vars(self),
+            "list_lengths": list(self.list_lengths.items()),
+            "values": [(column, vars(piece)) for column, piece in self.values.items()],
+            "seen": list(self.seen.items()),
+        }
+        return json.dumps(plain, default=np.ndarray.tolist)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Summary":
+        plain = json.loads(text)
+        plain["runs"] = {name: np.array(runs, np.int64) for name, runs in plain["runs"].items()}
+        plain["list_lengths"] = {column: np.array(sizes, np.int64) for column, sizes in plain["list_lengths"]}
+        plain["values"] = {column: ValueSlice(**piece) for column, piece in plain["values"]}
+        plain["positions"] = None if plain["positions"] is None else np.array(plain["positions"], np.int64)
+        plain["seen"] = Counter({tuple(key): count for key, count in plain["seen"]})
+        return cls(**plain)
+
+
+class PartWriter:
+    def __init__(self, folder: Folder, number: int, split: str) -> None:
+        self.summary = Summary(number, split)
+        self._folder = folder
+        self._stack = ExitStack()
+        self._files: dict[str, tuple[IO[bytes], Any]] = {}
+        self._runs: dict[str, list[list[int]]] = {}
+        self._values: dict[int, list[pa.Array]] = {}
+        self._list_lengths: dict[int, list[int]] = {}
+        self._positions: list[np.ndarray] = []
+
+    def __enter__(self) -> "PartWriter":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def add_items(self, role: str, column: int, items: np.ndarray) -> None:
+        """Adds `len(items)` items of one shape."""
+        name = part_file(self.summary.number, role, column)
+        runs, form = self._runs.setdefault(name, []), [_DTYPE_CODES[items.dtype], *items.shape[1:]]
+        if runs and runs[-1][1:] == form:
+            runs[-1][0] += len(items)
+        else:
+            runs.append([len(items), *form])
+        self._write(name, items)
+
+    def add_list_length(self, column: int, length: int) -> None:
+        self._list_lengths.setdefault(column, []).append(length)
+
+    def add_values(self, column: int, values: pa.Array) -> None:
+        self._values.setdefault(column, []).append(values)
+
+    def add_positions(self, positions: np.ndarray) -> None:
+        self._positions.append(positions)
+
+    def finish(self) -> Summary:
+        summary, offset = self.summary, 0
+        for column, pieces in self._values.items():
+            try:
+                tables = [pa.table([piece], ["values"]) for piece in pieces]
+                values = pa.concat_tables(tables, promote_options="permissive")[0].combine_chunks()
+            except pa.ArrowException as error:
+                raise SourceError(f"{summary.where} and after: a column changes type: {error}") from error
+            content = serialized(values)
+            schema = pa.schema([("values", values.type)]).serialize().to_pybytes().hex()
+            summary.values[column] = ValueSlice(offset, len(content), schema, _has_nulls(values))
+            self._write(part_file(summary.number, VALUES), content)
+            offset += len(content)
+        self._stack.close()
+        summary.checksums = {name: checksum.intdigest() for name, (_, checksum) in self._files.items()}
+        summary.runs = {name: np.array(runs, np.int64) for name, runs in self._runs.items()}
+        summary.list_lengths = {
+            column: np.array(sizes, np.int64) for column, sizes in self._list_lengths.items()
+        }
+        summary.positions = np.concatenate(self._positions) if self._positions else None
+        return summary
+
+    def _write(self, name: str, content: Buffer) -> None:
+        if name not in self._files:
+            self._files[name] = self._stack.enter_context(self._folder.create(name)), xxhash.xxh3_64()
+        file, checksum = self._files[name]
+        content = as_bytes(content)
+        file.write(content)
+        checksum.update(content)
+        self.summary.written_bytes += len(content)
+
+
+def serialized(values: pa.Array) -> memoryview:
+    """An Arrow IPC stream of one batch, with one column."""
+    batch, sink = pa.record_batch([values], ["values"]), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    return memoryview(sink.getvalue())
+
+
+def _has_nulls(values: pa.Array) -> bool:
+    return bool(values.null_count) or (
+        pa.types.is_fixed_size_list(values.type) and _has_nulls(values.flatten())
+    )

@@ -1,0 +1,72 @@
+"""The options of a conversion, checked once."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from fastimg.errors import UsageError
+from fastimg.units import listing, require_int, usable_cores
+
+MODES = ("L", "LA", "RGB", "RGBA", "I;16")
+ON_ERROR = ("raise", "skip")
+
+
+@dataclass(frozen=True)
+class Options:
+    split: str | None = None
+    columns: tuple[str, ...] | None = None
+    keep_encoded: bool = False
+    mode: str | None = None
+    masks: tuple[str, ...] = ()
+    exif: bool = True
+    on_error: str = "raise"
+    shuffle: int | None = None
+    config: str | None = None
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    max_pixels: int = 250_000_000
+    workers: int = field(default_factory=usable_cores)
+    progress: bool = True
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> "Options":
+        known = [option.name for option in fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise UsageError(f"unknown option {listing(unknown)}; the options are {', '.join(known)}")
+        values = {name: value for name, value in given.items() if value is not None}
+        for name, value in values.items():
+            if name in ("columns", "masks"):
+                values[name] = _names(name, value)
+            elif name == "workers" or name.startswith("max_"):
+                values[name] = require_int(name, value)
+            elif name == "shuffle":
+                values[name] = None if value is False else require_int("shuffle, a seed,", value, least=0)
+            elif name in ("split", "config", "revision"):
+                values[name] = str(value)
+            elif name in ("keep_encoded", "exif", "progress"):
+                values[name] = bool(value)
+            elif name in ("mode", "on_error") and value not in (
+                allowed := MODES if name == "mode" else ON_ERROR
+            ):
+                raise UsageError(f"{name} must be one of {listing(allowed)}, not {value!r}")
+        if values.get("columns") == ():
+            raise UsageError("columns must name at least one column")
+        return cls(**values)
+
+    def recorded(self) -> dict[str, Any]:
+        """The options that shape the stored values, which the store records."""
+        names = ("keep_encoded", "mode", "masks", "exif", "on_error", "shuffle")
+        return {name: getattr(self, name) for name in names}
+
+    def identity(self) -> dict[str, Any]:
+        """The options that can change the result for one source."""
+        return {**self.recorded(), "split": self.split, "columns": self.columns, "config": self.config}
+
+
+def _names(option: str, value: Any) -> tuple[str, ...]:
+    try:
+        names = (value,) if isinstance(value, str) else tuple(value)
+    except TypeError:
+        names = (value,)
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise UsageError(f"{option} must be a list of different names, not {value!r:.200}")
+    return names

@@ -1,0 +1,24 @@
+"""Progress on stderr."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's watcher thread would outlive the work
+
+
+def progress_bar(label: str, total: int | None, *, show: bool, unit: str = " rows") -> Any:
+    interactive = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    return _Bar(
+        desc=label,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        unit_divisor=1024 if unit == "B" else 1000,
+        disable=not show,
+        leave=not interactive,
+        mininterval=0.1 if interactive else 10,  # a log file gets a line now and then
+    )

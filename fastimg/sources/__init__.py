@@ -1,0 +1,1 @@
+"""One module per kind of input, all giving the same rows."""

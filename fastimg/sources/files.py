@@ -1,0 +1,114 @@
+"""Finding and opening the files of a source."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from fastimg.errors import Error, SourceError
+from fastimg.store.files import is_store
+
+_CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "$recycle.bin"})
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    name: str
+    """Relative to the source's root, with forward slashes."""
+    path: str
+    size: int
+    stamp: str
+    """Changes whenever the content may have."""
+
+
+@dataclass
+class FileSet:
+    """Files of one kind, by split."""
+
+    name: str
+    splits: dict[str | None, list[File]]
+    features: dict[str, Any] = field(default_factory=dict)
+    """Hugging Face features from outside the files, such as a dataset card's."""
+    warnings: list[str] = field(default_factory=list)
+
+    def all(self) -> list[File]:
+        return [file for files in self.splits.values() for file in files]
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Sorts `part-2` before `part-10`."""
+    pieces = re.split(r"([0-9]{1,30})", name)
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
+
+
+def in_natural_order(files: Iterable[File]) -> list[File]:
+    return sorted(files, key=lambda file: natural_key(file.name))
+
+
+def open_file(path: str) -> IO[bytes]:
+    return open(path, "rb")
+
+
+def read_file(path: str, size: int = -1) -> bytes:
+    with reading(path), open_file(path) as file:
+        return file.read(size)
+
+
+@contextmanager
+def reading(name: str, what: str = "") -> Iterator[None]:
+    """Turns whatever a parser raises for a bad file into an error that names the file."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        hint = f" as {what}; it may be damaged or a cut-off download" if what else ""
+        raise SourceError(f"can't read {name}{hint}: {cause}") from error
+
+
+def file_at(path: str, name: str | None = None) -> File:
+    name = name or os.path.basename(path)
+    try:
+        status = os.stat(path)
+    except OSError:  # a broken link: whoever reads it reports it, with its row
+        return File(name, path, 0, "missing")
+    return File(name, path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def walk(root: str) -> list[File]:
+    """Every file below `root`, following links, and leaving out clutter and fastimg stores."""
+    files: list[File] = []
+
+    def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
+        real = os.path.realpath(folder)
+        if real in above or (prefix and is_store(folder)):
+            return
+        with reading(folder), os.scandir(folder) as found:
+            entries = sorted((entry.name, entry.is_dir()) for entry in found if not is_clutter(entry.name))
+        for name, is_folder in entries:
+            if is_folder:
+                visit(os.path.join(folder, name), f"{prefix}{name}/", above | {real})
+            else:
+                files.append(file_at(os.path.join(folder, name), prefix + name))
+
+    visit(root, "", frozenset())
+    return files
+
+
+def not_data(head: bytes) -> str | None:
+    """What a file is, if it is one of the things that a failed download leaves behind."""
+    start = head[:512].lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not head:
+        return "it is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, not the data; fetch that with: git lfs pull"
+    if start.startswith((b"<!doctype html", b"<html", b"<head", b"<body")) or b"<error><code>" in start:
+        return "it is an HTML or XML page, probably an error from a failed download"
+    return None
