@@ -1,0 +1,58 @@
+"""Interleaved timing, and the tables that report it."""
+
+import gc
+import os
+import platform
+import statistics
+import timeit
+from importlib.metadata import version
+from pathlib import Path
+
+from fastimg.units import usable_cores
+
+
+def interleaved(cases, rounds, before=None):
+    """Seconds for each case in each round. All cases run in every round, so drift hits them alike."""
+    times = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, case in cases.items():
+            if before:
+                before()
+            gc.collect()
+            # timeit turns the collector off, which no training script does.
+            times[name].append(timeit.timeit(case, setup=gc.enable, number=1))
+    return times
+
+
+def ratio(times, slow, fast):
+    """Median, lowest and highest of the ratios within a round."""
+    ratios = [a / b for a, b in zip(times[slow], times[fast], strict=True)]
+    return statistics.median(ratios), min(ratios), max(ratios)
+
+
+def print_times(title, times, items, against):
+    print(f"\n{title}")
+    print(f"  {'':44}{'median':>11}{'per image':>13}   speed against {against} (range)")
+    for name, seconds in times.items():
+        median = statistics.median(seconds)
+        middle, low, high = ratio(times, against, name)
+        print(
+            f"  {name:44}{median * 1e3:8.1f} ms{median / items * 1e6:10.3f} µs   {middle:7.2f}× ({low:.2f}-{high:.2f})"
+        )
+
+
+def print_target(what, measured, *, least=None, most=None, unit="×"):
+    met = measured >= least if most is None else measured <= most
+    goal = f"at least {least}" if most is None else f"at most {most}"
+    print(f"  {'met   ' if met else 'MISSED'} {what}: {measured:.2f}{unit} ({goal}{unit})")
+
+
+def print_machine(*packages):
+    cpu = platform.processor() or platform.machine()
+    if os.path.exists("/proc/cpuinfo"):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), cpu)
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
+    print(
+        f"{cpu}, {usable_cores()} cores, {platform.system()}, Python {platform.python_version()}; {versions}"
+    )

@@ -1,0 +1,74 @@
+"""The command line: it parses and prints, and the library does the work."""
+
+import json
+import warnings
+from typing import Any
+
+import click
+
+import fastimg
+from fastimg.options import MODES, ON_ERROR
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except fastimg.Error as error:
+            raise click.ClickException(str(error)) from error
+
+
+def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
+    return [name for value in values for name in value.split(",")] or None
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(fastimg.__version__, prog_name="fastimg")
+def main() -> None:
+    """Decode an image dataset once, then train from it at the speed of memory."""
+
+
+@main.command()
+@click.argument("source", nargs=-1, required=True)
+@click.argument("dest")
+@click.option("--split", help="Convert only this split, or name a source that has none.")
+@click.option("--columns", multiple=True, callback=_names, metavar="A,B", help="Keep only these columns.")
+@click.option("--keep-encoded", is_flag=True, help="Also keep the original files, byte for byte.")
+@click.option("--mode", type=click.Choice(MODES), help="Convert every image to this Pillow mode.")
+@click.option("--masks", multiple=True, callback=_names, metavar="A,B", help="Columns that hold class ids.")
+@click.option("--exif/--no-exif", default=True, help="Apply EXIF orientation (the default).")
+@click.option("--on-error", type=click.Choice(ON_ERROR), help="Stop at a broken image, or skip its row.")
+@click.option("--shuffle", type=int, metavar="SEED", help="Store the rows in a random order.")
+@click.option("--config", help="Config of a Hub dataset.")
+@click.option("--revision", help="Branch, tag or commit of a Hub dataset.")
+@click.option("--token", help="Hub token; by default HF_TOKEN or your saved login.")
+@click.option("--max-pixels", type=int, help="Most pixels in one image.")
+@click.option("--workers", type=int, help="Threads; by default one for each core.")
+@click.option("--overwrite", is_flag=True, help="Replace the store at DEST, once the new one is complete.")
+@click.option("--progress/--no-progress", default=True, help="Show progress on stderr (the default).")
+def convert(source: tuple[str, ...], dest: str, **options: Any) -> None:
+    """Decode SOURCE (files, a folder or a Hub id) into a store at DEST."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fastimg.DataWarning)  # the report has them
+        click.echo(fastimg.convert(list(source), dest, **options))
+
+
+@main.command()
+@click.argument("store")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def info(store: str, as_json: bool) -> None:
+    """Show the splits, columns and size of STORE."""
+    from fastimg.cli.info import describe_store, format_description
+
+    description = describe_store(store)
+    click.echo(json.dumps(description, indent=2) if as_json else format_description(description))
+
+
+@main.command()
+def demo() -> None:
+    """Convert a small real dataset, and time reading it."""
+    from fastimg.cli.demo import run_demo
+
+    run_demo()

@@ -1,0 +1,274 @@
+"""`FastImageDataset`: a store as a torchvision dataset."""
+
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from fastimg.errors import RowError, UsageError
+from fastimg.store.indexing import as_array, out_of_range, resolve, resolve_rows
+from fastimg.store.opening import open as open_store
+from fastimg.store.store import Store, image_column, target_column
+from fastimg.torch.cells import Cells
+from fastimg.torch.collate import Batch
+from fastimg.torch.images import IMAGE_TYPES, PixelArray, to_mask
+from fastimg.units import listing
+
+Transform = Callable[..., Any] | None
+_FIND: Any = "<find>"
+
+
+class FastImageDataset(Dataset[Any]):
+    """Items are `(image, target)`, as in torchvision. docs/reference.md describes the arguments."""
+
+    def __init__(
+        self,
+        source: Any,
+        split: str | None = None,
+        transform: Transform = None,
+        target_transform: Transform = None,
+        transforms: Transform = None,
+        *,
+        image: str | None = None,
+        target: str | None = _FIND,
+        image_type: str = "pil",
+        as_dict: bool = False,
+        batch_transform: Transform = None,
+        batched: bool = True,
+    ) -> None:
+        if image_type not in IMAGE_TYPES:
+            raise UsageError(f"image_type must be one of {listing(IMAGE_TYPES)}, not {image_type!r}")
+        if transforms is not None and (transform is not None or target_transform is not None):
+            raise UsageError("give either transforms=, or transform= and target_transform=, not both")
+        if not isinstance(source, Store):
+            source = open_store(source, split)
+        elif split is not None and split != source.split:
+            raise UsageError(f"the Store holds split {source.split!r}, so split={split!r} can't apply to it")
+        self.store: Store = source
+        self.transform = transform
+        self.target_transform = target_transform
+        self.transforms = transforms
+        self.batch_transform = batch_transform
+        self.batched = batched
+        self._image_type = image_type
+        self._as_dict = as_dict
+        self._edited_targets: Any = None
+        # A dict has every column, so it needs to know which is which only to transform them.
+        wants_dict = as_dict or batch_transform is not None
+        self._image = _column_name(
+            source,
+            image or _FIND,
+            lambda: image_column(source),
+            not wants_dict or bool(transform or transforms),
+        )
+        if self._image is not None and source[self._image].spec.kind not in ("image", "mask"):
+            raise UsageError(f"image={image!r} names a column that holds no images")
+        self._target = _column_name(
+            source,
+            target,
+            lambda: target_column(source, self._image or ""),
+            not wants_dict or bool(target_transform or transforms),
+        )
+        self.classes: list[str] | None = None if self._target is None else source[self._target].classes
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def __getitem__(self, index: Any) -> Any:
+        row = index if type(index) is int else self._row(index)
+        if self._as_dict or self.batch_transform is not None:
+            return self._dicts([self._row(row)])[0]
+        images, targets = self._pair
+        try:
+            image = images.wrap(images.stored[row])
+            target = None if targets is None else targets.value(row)
+        except (IndexError, OverflowError):
+            raise out_of_range(row, len(self)) from None
+        if not (self.transform is None and self.target_transform is None and self.transforms is None):
+            image, target = self._transformed(row, image, target)
+        return image if targets is None else (image, target)
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], Any] | None:
+        """torch's hook for fetching a batch at once; off wherever it would skip somebody's `__getitem__`."""
+        overridden = type(self).__getitem__ is not FastImageDataset.__getitem__
+        forwarded = sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__")
+        return self._fetch if self.batched and not overridden and not forwarded else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_cells", "_pair")}
+
+    def __repr__(self) -> str:
+        steps = ("transform", "target_transform", "transforms", "batch_transform")
+        lines = [f"{type(self).__name__} of {self.store!r}"]
+        return "\n".join(
+            lines + [f"{name}: {getattr(self, name)!r}" for name in steps if getattr(self, name)]
+        )
+
+    @property
+    def class_to_idx(self) -> dict[str, int] | None:
+        return None if self.classes is None else {name: index for index, name in enumerate(self.classes)}
+
+    @property
+    def data(self) -> Any:
+        """The pixels, read-only: an array where they lie in one file, otherwise the store's column."""
+        column = self.store[self._image or image_column(self.store)]
+        return column if (whole := column.whole()) is None else whole.view(PixelArray)
+
+    @data.setter
+    def data(self, _: Any) -> None:
+        raise UsageError(
+            "dataset.data is read-only. To keep only some rows, use dataset.select(indices_or_mask)."
+        )
+
+    @property
+    def targets(self) -> Any:
+        """A tensor of numeric labels, or a list of others. Edits change this dataset, never the store."""
+        column = self.store[self._target_name()]
+        if column.spec.kind in ("image", "mask"):
+            return column
+        if self._edited_targets is None:
+            self.targets = column[:]
+        values = self._edited_targets
+        return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+
+    @targets.setter
+    def targets(self, values: Any) -> None:
+        if self.store[self._target_name()].spec.kind in ("image", "mask"):
+            raise UsageError("targets that are images can't be replaced; use target_transform=")
+        if len(values) != len(self):
+            raise UsageError(
+                f"got {len(values):,} targets for {len(self):,} rows. "
+                "To keep only some rows, use dataset.select(indices_or_mask)."
+            )
+        self._edited_targets = _own_copy(values)
+        vars(self).pop("_cells", None)
+        vars(self).pop("_pair", None)
+
+    def select(self, rows: Any) -> Self:
+        """An independent dataset of the given rows: indices, a slice or a boolean mask."""
+        chosen = resolve_rows(rows, len(self))
+        other, edited = copy.copy(self), self._edited_targets
+        other.store = self.store.select(chosen)
+        other.classes = copy.copy(self.classes)
+        if isinstance(edited, np.ndarray):
+            other._edited_targets = edited[as_array(chosen)]
+        elif edited is not None:
+            other._edited_targets = [edited[row] for row in chosen]
+        return other
+
+    def with_transform(self, transform: Transform) -> Self:
+        """An independent dataset of the same rows, with `transform` in place of this one's image transforms."""
+        other = self.select(slice(None))
+        other.transform, other.transforms = transform, None
+        return other
+
+    @cached_property
+    def _cells(self) -> dict[str, Cells]:
+        edited = {self._target: self._edited_targets}
+        return {
+            name: Cells(self.store[name], self._image_type, edited.get(name)) for name in self.store.columns
+        }
+
+    @cached_property
+    def _pair(self) -> tuple[Any, Cells | None]:
+        return self._cells[self._image or image_column(self.store)], self._cells.get(self._target)  # type: ignore[arg-type]
+
+    def _target_name(self) -> str:
+        if self._target is None:
+            raise AttributeError(
+                f"this dataset has no targets; name one of {listing(self.store.columns)} with target="
+            )
+        return self._target
+
+    def _row(self, index: Any) -> int:
+        row = resolve(index, len(self))
+        if not isinstance(row, int):
+            raise RowError(
+                f"a dataset takes one index, not {index!r:.80}; for several rows use dataset.select"
+            )
+        return row
+
+    def _transformed(self, row: int, image: Any, target: Any) -> tuple[Any, Any]:
+        images, targets = self._pair
+        if self._image_type == "numpy":  # a transform may hand its input to torch, which would write to it
+            image, target = copy.deepcopy((image, target))
+        if self.transforms is not None:
+            if targets is not None and targets.column.spec.kind == "mask" and _is_v2(self.transforms):
+                stored = targets.stored[row]
+                target = list(map(to_mask, stored)) if targets.is_list else to_mask(stored)
+            image, target = self.transforms(image, target)
+        if self.transform is not None:
+            image = list(map(self.transform, image)) if images.is_list else self.transform(image)
+        if self.target_transform is not None and targets is not None:
+            target = self.target_transform(target)
+        return image, target
+
+    def _dicts(self, rows: list[int]) -> list[dict[str, Any]]:
+        samples = [{name: cells.value(row) for name, cells in self._cells.items()} for row in rows]
+        if self._has_transforms():
+            image = self._pair[0].column.spec.name
+            for row, sample in zip(rows, samples, strict=True):
+                sample[image], target = self._transformed(row, sample[image], sample.get(self._target or ""))
+                if self._target is not None:
+                    sample[self._target] = target
+        if self.batch_transform is None:
+            return samples
+        batch = self.batch_transform({name: [sample[name] for sample in samples] for name in self._cells})
+        if not hasattr(batch, "items") or any(len(values) != len(rows) for values in batch.values()):
+            raise UsageError(f"batch_transform must return a mapping of columns with {len(rows)} values each")
+        return [{name: values[place] for name, values in batch.items()} for place in range(len(rows))]
+
+    def _has_transforms(self) -> bool:
+        return not (self.transform is None and self.target_transform is None and self.transforms is None)
+
+    def _fetch(self, indices: Sequence[int]) -> Any:
+        rows = as_array(resolve_rows(indices, len(self)))
+        if self.batch_transform is not None:
+            return self._dicts(rows.tolist())
+        alone = not self._as_dict and self._target is None
+        if self._has_transforms() or not len(rows) or (alone and self._image_type != "pil"):
+            return [self[row] for row in rows.tolist()]
+        return Batch(len(rows), lambda place: self[int(rows[place])], lambda: self._collated(rows))
+
+    def _collated(self, rows: np.ndarray) -> Any:
+        if self._as_dict:
+            return {name: cells.collated(rows) for name, cells in self._cells.items()}
+        images, targets = self._pair
+        return images.collated(rows) if targets is None else [images.collated(rows), targets.collated(rows)]
+
+
+def _column_name(store: Store, given: str | None, find: Callable[[], str | None], needed: bool) -> str | None:
+    if given != _FIND:
+        return None if given is None else store[given].spec.name
+    try:
+        return find()
+    except UsageError:
+        if needed:
+            raise
+        return None
+
+
+def _is_v2(transforms: Any) -> bool:
+    v2 = sys.modules.get("torchvision.transforms.v2")
+    return v2 is not None and isinstance(transforms, v2.Transform)
+
+
+def _own_copy(values: Any) -> np.ndarray | list[Any]:
+    """Numbers as an array that a memoryview can index, and anything else as a list."""
+    try:
+        array = np.array(values.detach().cpu().numpy() if isinstance(values, torch.Tensor) else values)
+    except ValueError:
+        return list(values)
+    if array.dtype.kind not in "biuf":
+        return list(values)
+    if array.ndim == 1 and array.dtype.kind != "b":
+        return array.astype(
+            np.promote_types(array.dtype, np.float32) if array.dtype.kind == "f" else np.int64
+        )
+    return array
