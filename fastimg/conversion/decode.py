@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
@@ -76,6 +77,8 @@ class Decoder:
                 if image.format != "MPO" and getattr(image, "is_animated", False):
                     seen.append(ANIMATED)
                 pixels = self._pixels_of(image, seen)
+                if image.format == "TIFF" and pixels.ndim == 3:
+                    pixels = _whole_depth(image, data, pixels)
                 orientation = _orientation(image) if self.exif else None
         if orientation in _ORIENTATIONS:
             seen.append(ROTATED)
@@ -123,7 +126,7 @@ class Decoder:
 
 
 def decoder_versions() -> dict[str, str]:
-    return {"imagecodecs": png.imagecodecs.__version__, "pillow": Image.__version__}
+    return {"imagecodecs": imagecodecs.__version__, "pillow": Image.__version__}
 
 
 def _checked_array(image: Any) -> np.ndarray:
@@ -136,6 +139,18 @@ def _checked_array(image: Any) -> np.ndarray:
     if pixels.size == 0:
         raise ValueError("it has no pixels")
     return pixels.astype(np.uint8 if pixels.dtype == bool else pixels.dtype.newbyteorder("="), copy=False)
+
+
+def _whole_depth(tiff: Any, data: bytes, pixels: np.ndarray) -> np.ndarray:
+    """All 16 bits of a colour TIFF, of which Pillow's `pixels` are the high 8."""
+    if tiff.tag_v2.get(ExifTags.Base.BitsPerSample, (8,))[0] != 16:
+        return pixels
+    deep = imagecodecs.tiff_decode(data, 0)
+    # Pillow has applied the orientation and dropped its tag, so find it by the result.
+    for turned in (deep, *(turn(deep) for turn in _ORIENTATIONS.values())):
+        if turned.shape == pixels.shape and np.array_equal(turned >> 8, pixels):
+            return turned
+    return pixels
 
 
 def _orientation(image: Image.Image) -> int | None:

@@ -17,7 +17,7 @@ from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.files import File, FileSet, file_at, open_file, reading
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, rows_per_part
-from fastimg.sources.splits import split_in_name
+from fastimg.sources.splits import split_of
 from fastimg.units import listing
 
 EXTENSIONS = ()
@@ -49,7 +49,7 @@ def read(files: FileSet, options: Options) -> Source:
     pairs: dict[str | None, tuple[File, File | None]] = {}
     source = Source(files.name, {}, lambda wanted: _parts(pairs, wanted))
     for image in sorted(images, key=lambda file: "train" not in file.name):
-        split = split_in_name(image.name)
+        split = split_of(image.name)
         if split in pairs:
             raise SourceError(
                 f"{files.name} has several IDX datasets: {listing(file.name for file in images)}. "

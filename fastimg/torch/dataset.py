@@ -232,6 +232,8 @@ class FastImageDataset(Dataset[Any]):
         if self.batch_transform is not None:
             return self._dicts(rows.tolist())
         alone = not self._as_dict and self._target is None
+        if alone and self._image_type == "numpy":  # torch warns of read-only arrays
+            return copy.deepcopy([self[row] for row in rows.tolist()])
         if self._has_transforms() or not len(rows) or (alone and self._image_type != "pil"):
             return [self[row] for row in rows.tolist()]
         return Batch(len(rows), lambda place: self[int(rows[place])], lambda: self._collated(rows))

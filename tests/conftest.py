@@ -1,0 +1,47 @@
+import os
+import tempfile
+
+import pytest
+
+# Before any Hugging Face import: tests use no real cache, login or Hub.
+_home = tempfile.TemporaryDirectory(prefix="fastimg-tests-")
+os.environ.update(HF_HOME=_home.name, HF_ENDPOINT="http://127.0.0.1:1", HF_HUB_DISABLE_TELEMETRY="1")
+for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE"):
+    os.environ.pop(_name, None)
+
+import fastimg  # noqa: E402
+from fastimg.format import layout  # noqa: E402
+
+
+def pytest_unconfigure():
+    _home.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FASTIMG_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr(layout, "SIZING", layout.Sizing(chunk_bytes=256, shard_bytes=1024))
+
+
+@pytest.fixture(params=["one shard", "many shards"])
+def any_shards(request):
+    if request.param == "many shards":
+        request.getfixturevalue("small_shards")
+
+
+@pytest.fixture
+def converted(tmp_path):
+    """Converts a source to a new path, and opens it. The last report is `converted.report`."""
+
+    def run(source, **options):
+        path = tempfile.mkdtemp(dir=tmp_path) + "/store.zarr"
+        run.report = fastimg.convert(source, path, progress=False, **options)
+        return fastimg.open(path, next(iter(run.report.splits)))
+
+    return run

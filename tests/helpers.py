@@ -1,0 +1,134 @@
+"""Test data whose pixels follow from the row number, so that any mix-up shows."""
+
+import io
+import json
+import os
+import struct
+import subprocess
+import sys
+import threading
+import zlib
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+REPO = Path(__file__).parents[1]
+CLASSES = ["ant", "bee", "cat"]
+
+
+def shared(name):
+    path = REPO.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the real files in ../shared/data/{name} are not here")
+    return path
+
+
+def pixels(row, shape=(6, 5), dtype=np.uint8):
+    return np.random.default_rng(row).integers(0, np.iinfo(dtype).max + 1, shape, dtype)
+
+
+def varied(row, channels=3):
+    return pixels(row, (3 + row % 5, 4 + row % 3, channels))
+
+
+def encode(image, format="PNG", **options):
+    file = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, format, **options)
+    return file.getvalue()
+
+
+def pillow(data, mode=None):
+    with Image.open(io.BytesIO(data)) as image:
+        return np.asarray(image.convert(mode) if mode else image)
+
+
+def png_chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def raw_png(width, height, depth, colour, scanlines, extra=b""):
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0))
+    body = png_chunk(b"IDAT", zlib.compress(scanlines))
+    return b"\x89PNG\r\n\x1a\n" + header + extra + body + png_chunk(b"IEND", b"")
+
+
+def deep_png(values):
+    """Pillow can't write 16-bit colour."""
+    colour = {(): 0, (2,): 4, (3,): 2, (4,): 6}[values.shape[2:]]
+    scanlines = b"".join(b"\0" + line.astype(">u2").tobytes() for line in values)
+    return raw_png(values.shape[1], values.shape[0], 16, colour, scanlines)
+
+
+def image_array(files):
+    kind = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+    return pa.array([None if file is None else {"bytes": file, "path": None} for file in files], kind)
+
+
+def hf_table(files, classes=CLASSES, first=0, **columns):
+    labels = [row % len(classes) for row in range(first, first + len(files))]
+    features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": classes}}
+    table = pa.table({"image": image_array(files), "label": pa.array(labels, pa.int64()), **columns})
+    return table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+
+
+def write_parquet(path, table, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path, **options)
+    return path
+
+
+def numbered_parquet(path, rows=20, first=0, make=pixels, **options):
+    files = [encode(make(row)) for row in range(first, first + rows)]
+    return write_parquet(path, hf_table(files, first=first), **options)
+
+
+def assert_rows(store, rows, make=pixels):
+    rows = list(rows)
+    assert len(store) == len(rows)
+    for item, row in zip(store, rows, strict=True):
+        assert_same(item["image"], make(row))
+        assert item["label"] == row % len(CLASSES)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)
+
+
+def tree(root):
+    return {
+        str(path.relative_to(root)): path.read_bytes() for path in Path(root).rglob("*") if path.is_file()
+    }
+
+
+def python(code, *, without=(), timeout=200, **environment):
+    """Runs `code` in a new interpreter, in which the modules in `without` seem not to be installed."""
+    code = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n{code}"
+    env = {**os.environ, "PYTHONPATH": str(REPO / "tests"), **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=timeout
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "fastimg", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
+
+
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.02,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
