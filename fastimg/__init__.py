@@ -8,6 +8,7 @@ from fastimg.errors import DataWarning, Error, SourceError, StoreError, UsageErr
 if TYPE_CHECKING:
     from fastimg.conversion.convert import convert as convert
     from fastimg.conversion.report import Report as Report
+    from fastimg.loader import Loader as Loader
     from fastimg.store.opening import open as open
     from fastimg.store.store import Store as Store
     from fastimg.torch.dataset import FastImageDataset as FastImageDataset
@@ -20,11 +21,22 @@ _LAZY = {
     "Report": "fastimg.conversion.report",
     "open": "fastimg.store.opening",
     "Store": "fastimg.store.store",
+    "Loader": "fastimg.loader",
     "FastImageDataset": "fastimg.torch.dataset",
 }
 
 # A star import leaves out `open`, which would hide the builtin, and the names that need torch.
-__all__ = ["DataWarning", "Error", "Report", "SourceError", "Store", "StoreError", "UsageError", "convert"]
+__all__ = [
+    "DataWarning",
+    "Error",
+    "Loader",
+    "Report",
+    "SourceError",
+    "Store",
+    "StoreError",
+    "UsageError",
+    "convert",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,11 @@ os.environ.update(HF_HOME=_home.name, HF_ENDPOINT="http://127.0.0.1:1", HF_HUB_D
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
 
+# Each test has its own cache, and the kernels should still be compiled only once.
+os.environ.setdefault(
+    "NUMBA_CACHE_DIR", os.path.join(os.path.dirname(os.path.dirname(__file__)), "build", "numba")
+)
+
 import fastimg  # noqa: E402
 from fastimg.format import layout  # noqa: E402
 

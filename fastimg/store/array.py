@@ -25,6 +25,7 @@ class BlockArray:
         self.spec = spec
         self.block_rows = files.block_rows(spec)
         self.blocks = -(-spec.rows // self.block_rows)
+        self._row_bytes = spec.row_bytes
         self._mapped: dict[int, np.ndarray] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Files, ArraySpec]]:
@@ -65,6 +66,17 @@ class BlockArray:
             )
         joined.flags.writeable = False
         return joined
+
+    def addresses(self, rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Where each row starts in memory, and the blocks that must be kept for that to hold."""
+        if self.blocks == 1:
+            whole = self.block(0)
+            return rows * self._row_bytes + whole.ctypes.data, [whole]
+        blocks, places = np.divmod(rows, self.block_rows)
+        numbers, which = np.unique(blocks, return_inverse=True)
+        owners = [self.block(number) for number in numbers.tolist()]
+        starts = np.array([owner.ctypes.data for owner in owners], np.int64)
+        return starts[which] + places * self._row_bytes, owners
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         if self.blocks == 1:

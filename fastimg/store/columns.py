@@ -103,6 +103,12 @@ class Column(ABC):
         """The column as one view, if it is one."""
         return None
 
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        """For kernels: each image's address, the sizes (one line if all are alike), and what owns the memory."""
+        images = [self.item(row) for row in rows.tolist()]
+        addresses = np.array([image.ctypes.data for image in images], np.int64)
+        return addresses, np.array([image.shape[:2] for image in images], np.int64), images
+
     def reader(self) -> Any:
         """The cheapest object that gives `self[i]` for an int. It may raise a bare IndexError."""
         whole = self.whole()
@@ -135,6 +141,10 @@ class DenseColumn(Column):
     def whole(self) -> np.ndarray | None:
         return self.data.whole()
 
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        addresses, owners = self.data.addresses(rows)
+        return addresses, np.array([self.spec.item_shape[:2]], np.int64), owners
+
 
 class PackedColumn(Column):
     """Items of many shapes, back to back."""
@@ -156,6 +166,18 @@ class PackedColumn(Column):
             except ValueError:  # an empty item with an absurd shape
                 pass
         raise self.damaged(f"item {row} has offset {offset} and shape {shape}, in {limit:,} values")
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        index = self.index.take(rows)
+        offsets, sizes, block = index[:, 0], index[:, 1:3].copy(), self.data.block_rows
+        channels = math.prod(filter(None, self.spec.item_shape[2:]))
+        lengths = sizes[:, 0] * sizes[:, 1] * channels
+        sound = (sizes > 0).all() and (sizes < 1 << 28).all() and (index[:, 3:] == channels).all()
+        sound = sound and (offsets >= 0).all() and (offsets <= self.spec.data.rows - lengths).all()
+        if not sound or (offsets % block + lengths > block).any():
+            return super().locate(rows)  # joins what lies in two blocks, and names what is damaged
+        addresses, owners = self.data.addresses(offsets)
+        return addresses, sizes, owners
 
 
 class ListColumn(Column):
@@ -195,6 +217,9 @@ class SelectedColumn(Column):
         if isinstance(self.rows, range) and self.rows.step == 1 and (base := self.base.whole()) is not None:
             return base[self.rows.start : self.rows.stop]
         return None
+
+    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+        return self.base.locate(as_array(compose(self.rows, rows)))
 
     def reader(self) -> Any:
         if self.whole() is not None:

@@ -1,5 +1,6 @@
 """One column of a dataset: its value in a sample, and the same values collated."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from fastimg.augment.program import Allocate
 from fastimg.errors import UsageError
 from fastimg.format.manifest import PIXEL_KINDS
+from fastimg.loading.pixels import gather, is_dense
 from fastimg.store.columns import Column
-from fastimg.torch.images import IMAGE_TYPES, channels_first
+from fastimg.torch.images import IMAGE_TYPES, channels_first, to_mask
 
 # What `default_collate` makes of Python's numbers.
 _COLLATED_DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64, "c": np.complex128}
@@ -24,7 +27,8 @@ class Cells:
         self.edited = edited
         self.is_pixels = column.spec.kind in PIXEL_KINDS
         self.is_list = self.is_pixels and column.spec.starts is not None
-        self.is_dense = column.spec.kind != "arrow" and None not in column.shape
+        self.is_dense = is_dense(column) if edited is None else isinstance(edited, np.ndarray)
+        self.holds_objects = column.spec.kind == "arrow" or isinstance(edited, list)
         self.wrap: Callable[[Any], Any] | None = None
         """Makes a sample's value from what `stored` gives, where the two differ."""
         if edited is None:
@@ -41,11 +45,19 @@ class Cells:
     def value(self, row: int) -> Any:
         return self.stored[row] if self.wrap is None else self.wrap(self.stored[row])
 
-    def collated(self, rows: np.ndarray) -> Any:
+    def own_value(self, row: int) -> Any:
+        """A value that may be written to. Code that gets an array may hand it to torch, which would."""
+        value = self.value(row)
+        return copy.deepcopy(value) if self.is_pixels and self.image_type == "numpy" else value
+
+    def as_mask(self, row: int) -> Any:
+        return list(map(to_mask, self.stored[row])) if self.is_list else to_mask(self.stored[row])
+
+    def collated(self, rows: np.ndarray, allocate: Allocate | None = None) -> Any:
         if isinstance(self.edited, np.ndarray):
             values = self.edited.take(rows, axis=0)
         elif self.edited is None and self.is_dense:
-            values = self.column.take(rows)
+            values = gather(self.column, rows, allocate)
         else:
             return self.collate([self.value(row) for row in rows.tolist()], rows)
         if self.is_pixels and self.image_type != "numpy":
@@ -54,7 +66,7 @@ class Cells:
             values = values.astype(_COLLATED_DTYPES[values.dtype.kind], copy=False)
         return torch.from_numpy(values)
 
-    def collate(self, values: list[Any], rows: np.ndarray) -> Any:
+    def collate(self, values: list[Any], rows: np.ndarray, after: str = "") -> Any:
         """`default_collate`, with errors that name the rows."""
         try:
             return default_collate(
@@ -63,7 +75,7 @@ class Cells:
         except (TypeError, RuntimeError, ValueError) as error:
             forms = [_form(value) for value in values]
             odd = next((place for place, form in enumerate(forms) if form != forms[0]), None)
-            cause = f"row {rows[0]} has {forms[0]}"
+            cause = f"{f'after {after}, ' if after else ''}row {rows[0]} has {forms[0]}"
             cause += f" ({error})" if odd is None else f", and row {rows[odd]} has {forms[odd]}"
             remedy = "Add a Resize or a crop to the transform, or" if self.is_pixels else "Leave it out, or"
             raise UsageError(

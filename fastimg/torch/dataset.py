@@ -10,17 +10,23 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from fastimg.augment.program import kernels
 from fastimg.errors import RowError, UsageError
+from fastimg.loading.pixels import stored_form
 from fastimg.store.indexing import as_array, out_of_range, resolve, resolve_rows
 from fastimg.store.opening import open as open_store
 from fastimg.store.store import Store, image_column, target_column
+from fastimg.torch.batches import DatasetBatches
 from fastimg.torch.cells import Cells
-from fastimg.torch.collate import Batch
-from fastimg.torch.images import IMAGE_TYPES, PixelArray, to_mask
+from fastimg.torch.explain import WORKERS_ADVICE, Explanation, explanation
+from fastimg.torch.images import IMAGE_TYPES, PixelArray
+from fastimg.torch.pipeline import Pipeline
+from fastimg.torch.reading import flattened, is_v2, settings
 from fastimg.units import listing
 
 Transform = Callable[..., Any] | None
 _FIND: Any = "<find>"
+_DERIVED = ("_cells", "_pair", "_set_up")
 
 
 class FastImageDataset(Dataset[Any]):
@@ -39,6 +45,8 @@ class FastImageDataset(Dataset[Any]):
         image_type: str = "pil",
         as_dict: bool = False,
         batch_transform: Transform = None,
+        channels_last: bool = False,
+        fuse: bool = True,
         batched: bool = True,
     ) -> None:
         if image_type not in IMAGE_TYPES:
@@ -54,6 +62,8 @@ class FastImageDataset(Dataset[Any]):
         self.target_transform = target_transform
         self.transforms = transforms
         self.batch_transform = batch_transform
+        self.channels_last = channels_last
+        self.fuse = fuse
         self.batched = batched
         self._image_type = image_type
         self._as_dict = as_dict
@@ -75,6 +85,8 @@ class FastImageDataset(Dataset[Any]):
             not wants_dict or bool(target_transform or transforms),
         )
         self.classes: list[str] | None = None if self._target is None else source[self._target].classes
+        if fuse and batched and (transform is not None or transforms is not None):
+            kernels()  # now, so that forked workers inherit them instead of each loading its own
 
     def __len__(self) -> int:
         return len(self.store)
@@ -101,7 +113,7 @@ class FastImageDataset(Dataset[Any]):
         return self._fetch if self.batched and not overridden and not forwarded else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_cells", "_pair")}
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
 
     def __repr__(self) -> str:
         steps = ("transform", "target_transform", "transforms", "batch_transform")
@@ -147,8 +159,8 @@ class FastImageDataset(Dataset[Any]):
                 "To keep only some rows, use dataset.select(indices_or_mask)."
             )
         self._edited_targets = _own_copy(values)
-        vars(self).pop("_cells", None)
-        vars(self).pop("_pair", None)
+        for name in _DERIVED:
+            vars(self).pop(name, None)
 
     def select(self, rows: Any) -> Self:
         """An independent dataset of the given rows: indices, a slice or a boolean mask."""
@@ -167,6 +179,19 @@ class FastImageDataset(Dataset[Any]):
         other = self.select(slice(None))
         other.transform, other.transforms = transform, None
         return other
+
+    def explain(self) -> str:
+        """Which steps run fused, and why the others don't. It tries them on the first row."""
+        if self.__getitems__ is None:
+            reason: str | None = (
+                "batched=False" if not self.batched else f"{type(self).__name__} overrides __getitem__"
+            )
+        else:
+            reason = self._why_per_sample()
+        if reason is not None:
+            return Explanation(f"Nothing is fused, because {reason}.\n{WORKERS_ADVICE}")
+        batches = self._batches()
+        return explanation(batches.pipeline if batches and len(self) else None)
 
     @cached_property
     def _cells(self) -> dict[str, Cells]:
@@ -196,12 +221,11 @@ class FastImageDataset(Dataset[Any]):
 
     def _transformed(self, row: int, image: Any, target: Any) -> tuple[Any, Any]:
         images, targets = self._pair
-        if self._image_type == "numpy":  # a transform may hand its input to torch, which would write to it
-            image, target = copy.deepcopy((image, target))
+        if self._image_type == "numpy":
+            image, target = images.own_value(row), targets and targets.own_value(row)
         if self.transforms is not None:
-            if targets is not None and targets.column.spec.kind == "mask" and _is_v2(self.transforms):
-                stored = targets.stored[row]
-                target = list(map(to_mask, stored)) if targets.is_list else to_mask(stored)
+            if targets is not None and targets.column.spec.kind == "mask" and is_v2(self.transforms):
+                target = targets.as_mask(row)
             image, target = self.transforms(image, target)
         if self.transform is not None:
             image = list(map(self.transform, image)) if images.is_list else self.transform(image)
@@ -227,22 +251,50 @@ class FastImageDataset(Dataset[Any]):
     def _has_transforms(self) -> bool:
         return not (self.transform is None and self.target_transform is None and self.transforms is None)
 
+    def _why_per_sample(self) -> str | None:
+        """Why the transforms can't be run a batch at a time, if they can't."""
+        if self.batch_transform is not None:
+            return "batch_transform takes lists of samples"
+        if self.transform is None and self.transforms is None:
+            return None
+        if not self.fuse:
+            return "fuse=False"
+        if self._pair[0].is_list:
+            return "each row has a list of images"
+        if self.transforms is None:
+            return None
+        if self.transform is not None or self.target_transform is not None or self._target is None:
+            return "transforms= is fused only on its own, and with a target"
+        return None if is_v2(self.transforms) else "transforms= is not a torchvision v2 transform"
+
+    def _batches(self) -> DatasetBatches | None:
+        """None where samples have to be made one by one. Checked for each batch, so edits take effect."""
+        if self._why_per_sample() is not None:
+            return None
+        joint = self.transforms is not None
+        steps = flattened(self.transforms if joint else self.transform, joint)
+        set_up = [*map(settings, steps), joint, self.fuse, self.channels_last]
+        known, pipeline = vars(self).get("_set_up", (None, None))
+        if known != set_up:
+            pipeline = None
+            if steps or self._gains_from_kernels():
+                images, targets = self._pair
+                pipeline = Pipeline(steps, images, targets if joint else None, self.channels_last)
+            vars(self)["_set_up"] = set_up, pipeline
+        return DatasetBatches(self, pipeline)
+
+    def _gains_from_kernels(self) -> bool:
+        """With no transform, colour images still need their channels moved to the front."""
+        form = stored_form(self.store[self._image]) if self._image and self.fuse else None
+        return form is not None and form.channels > 1 and self._image_type != "numpy"
+
     def _fetch(self, indices: Sequence[int]) -> Any:
         rows = as_array(resolve_rows(indices, len(self)))
         if self.batch_transform is not None:
             return self._dicts(rows.tolist())
-        alone = not self._as_dict and self._target is None
-        if alone and self._image_type == "numpy":  # torch warns of read-only arrays
-            return copy.deepcopy([self[row] for row in rows.tolist()])
-        if self._has_transforms() or not len(rows) or (alone and self._image_type != "pil"):
-            return [self[row] for row in rows.tolist()]
-        return Batch(len(rows), lambda place: self[int(rows[place])], lambda: self._collated(rows))
-
-    def _collated(self, rows: np.ndarray) -> Any:
-        if self._as_dict:
-            return {name: cells.collated(rows) for name, cells in self._cells.items()}
-        images, targets = self._pair
-        return images.collated(rows) if targets is None else [images.collated(rows), targets.collated(rows)]
+        if len(rows) and (batches := self._batches()) is not None:
+            return batches.fetch(rows)
+        return [self[row] for row in rows.tolist()]
 
 
 def _column_name(store: Store, given: str | None, find: Callable[[], str | None], needed: bool) -> str | None:
@@ -254,11 +306,6 @@ def _column_name(store: Store, given: str | None, find: Callable[[], str | None]
         if needed:
             raise
         return None
-
-
-def _is_v2(transforms: Any) -> bool:
-    v2 = sys.modules.get("torchvision.transforms.v2")
-    return v2 is not None and isinstance(transforms, v2.Transform)
 
 
 def _own_copy(values: Any) -> np.ndarray | list[Any]:

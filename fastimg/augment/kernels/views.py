@@ -1,0 +1,178 @@
+"""An image as an address and strides: crops and flips only change those. Also copying and padding."""
+
+from typing import NamedTuple
+
+from fastimg.augment import ops
+from fastimg.augment.kernels.jit import inlined, part
+from fastimg.augment.kernels.simd import copy_16, copy_bytes, u8, u16, u32
+
+
+class View(NamedTuple):
+    address: int
+    height: int
+    width: int
+    channels: int
+    size: int
+    """Bytes in a value. The three strides below are in bytes too."""
+    row: int
+    pixel: int
+    plane: int
+
+
+@inlined
+def dense(address: int, height: int, width: int, channels: int, size: int, planar: bool) -> View:
+    if planar or channels == 1:
+        return View(address, height, width, channels, size, width * size, size, height * width * size)
+    return View(address, height, width, channels, size, width * channels * size, channels * size, size)
+
+
+@inlined
+def is_dense(view: View, planar: bool) -> bool:
+    wanted = dense(view.address, view.height, view.width, view.channels, view.size, planar)
+    same_planes = view.channels == 1 or view.plane == wanted.plane
+    return view.row == wanted.row and view.pixel == wanted.pixel and same_planes
+
+
+@inlined
+def window(view: View, top: int, left: int, height: int, width: int) -> View:
+    address = view.address + top * view.row + left * view.pixel
+    return View(address, height, width, view.channels, view.size, view.row, view.pixel, view.plane)
+
+
+@inlined
+def flipped(view: View, across: bool) -> View:
+    corner = window(view, 0 if across else view.height - 1, view.width - 1 if across else 0, 1, 1).address
+    row, pixel = (view.row, -view.pixel) if across else (-view.row, view.pixel)
+    return View(corner, view.height, view.width, view.channels, view.size, row, pixel, view.plane)
+
+
+@inlined
+def plane_of(view: View, channel: int) -> View:
+    address = view.address + channel * view.plane
+    return View(address, view.height, view.width, 1, view.size, view.row, view.pixel, view.plane)
+
+
+@inlined
+def copy_run(target: int, source: int, count: int) -> None:
+    if 16 <= count <= 128:  # too short to be worth a call
+        for done in range(0, count - 16, 16):
+            copy_16(target + done, source + done, 0)
+        copy_16(target + count - 16, source + count - 16, 0)
+    else:
+        copy_bytes(target, source, count)
+
+
+@part
+def _copy_values(target: int, target_step: int, source: int, step: int, count: int, size: int) -> None:
+    if size == 1 and target_step == 1 and step == -1 and count >= 16:
+        for done in range(0, count - 16, 16):
+            copy_16(target + done, source - done - 15, 1)
+        copy_16(target + count - 16, source - count + 1, 1)
+    elif size == 1:
+        for n in range(count):
+            u8(target + n * target_step)[0] = u8(source + n * step)[0]
+    elif size == 2:
+        for n in range(count):
+            u16(target + n * target_step)[0] = u16(source + n * step)[0]
+    else:
+        for n in range(count):
+            u32(target + n * target_step)[0] = u32(source + n * step)[0]
+
+
+@part
+def _split_rgb(target: int, plane: int, source: int, count: int) -> None:
+    red, green, blue, mixed = u8(target), u8(target + plane), u8(target + 2 * plane), u8(source)
+    for x in range(count):
+        red[x], green[x], blue[x] = mixed[3 * x], mixed[3 * x + 1], mixed[3 * x + 2]
+
+
+@part
+def _split_rgb_backwards(target: int, plane: int, source: int, count: int) -> None:
+    red, green, blue, mixed = (
+        u8(target),
+        u8(target + plane),
+        u8(target + 2 * plane),
+        u8(source - 3 * (count - 1)),
+    )
+    for x in range(count):
+        back = count - 1 - x
+        red[back], green[back], blue[back] = mixed[3 * x], mixed[3 * x + 1], mixed[3 * x + 2]
+
+
+@part
+def copy(target: View, source: View) -> None:
+    height, width, channels, size = target.height, target.width, target.channels, target.size
+    line = width * channels * size
+    if source.pixel == target.pixel == channels * size and (
+        channels == 1 or source.plane == target.plane == size
+    ):
+        if source.row == target.row == line:
+            copy_bytes(target.address, source.address, height * line)
+        else:
+            for y in range(height):
+                copy_run(target.address + y * target.row, source.address + y * source.row, line)
+    elif channels == 3 and size == target.pixel == source.plane == 1 and abs(source.pixel) == 3:
+        if source.pixel == 3 and source.row == line and target.row == width:
+            height, width = 1, height * width
+        for y in range(height):
+            to, start = target.address + y * target.row, source.address + y * source.row
+            if source.pixel == 3:
+                _split_rgb(to, target.plane, start, width)
+            else:
+                _split_rgb_backwards(to, target.plane, start, width)
+    else:
+        for channel in range(channels):
+            for y in range(height):
+                to = target.address + channel * target.plane + y * target.row
+                start = source.address + channel * source.plane + y * source.row
+                if source.pixel == target.pixel == size:
+                    copy_run(to, start, width * size)
+                else:
+                    _copy_values(to, target.pixel, start, source.pixel, width, size)
+
+
+@part
+def fill(target: View, colour: int) -> None:
+    """`colour` is the address of one pixel."""
+    size = target.size
+    whole_planes = target.row == target.width * target.pixel
+    height, width = (1, target.height * target.width) if whole_planes else (target.height, target.width)
+    for channel in range(target.channels):
+        for y in range(height):
+            to = target.address + channel * target.plane + y * target.row
+            if size == target.pixel == 1:
+                line, value = u8(to), u8(colour)[channel]
+                for x in range(width):
+                    line[x] = value
+            else:
+                _copy_values(to, target.pixel, colour + channel * size, 0, width, size)
+
+
+@inlined
+def _mirrored(place: int, length: int, mode: int) -> int:
+    """The place inside an image that padding repeats at `place`."""
+    if mode == ops.EDGE or length == 1:
+        return min(max(place, 0), length - 1)
+    period = 2 * length - (2 if mode == ops.REFLECT else 0)
+    place %= period
+    return place if place < length else period - place - (0 if mode == ops.REFLECT else 1)
+
+
+@part
+def pad(target: View, source: View, top: int, left: int, mode: int, colour: int) -> None:
+    if mode == ops.CONSTANT:
+        fill(target, colour)
+    copy(window(target, top, left, source.height, source.width), source)
+    if mode == ops.CONSTANT:
+        return
+    for x in range(target.width):
+        if not left <= x < left + source.width:
+            inside = left + _mirrored(x - left, source.width, mode)
+            for channel in range(target.channels):
+                first = target.address + channel * target.plane + top * target.row
+                to, start = first + x * target.pixel, first + inside * target.pixel
+                _copy_values(to, target.row, start, target.row, source.height, target.size)
+    for y in range(target.height):
+        if not top <= y < top + source.height:
+            inside = top + _mirrored(y - top, source.height, mode)
+            copy(window(target, y, 0, 1, target.width), window(target, inside, 0, 1, target.width))

@@ -1,0 +1,55 @@
+"""Spreads one batch over the cores."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+from fastimg.errors import UsageError
+from fastimg.units import usable_cores
+
+
+def allowed_threads(sharing: int = 1) -> int:
+    """This process's share of the cores, among the ranks on the machine and `sharing` workers of each."""
+    if text := os.environ.get("FASTIMG_THREADS"):
+        if not text.isdecimal() or int(text) < 1:
+            raise UsageError(f"FASTIMG_THREADS must be a whole number of at least 1, not {text!r}")
+        return int(text)
+    return max(1, _cores_for_this_rank() // sharing)
+
+
+@cache
+def _cores_for_this_rank() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return usable_cores() // max(int(ranks) if ranks.isdecimal() else 1, 1)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(256, "fastimg-kernel")  # threads start only as they are needed
+
+
+if hasattr(os, "register_at_fork"):  # a child inherits the pool, but none of its threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def spread(work: Callable[[int, int], None], count: int, threads: int, least: int) -> None:
+    """Calls `work(start, stop)` over `range(count)`, in pieces of at least `least`."""
+    threads = min(threads, count // least)
+    if threads < 2:
+        work(0, count)
+        return
+    step = max(least, count // (8 * threads))
+    starts = iter(list(range(0, count, step)))
+
+    def take_pieces() -> None:
+        for start in starts:
+            work(start, min(start + step, count))
+
+    helpers = [_pool().submit(take_pieces) for _ in range(threads - 1)]
+    try:
+        take_pieces()
+    finally:
+        wait(helpers)
+    for helper in helpers:
+        helper.result()

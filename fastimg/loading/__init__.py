@@ -1,0 +1,1 @@
+"""Row orders, read-ahead, and the threaded loop over any source of batches."""

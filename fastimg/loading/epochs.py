@@ -1,0 +1,79 @@
+"""One rank's way through the epochs, as a few integers that a checkpoint can hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fastimg.errors import UsageError
+from fastimg.loading.orders import Order, cut, places_left, share_bounds
+
+
+@dataclass
+class Position:
+    epoch: int = 0
+    world_size: int = 1
+    taken: int = 0
+    """Rows that this rank has handed out. Ranks move in step, so it is the same on all."""
+    earlier: list[tuple[int, int]] = field(default_factory=list)
+    """`(world_size, taken)` of the runs of this epoch that had other world sizes."""
+
+    @property
+    def first_world_size(self) -> int:
+        return self.earlier[0][0] if self.earlier else self.world_size
+
+    def on(self, world_size: int) -> "Position":
+        """This position, for ranks of `world_size` to go on from."""
+        if world_size == self.world_size:
+            return Position(self.epoch, world_size, self.taken, list(self.earlier))
+        return Position(
+            self.epoch, world_size, 0, self.earlier + [(self.world_size, self.taken)] * bool(self.taken)
+        )
+
+    def share(self, length: int, rank: int, pad: bool) -> tuple[list[range], int]:
+        """This rank's places in the epoch's order, and how many rows it yields with padding."""
+        left = places_left(length, self.earlier)
+        total = sum(map(len, left))
+        start, stop = share_bounds(total, rank, self.world_size)
+        places = cut(left, start, stop)
+        return places, -(-total // self.world_size) if pad else stop - start
+
+    def rows(self, order: Order, length: int, rank: int, pad: bool) -> Iterator[np.ndarray]:
+        """The rows that this rank has yet to yield."""
+        (places, count), taken = self.share(length, rank, pad), self.taken
+        own, last = sum(map(len, places)), None
+        for run in cut(places, taken, own):
+            for block in order.rows(run):
+                last = block[-1:] if len(block) else last
+                yield block
+        if count > max(own, taken):  # shares differ by one row at most; the last is still in memory
+            place = places[-1][-1] if places else 0
+            yield from order.rows(range(place, place + 1)) if last is None else [last]
+
+    def state(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return {**settings, **vars(self), "earlier": list(map(list, self.earlier))}
+
+    @classmethod
+    def from_state(cls, state: Any, settings: dict[str, Any]) -> "Position":
+        """`settings` are what the order depends on, so a state with others is refused."""
+        try:
+            theirs = {name: state[name] for name in settings}
+            earlier = [(_count(size, 1), _count(taken, 0)) for size, taken in state["earlier"]]
+            position = cls(
+                _count(state["epoch"], 0), _count(state["world_size"], 1), _count(state["taken"], 0), earlier
+            )
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"this is not a state from state_dict(): {state!r:.200}") from None
+        if different := [name for name in settings if theirs[name] != settings[name]]:
+            saved, own = (
+                ", ".join(f"{name}={some[name]!r}" for name in different) for some in (theirs, settings)
+            )
+            raise UsageError(f"the state was saved with {saved}, and here it is {own}")
+        return position
+
+
+def _count(value: Any, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(value)
+    return value

@@ -1,0 +1,191 @@
+"""Batches of a torch dataset, for torch's `DataLoader` and for `Loader`."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate, get_worker_info
+
+from fastimg.augment.buffers import Buffers
+from fastimg.augment.program import Allocate, Draws
+from fastimg.augment.threads import allowed_threads
+from fastimg.loading.loop import batches_per_task
+from fastimg.loading.orders import mixed_seed, own_rank
+from fastimg.torch.cells import Cells
+from fastimg.torch.collate import Batch
+from fastimg.torch.pipeline import Pipeline, Work
+from fastimg.torch.stack import Stack
+
+if TYPE_CHECKING:
+    from fastimg.torch.dataset import FastImageDataset
+
+_buffers = Buffers()
+
+
+class DatasetBatches:
+    """Makes batches of a `FastImageDataset` as it is set up at this moment."""
+
+    def __init__(self, dataset: "FastImageDataset", pipeline: Pipeline | None) -> None:
+        self.dataset = dataset
+        self.pipeline = pipeline
+        self.allocate: Allocate = _buffers
+        names = dataset._cells if dataset._as_dict else (dataset._image, dataset._target)
+        self.cells: dict[str, Cells] = {name: dataset._cells[name] for name in names if name is not None}
+        self._target_transform = dataset.target_transform if dataset._target is not None else None
+
+    def fetch(self, rows: np.ndarray) -> Any:
+        """What `__getitems__` returns: the samples, which `default_collate` can take whole."""
+        done: dict[str, Any] = {}
+        if self.pipeline is not None or self._target_transform is not None:
+            seed, threads = 0, 1
+            if self.pipeline is not None:
+                worker = get_worker_info()
+                threads = allowed_threads(worker.num_workers if worker else 1)
+                # One draw from torch's generator, so that manual_seed and worker seeds govern the batch.
+                seed = mixed_seed(draw_seed(), own_rank()) if self.pipeline.is_random else 0
+            work = Work(Draws(seed, np.arange(len(rows)), rows), threads, self.allocate)
+            done = self._finish(self._begin(work))
+        sample = partial(self._sample, rows, done)
+        if len(self.cells) == 1 and not self.dataset._as_dict and (done or self.dataset._image_type != "pil"):
+            return list(map(sample, range(len(rows))))  # lone tensors can't be marked for the shortcut
+        return Batch(len(rows), sample, partial(self._collated, rows, done))
+
+    def batches_per_task(self, batch_size: int) -> int:
+        if not self._needs_no_user_code() or not all(cells.is_dense for cells in self.cells.values()):
+            return 1
+        row_bytes = sum(cells.column.spec.data.row_bytes for cells in self.cells.values())
+        return batches_per_task(
+            (row_bytes + (self.pipeline.result_bytes() if self.pipeline else 0)) * batch_size
+        )
+
+    def prepare(self, draws: Draws, batch_size: int) -> list[Callable[[], Any]]:
+        work = self._begin(Work(draws, 1, self.allocate))
+        if not self._needs_no_user_code() or (self.pipeline is not None and work.images is None):
+            return [
+                partial(self._finish_seeded, work, at, batch_size)
+                for at in range(0, len(draws.rows), batch_size)
+            ]
+        whole = self._collated(draws.rows, self._finish(work))
+        return [
+            Ready(batch)
+            for batch in ([whole] if len(draws.rows) <= batch_size else _split(whole, batch_size))
+        ]
+
+    def _needs_no_user_code(self) -> bool:
+        return self._target_transform is None and (self.pipeline is None or self.pipeline.is_all_fused())
+
+    def _begin(self, work: Work) -> Work:
+        if self.pipeline is not None:
+            self.pipeline.begin(work)
+        return work
+
+    def _finish(self, work: Work) -> dict[str, Any]:
+        """The values of the columns that transforms have made."""
+        done, target = {}, str(self.dataset._target)
+        if self.pipeline is not None:
+            self.pipeline.finish(work)
+            done[str(self.dataset._image)] = work.images
+            if work.targets is not None:
+                done[target] = work.targets
+        if self._target_transform is not None:
+            done[target] = [
+                self._target_transform(self.cells[target].own_value(row)) for row in work.draws.rows.tolist()
+            ]
+        return done
+
+    def _finish_seeded(self, work: Work, start: int, batch_size: int) -> Any:
+        draws = work.draws
+        if len(draws.rows) > batch_size:  # nothing was begun, so the batches are still apart
+            some = slice(start, start + batch_size)
+            work = Work(Draws(draws.seed, draws.keys[some], draws.rows[some]), 1, self.allocate)
+        with seeded(work.draws):
+            return self._collated(work.draws.rows, self._finish(work))
+
+    def _sample(self, rows: np.ndarray, done: dict[str, Any], place: int) -> Any:
+        row = int(rows[place])
+        values = [
+            done[name][place] if name in done else cells.own_value(row) for name, cells in self.cells.items()
+        ]
+        return self._shaped(tuple(values))
+
+    def _collated(self, rows: np.ndarray, done: dict[str, Any]) -> Any:
+        values = []
+        for name, cells in self.cells.items():
+            if name not in done:
+                values.append(cells.collated(rows, self.allocate))
+            elif isinstance(done[name], Stack) and (whole := done[name].whole()) is not None:
+                values.append(whole)
+            else:
+                after = self.pipeline.last_label() if self.pipeline and cells.is_pixels else ""
+                values.append(cells.collate(list(done[name]), rows, after))
+        if self.dataset.channels_last:
+            place = list(self.cells).index(str(self.dataset._image))
+            if isinstance(values[place], torch.Tensor) and values[place].ndim == 4:
+                values[place] = values[place].contiguous(memory_format=torch.channels_last)
+        return self._shaped(values)
+
+    def _shaped(self, values: Any) -> Any:
+        if self.dataset._as_dict:
+            return dict(zip(self.cells, values, strict=True))
+        return values if len(values) > 1 else values[0]
+
+
+class SampleBatches:
+    """Any other dataset: its own code runs on the caller's thread, one sample at a time."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.allocate: Allocate | None = None
+
+    def batches_per_task(self, batch_size: int) -> int:
+        return 1
+
+    def prepare(self, draws: Draws, batch_size: int) -> list[Callable[[], Any]]:
+        return [partial(self._batch, draws)]
+
+    def _batch(self, draws: Draws) -> Any:
+        rows, fetch = draws.rows.tolist(), getattr(self.dataset, "__getitems__", None)
+        with seeded(draws):
+            return default_collate(fetch(rows) if fetch else [self.dataset[row] for row in rows])
+
+
+class Ready:
+    """A batch with nothing left to do."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+    def __call__(self) -> Any:
+        return self.batch
+
+
+def draw_seed() -> int:
+    return int(torch.empty((), dtype=torch.int64).random_())
+
+
+@contextmanager
+def seeded(draws: Draws) -> Iterator[None]:
+    """Gives user code global generators that follow from the batch, and then gives the caller's back."""
+    seed = mixed_seed(draws.seed, draws.keys[0])
+    saved = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(saved[0])
+        random.setstate(saved[1])
+        np.random.set_state(saved[2])
+
+
+def _split(whole: Any, size: int) -> Any:
+    if isinstance(whole, torch.Tensor):
+        return whole.split(size)
+    if isinstance(whole, dict):
+        return [dict(zip(whole, batch, strict=True)) for batch in _split(list(whole.values()), size)]
+    return list(map(list, zip(*(tensor.split(size) for tensor in whole), strict=True)))

@@ -1,0 +1,30 @@
+"""What `Loader` needs to know about a torch dataset."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from fastimg.errors import UsageError
+from fastimg.loading.loop import BatchSource
+from fastimg.torch.batches import SampleBatches
+from fastimg.torch.dataset import FastImageDataset
+from fastimg.torch.devices import OnDevice
+
+
+def unwrapped(dataset: Any) -> Any:
+    """`dataset`, with `Subset`s of a `FastImageDataset` turned into selections."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or isinstance(dataset, str):
+        raise UsageError(f"expected a Store or a dataset with a length and indices, and got {dataset!r:.80}")
+    if type(dataset) is Subset:
+        inner = unwrapped(dataset.dataset)
+        if isinstance(inner, FastImageDataset) and inner.__getitems__ is not None:
+            return inner.select(dataset.indices)
+    return dataset
+
+
+def batch_source(dataset: Any, device: torch.device | None) -> BatchSource:
+    dataset = unwrapped(dataset)
+    can_batch = isinstance(dataset, FastImageDataset) and dataset.__getitems__ is not None
+    source = (dataset._batches() if can_batch else None) or SampleBatches(dataset)
+    return source if device is None else OnDevice(source, device)

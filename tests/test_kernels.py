@@ -1,0 +1,115 @@
+"""The kernels stay inside their images, are vectorised, and are compiled once."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, numbered_parquet, python, varied
+
+import fastimg
+from fastimg import augment
+from fastimg.augment.builder import Builder
+from fastimg.augment.program import Form, Images, kernels
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+def test_no_kernel_touches_a_byte_outside_its_image():
+    # Sources and results each touch a forbidden page, at one end or the other, so a stray access kills the process.
+    python("""
+import ctypes, mmap, random
+import numpy as np
+from fastimg import Error, augment as a
+from fastimg.augment import program as module
+from fastimg.augment.builder import Builder
+from fastimg.augment.program import Draws, Form, Images
+
+PAGE, ROOM = mmap.PAGESIZE, 1 << 24
+def fenced():
+    whole = np.frombuffer(mmap.mmap(-1, ROOM + 2 * PAGE), np.uint8)
+    for at in (0, ROOM + PAGE):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + at), PAGE, 0) == 0
+    return lambda size: whole[PAGE:][:size] if rng.random() < 0.5 else whole[:-PAGE][-size:]
+
+rng, source, result, work, ran = random.Random(0), fenced(), fenced(), fenced(), 0
+side = lambda: rng.choice([1, 2, 3, 15, 16, 17, 31, 32, 33, rng.randint(1, 90)])
+for seed in range(8000):
+    form = Form("uint8", rng.randint(1, 4), rng.random() < 0.3)
+    builder, mode = Builder(form), rng.choice(["nearest", "nearest-exact", "bilinear", "bicubic"])
+    steps = [
+        a.Resize((side(), side()), mode, antialias=rng.random() < 0.5),
+        a.RandomResizedCrop((side(), side()), interpolation=mode),
+        a.Pad(side(), 1, rng.choice(["constant", "edge", "reflect", "symmetric"])), a.RandomCrop((side(), side())),
+        a.CenterCrop((side(), side())), a.RandomHorizontalFlip(), a.RandomVerticalFlip(),
+        a.Grayscale(rng.choice([1, 3])),
+        a.RandomErasing(1, (0, 1), (0.01, 100)), a.ToDtype("float32", True), a.ToDtype("float16"), a.Normalize(1, 2),
+    ]
+    try:
+        for step in rng.sample(steps, rng.randint(0, 4)):
+            step.add_to(builder, rng.choice([0, 1, 3]))
+        program, shape = builder.build(planar=rng.random() < 0.5), form.shape(side(), side())
+        images, draws = Images.of([source(int(np.prod(shape))).reshape(shape)], form), Draws(seed, *[np.arange(1)] * 2)
+        module._local.work = work(program.work_bytes(program.plan(images.sizes, draws)[2]))
+        program.run(images, draws, allocate=result)
+        ran += 1
+    except Error:
+        pass
+assert ran > 4000
+""")
+
+
+@pytest.mark.parametrize("column", range(4))
+@pytest.mark.parametrize("value", [-1, 10**6, 2**31, 2**62, -(2**63)])
+def test_a_damaged_index_is_an_error(tmp_path, converted, column, value):
+    path = converted(numbered_parquet(tmp_path / "a.parquet", make=varied)).path
+    np.memmap(f"{path}/train/image/index/c.0.0", np.int64, shape=(20, 4))[7, column] = value
+    with pytest.raises(fastimg.StoreError, match="item 7"):
+        list(fastimg.Loader(fastimg.open(path), 20, transform=[augment.Resize((4, 4))]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_floats_round_as_torch_does(dtype):
+    bits = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32)
+    values = np.concatenate([bits, bits & 0xFFFFF000, bits & 0xFFFF8000]).view(np.float32)
+    values = np.append(values[~np.isnan(values)], np.float32([0, np.inf, -np.inf, 65519.9, 65520]))
+    builder = Builder(Form("float32", 1, True))
+    builder.convert(dtype, None)
+    ours = builder.build(planar=True).run(Images.of([values.reshape(1, 1, -1)], builder.source))
+    assert_same(
+        ours.view(np.int16).ravel(), torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.int16)
+    )
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT",
+    reason="reads AVX2 assembly",
+)
+def test_the_inner_loops_are_vectorised():
+    printed = python("""
+from fastimg.augment.kernels import values, views, resize
+import numba
+view = numba.typeof(views.View(*range(8)))
+taps, number = numba.typeof(resize.Taps(*range(6))), numba.int64
+for function, types in [(values.apply_formula, (view, view, number)),
+        (views._split_rgb, (number,) * 4), (resize._pass_across, (view, view, number, taps))]:
+    function.compile(types)
+    print(function.inspect_asm(types), "=====")
+""")
+    for assembly, instruction in zip(
+        printed.split("====="),
+        (r"vfmadd\d+ps.*[yz]mm", r"vpshufb|vperm\w*b", r"vpmulld.*[yz]mm"),
+        strict=False,
+    ):
+        assert re.search(instruction, assembly)
+
+
+def test_kernels_are_cached_outside_the_package():
+    kernels()
+    before = set(Path(fastimg.__file__).parent.rglob("*.nb[ci]"))
+    code = "from fastimg.augment.program import kernels; stats = kernels().run.stats"
+    code += "; print(len(stats.cache_hits), len(stats.cache_misses))"
+    assert python(code).split() == ["1", "0"]
+    assert not before
