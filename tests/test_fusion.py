@@ -71,7 +71,7 @@ def fused_and_reference(store, steps, *, joint=False, seed=0, **options):
     compose = v2.Compose(steps)
     how = {"transforms": compose, "target": "mask"} if joint else {"transform": compose, "target": "label"}
     dataset = FastImageDataset(store, **how, **options)
-    pipeline, work = dataset._batches().pipeline, Work(Draws(seed, ROWS, ROWS), 2, None)
+    pipeline, work = dataset._batches().pipeline, Work(Draws(seed, ROWS, ROWS), lambda: 2, None)
     assert pipeline.is_all_fused(), dataset.explain()
     pipeline.begin(work)
     program = pipeline._first(0).image
@@ -109,7 +109,11 @@ def geometry(rng, T, channels, is_pil, *, joint=False):
         "padding_mode": mode,
     }
     # Tensors can't be mirrored by more than their own size.
-    short = padding if is_pil and not joint else {**padding, "padding_mode": mode if mode == "constant" else "edge"}
+    short = (
+        padding
+        if is_pil and not joint
+        else {**padding, "padding_mode": mode if mode == "constant" else "edge"}
+    )
     nearest = rng.choice([Mode.NEAREST, Mode.NEAREST if joint else Mode.NEAREST_EXACT])
     smooth = rng.choice([Mode.BILINEAR, Mode.BICUBIC]) if is_pil and channels % 2 else nearest
     return rng.choice(

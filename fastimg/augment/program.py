@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastimg.augment import ops
-from fastimg.augment.threads import spread
+from fastimg.augment.threads import Threads, spread
 from fastimg.errors import UsageError
 
 ITEM_SIZES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
@@ -108,7 +108,11 @@ class Program:
         return 3 * (most_pixels * self._most_pixel_bytes + 64) + 64
 
     def run(
-        self, images: Images, draws: Draws | None = None, threads: int = 1, allocate: Allocate | None = None
+        self,
+        images: Images,
+        draws: Draws | None = None,
+        threads: Threads = None,
+        allocate: Allocate | None = None,
     ) -> Any:
         """One array for the batch, or a list of arrays if the results differ in size."""
         count = len(images.addresses)

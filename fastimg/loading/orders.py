@@ -35,8 +35,11 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[i
 
 def own_rank() -> int:
     """Also right in a spawned DataLoader worker, which has only its launcher's environment."""
-    rank, text = find_rank()[0], os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
-    return rank or (int(text) if text.isdecimal() else 0)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    text = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
+    return int(text) if text.isdecimal() else 0
 
 
 class Order(Protocol):

@@ -26,6 +26,7 @@ class BlockArray:
         self.block_rows = files.block_rows(spec)
         self.blocks = -(-spec.rows // self.block_rows)
         self._row_bytes = spec.row_bytes
+        self._start = 0
         self._mapped: dict[int, np.ndarray] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Files, ArraySpec]]:
@@ -38,9 +39,9 @@ class BlockArray:
             rows = min(self.block_rows, spec.rows - number * self.block_rows)
             content = self.files.read_block(spec, number)[: rows * spec.row_bytes]
             block = content.view(spec.dtype).reshape(rows, *spec.shape[1:])
-            if len(self._mapped) >= self.files.most_blocks:
+            if self.blocks > 1 and len(self._mapped) >= self.files.most_blocks:
                 self._mapped = {}  # views that were handed out keep their own mappings alive
-            self._mapped[number] = block
+            block = self._mapped.setdefault(number, block)  # another thread may have been faster
         return block
 
     def whole(self) -> np.ndarray | None:
@@ -70,8 +71,8 @@ class BlockArray:
     def addresses(self, rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """Where each row starts in memory, and the blocks that must be kept for that to hold."""
         if self.blocks == 1:
-            whole = self.block(0)
-            return rows * self._row_bytes + whole.ctypes.data, [whole]
+            self._start = self._start or self.block(0).ctypes.data  # a lone block is never unmapped
+            return rows * self._row_bytes + self._start, [self._mapped[0]]
         blocks, places = np.divmod(rows, self.block_rows)
         numbers, which = np.unique(blocks, return_inverse=True)
         owners = [self.block(number) for number in numbers.tolist()]

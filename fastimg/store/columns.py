@@ -127,6 +127,7 @@ class DenseColumn(Column):
     def __init__(self, files: Files, spec: ColumnSpec) -> None:
         super().__init__(files, spec, spec.items)
         self.data = BlockArray(files, spec.data)
+        self._sizes = np.array([spec.item_shape[:2]], np.int64)
 
     def item(self, row: int) -> Any:
         value = self.data.row(row)
@@ -143,7 +144,7 @@ class DenseColumn(Column):
 
     def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
         addresses, owners = self.data.addresses(rows)
-        return addresses, np.array([self.spec.item_shape[:2]], np.int64), owners
+        return addresses, self._sizes, owners
 
 
 class PackedColumn(Column):

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fastimg.torch.dataset import FastImageDataset
 
 _buffers = Buffers()
+_MOST_DIRECT_ROW_BYTES = 4096  # batches of larger rows gain more from recycled memory
 
 
 class DatasetBatches:
@@ -36,23 +37,27 @@ class DatasetBatches:
         names = dataset._cells if dataset._as_dict else (dataset._image, dataset._target)
         self.cells: dict[str, Cells] = {name: dataset._cells[name] for name in names if name is not None}
         self._target_transform = dataset.target_transform if dataset._target is not None else None
+        self._lone = len(self.cells) == 1 and not dataset._as_dict
+        self._pair: list[Any] | None = None
+        if pipeline is None and self._target_transform is None and not dataset._as_dict and not self._lone:
+            pair = [cells.as_collated() for cells in self.cells.values()]
+            small = all(array is not None and array.strides[0] <= _MOST_DIRECT_ROW_BYTES for array in pair)
+            self._pair = pair if small and dataset._image_type != "numpy" else None
 
     def fetch(self, rows: np.ndarray) -> Any:
         """What `__getitems__` returns: the samples, which `default_collate` can take whole."""
-        done: dict[str, Any] = {}
+        if self._pair is not None:
+            return Batch(rows, self.dataset.__getitem__, self._take_pair)
+        places, done = np.arange(len(rows)), {}
         if self.pipeline is not None or self._target_transform is not None:
-            seed, threads = 0, 1
-            if self.pipeline is not None:
-                worker = get_worker_info()
-                threads = allowed_threads(worker.num_workers if worker else 1)
-                # One draw from torch's generator, so that manual_seed and worker seeds govern the batch.
-                seed = mixed_seed(draw_seed(), own_rank()) if self.pipeline.is_random else 0
-            work = Work(Draws(seed, np.arange(len(rows)), rows), threads, self.allocate)
-            done = self._finish(self._begin(work))
+            # One draw from torch's generator, so that manual_seed and worker seeds govern the batch.
+            is_random = self.pipeline is not None and self.pipeline.is_random
+            seed = draw_seed() ^ _salt(own_rank()) if is_random else 0
+            done = self._finish(self._begin(Work(Draws(seed, places, rows), _own_threads, self.allocate)))
         sample = partial(self._sample, rows, done)
-        if len(self.cells) == 1 and not self.dataset._as_dict and (done or self.dataset._image_type != "pil"):
-            return list(map(sample, range(len(rows))))  # lone tensors can't be marked for the shortcut
-        return Batch(len(rows), sample, partial(self._collated, rows, done))
+        if self._lone and (done or self.dataset._image_type != "pil"):
+            return list(map(sample, range(len(rows))))  # a real list, which torch.stack insists on
+        return Batch(places, sample, lambda _: self._collated(rows, done))
 
     def batches_per_task(self, batch_size: int) -> int:
         if not self._needs_no_user_code() or not all(cells.is_dense for cells in self.cells.values()):
@@ -63,7 +68,7 @@ class DatasetBatches:
         )
 
     def prepare(self, draws: Draws, batch_size: int) -> list[Callable[[], Any]]:
-        work = self._begin(Work(draws, 1, self.allocate))
+        work = self._begin(Work(draws, None, self.allocate))
         if not self._needs_no_user_code() or (self.pipeline is not None and work.images is None):
             return [
                 partial(self._finish_seeded, work, at, batch_size)
@@ -74,6 +79,11 @@ class DatasetBatches:
             Ready(batch)
             for batch in ([whole] if len(draws.rows) <= batch_size else _split(whole, batch_size))
         ]
+
+    def _take_pair(self, rows: np.ndarray) -> list[torch.Tensor]:
+        """MNIST's case. Copying a batch empties the core's cache, so every call here costs as much as many rows."""
+        images, targets = self._pair  # type: ignore[misc]
+        return [torch.from_numpy(images.take(rows, 0)), torch.from_numpy(targets.take(rows, 0))]
 
     def _needs_no_user_code(self) -> bool:
         return self._target_transform is None and (self.pipeline is None or self.pipeline.is_all_fused())
@@ -101,7 +111,7 @@ class DatasetBatches:
         draws = work.draws
         if len(draws.rows) > batch_size:  # nothing was begun, so the batches are still apart
             some = slice(start, start + batch_size)
-            work = Work(Draws(draws.seed, draws.keys[some], draws.rows[some]), 1, self.allocate)
+            work = Work(Draws(draws.seed, draws.keys[some], draws.rows[some]), None, self.allocate)
         with seeded(work.draws):
             return self._collated(work.draws.rows, self._finish(work))
 
@@ -163,8 +173,19 @@ class Ready:
         return self.batch
 
 
+def _own_threads() -> int:
+    worker = get_worker_info()
+    return allowed_threads(worker.num_workers if worker else 1)
+
+
+@cache
+def _salt(rank: int) -> int:
+    """Ranks often share one manual_seed."""
+    return mixed_seed(rank)
+
+
 def draw_seed() -> int:
-    return int(torch.empty((), dtype=torch.int64).random_())
+    return torch.randint(2**62, ()).item()  # type: ignore[return-value]
 
 
 @contextmanager

@@ -42,6 +42,15 @@ class Cells:
         elif is_array:
             self.wrap = lambda values: torch.from_numpy(np.array(values))
 
+    def as_collated(self) -> np.ndarray | None:
+        """The whole column in a batch's own layout and type, if it lies in memory that way."""
+        whole = self.column.whole() if self.edited is None else self.edited
+        if not isinstance(whole, np.ndarray):
+            return None
+        if self.is_pixels and self.image_type != "numpy":
+            return whole[:, None] if whole.ndim == 3 else None
+        return whole if whole.ndim > 1 or whole.dtype == _COLLATED_DTYPES[whole.dtype.kind] else None
+
     def value(self, row: int) -> Any:
         return self.stored[row] if self.wrap is None else self.wrap(self.stored[row])
 

@@ -21,7 +21,7 @@ from fastimg.torch.cells import Cells
 from fastimg.torch.explain import WORKERS_ADVICE, Explanation, explanation
 from fastimg.torch.images import IMAGE_TYPES, PixelArray
 from fastimg.torch.pipeline import Pipeline
-from fastimg.torch.reading import flattened, is_v2, settings
+from fastimg.torch.reading import Steps, is_v2
 from fastimg.units import listing
 
 Transform = Callable[..., Any] | None
@@ -31,6 +31,9 @@ _DERIVED = ("_cells", "_pair", "_set_up")
 
 class FastImageDataset(Dataset[Any]):
     """Items are `(image, target)`, as in torchvision. docs/reference.md describes the arguments."""
+
+    _set_up: tuple[Steps | None, DatasetBatches | None] = None, None
+    """What makes batches, and the steps that it was made for. Assigning any attribute drops it."""
 
     def __init__(
         self,
@@ -267,21 +270,23 @@ class FastImageDataset(Dataset[Any]):
             return "transforms= is fused only on its own, and with a target"
         return None if is_v2(self.transforms) else "transforms= is not a torchvision v2 transform"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self).pop("_set_up", None)
+        super().__setattr__(name, value)
+
     def _batches(self) -> DatasetBatches | None:
-        """None where samples have to be made one by one. Checked for each batch, so edits take effect."""
-        if self._why_per_sample() is not None:
-            return None
-        joint = self.transforms is not None
-        steps = flattened(self.transforms if joint else self.transform, joint)
-        set_up = [*map(settings, steps), joint, self.fuse, self.channels_last]
-        known, pipeline = vars(self).get("_set_up", (None, None))
-        if known != set_up:
-            pipeline = None
-            if steps or self._gains_from_kernels():
-                images, targets = self._pair
-                pipeline = Pipeline(steps, images, targets if joint else None, self.channels_last)
-            vars(self)["_set_up"] = set_up, pipeline
-        return DatasetBatches(self, pipeline)
+        """None where samples have to be made one by one."""
+        steps, batches = self._set_up
+        if steps is None or not steps.are_current():
+            joint, batches, pipeline = self.transforms is not None, None, None
+            steps = Steps(self.transforms if joint else self.transform, joint)
+            if self._why_per_sample() is None:
+                if steps.flat or self._gains_from_kernels():
+                    images, targets = self._pair
+                    pipeline = Pipeline(steps.flat, images, targets if joint else None, self.channels_last)
+                batches = DatasetBatches(self, pipeline)
+            vars(self)["_set_up"] = steps, batches
+        return batches
 
     def _gains_from_kernels(self) -> bool:
         """With no transform, colour images still need their channels moved to the front."""
@@ -289,11 +294,11 @@ class FastImageDataset(Dataset[Any]):
         return form is not None and form.channels > 1 and self._image_type != "numpy"
 
     def _fetch(self, indices: Sequence[int]) -> Any:
-        rows = as_array(resolve_rows(indices, len(self)))
-        if self.batch_transform is not None:
-            return self._dicts(rows.tolist())
+        rows = as_array(resolve_rows(indices, len(self.store)))
         if len(rows) and (batches := self._batches()) is not None:
             return batches.fetch(rows)
+        if self.batch_transform is not None:
+            return self._dicts(rows.tolist())
         return [self[row] for row in rows.tolist()]
 
 

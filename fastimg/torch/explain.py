@@ -21,7 +21,7 @@ def explanation(pipeline: Pipeline | None) -> Explanation:
     if pipeline is None or not pipeline.steps:
         return Explanation("There is nothing to fuse: each batch is gathered in one pass.")
     first = np.zeros(1, np.int64)
-    work = Work(Draws(0, first, first), 1, None)
+    work = Work(Draws(0, first, first), None, None)
     with seeded(work.draws):
         pipeline.begin(work)
         pipeline.finish(work)

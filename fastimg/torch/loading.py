@@ -1,5 +1,6 @@
 """What `Loader` needs to know about a torch dataset."""
 
+import copy
 from typing import Any
 
 import torch
@@ -26,5 +27,5 @@ def unwrapped(dataset: Any) -> Any:
 def batch_source(dataset: Any, device: torch.device | None) -> BatchSource:
     dataset = unwrapped(dataset)
     can_batch = isinstance(dataset, FastImageDataset) and dataset.__getitems__ is not None
-    source = (dataset._batches() if can_batch else None) or SampleBatches(dataset)
+    source = (copy.copy(dataset._batches()) if can_batch else None) or SampleBatches(dataset)
     return source if device is None else OnDevice(source, device)

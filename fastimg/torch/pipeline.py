@@ -5,6 +5,7 @@ from typing import Any
 
 from fastimg.augment.builder import NotCovered
 from fastimg.augment.program import Allocate, Draws, Form, Images, Program
+from fastimg.augment.threads import Threads
 from fastimg.errors import UsageError
 from fastimg.loading.pixels import stored_form
 from fastimg.torch.cells import Cells
@@ -29,7 +30,7 @@ class Work:
     """A batch on its way through the steps."""
 
     draws: Draws
-    threads: int
+    threads: Threads
     allocate: Allocate | None
     position: int = 0
     images: Any = None

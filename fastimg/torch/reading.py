@@ -61,23 +61,48 @@ def is_known(step: Any) -> bool:
     return type(step).__name__ in _ATTRIBUTES and bool(_version(step))
 
 
-def flattened(transform: Any, joint: bool) -> list[Any]:
-    """The steps of nested `Compose`s. Only v2's passes an image and its target along together."""
-    if transform is None:
-        return []
+def _members(transform: Any, joint: bool) -> list[Any] | None:
+    """The steps of a `Compose`. Only v2's passes an image and its target along together."""
     if type(transform).__name__ == "Compose" and _version(transform) > joint:
-        return [step for inner in transform.transforms for step in flattened(inner, joint)]
+        return list(transform.transforms)
     if type(transform) is torch.nn.Sequential and not joint and not _is_altered(transform):
-        return [step for inner in transform for step in flattened(inner, joint)]
-    return [transform]
+        return list(transform)
+    return None
 
 
-def settings(step: Any) -> Any:
-    """Changes when `step` is edited, as training schedules do."""
-    if not is_known(step):
-        return id(step)
-    values = [getattr(step, name) for name in _ATTRIBUTES[type(step).__name__]]
-    return id(step), repr([value.tolist() if hasattr(value, "tolist") else value for value in values])
+class Steps:
+    """A transform as a flat list, with a cheap way to see that it has been edited, as schedules do."""
+
+    def __init__(self, transform: Any, joint: bool) -> None:
+        self.flat: list[Any] = []
+        self._live: list[dict[str, Any]] = []
+        if transform is not None:
+            self._add(transform, joint)
+        self._seen = [
+            {name: value.copy() if isinstance(value, list | dict) else value for name, value in own.items()}
+            for own in self._live
+        ]
+        values = [own.get(name) for own in self._live for name in ("mean", "std")]
+        self._arrays = [
+            (value, value.tolist()) for value in values if isinstance(value, torch.Tensor | np.ndarray)
+        ]
+
+    def are_current(self) -> bool:
+        try:
+            return self._live == self._seen and (
+                not self._arrays or all(a.tolist() == b for a, b in self._arrays)
+            )
+        except (RuntimeError, ValueError):  # an array was replaced, and arrays don't compare
+            return False
+
+    def _add(self, transform: Any, joint: bool) -> None:
+        members = _members(transform, joint)
+        if members is not None or is_known(transform):
+            self._live.append(vars(transform))
+        if members is None:
+            self.flat.append(transform)
+        for member in members or ():
+            self._add(member, joint)
 
 
 def label(step: Any) -> str:

@@ -1,0 +1,36 @@
+"""The photo corpus: random 500×375 crops of some real photos, as JPEGs in ten class folders."""
+
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+SHORTER_SIDE = 256
+
+
+def add_photo_options(parser):
+    parser.add_argument("--photos", type=Path, required=True, help="a folder of photos of at least 500×375")
+    parser.add_argument("--count", type=int, default=4000, help="images in the corpus")
+
+
+def make_corpus(photos, folder, count):
+    paths = [path for path in sorted(photos.iterdir()) if path.suffix.lower() in (".png", ".jpg", ".jpeg")]
+    originals = [Image.open(path).convert("RGB") for path in paths]
+    if not originals or any(image.width < 500 or image.height < 375 for image in originals):
+        sys.exit(f"{photos} must hold photos of at least 500×375")
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        image = originals[rng.integers(len(originals))]
+        left, top = rng.integers(image.width - 499), rng.integers(image.height - 374)
+        path = folder / f"class{number % 10}" / f"{number:06}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.crop((left, top, left + 500, top + 375)).save(path, quality=92)
+    return folder
+
+
+def make_tar(folder, path, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        archive.add(folder, folder.name)
+    return path
