@@ -62,9 +62,8 @@ def main():
     for name, runs in results.items():
         accuracies, seconds = zip(*runs, strict=True)
         each = ", ".join(f"{accuracy:.2f}" for accuracy in accuracies)
-        print(
-            f"  {name:12} accuracy {statistics.mean(accuracies):.2f}% ({each}), {statistics.median(seconds):.1f} s a run"
-        )
+        mean = statistics.mean(accuracies)
+        print(f"  {name:12} accuracy {mean:.2f}% ({each}), {statistics.median(seconds):.1f} s a run")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastimg.errors import DataWarning, Error, SourceError, StoreError, UsageError
 
 if TYPE_CHECKING:
+    from fastimg.cache.load import load as load
     from fastimg.conversion.convert import convert as convert
     from fastimg.conversion.report import Report as Report
     from fastimg.loader import Loader as Loader
@@ -21,6 +22,7 @@ _LAZY = {
     "Report": "fastimg.conversion.report",
     "open": "fastimg.store.opening",
     "Store": "fastimg.store.store",
+    "load": "fastimg.cache.load",
     "Loader": "fastimg.loader",
     "FastImageDataset": "fastimg.torch.dataset",
 }
@@ -36,6 +38,7 @@ __all__ = [
     "StoreError",
     "UsageError",
     "convert",
+    "load",
 ]
 
 

@@ -1,5 +1,8 @@
 """The options of a conversion, checked once."""
 
+import json
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -16,6 +19,9 @@ class Options:
     columns: tuple[str, ...] | None = None
     keep_encoded: bool = False
     mode: str | None = None
+    resize: int | tuple[int, int] | None = None
+    classes: tuple[str, ...] | None = None
+    metadata: Any = None
     masks: tuple[str, ...] = ()
     exif: bool = True
     on_error: str = "raise"
@@ -24,6 +30,8 @@ class Options:
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)
     max_pixels: int = 250_000_000
+    max_member_bytes: int = 2 << 30
+    max_metadata_bytes: int = 2 << 30
     workers: int = field(default_factory=usable_cores)
     progress: bool = True
 
@@ -34,10 +42,17 @@ class Options:
             raise UsageError(f"unknown option {listing(unknown)}; the options are {', '.join(known)}")
         values = {name: value for name, value in given.items() if value is not None}
         for name, value in values.items():
-            if name in ("columns", "masks"):
+            if name in ("columns", "masks", "classes"):
                 values[name] = _names(name, value)
             elif name == "workers" or name.startswith("max_"):
                 values[name] = require_int(name, value)
+            elif name == "resize":
+                is_pair = isinstance(value, list | tuple) and len(value) == 2
+                values[name] = (
+                    tuple(require_int(name, side) for side in value) if is_pair else require_int(name, value)
+                )
+            elif name == "metadata" and isinstance(value, Iterator):
+                values[name] = list(value)
             elif name == "shuffle":
                 values[name] = None if value is False else require_int("shuffle, a seed,", value, least=0)
             elif name in ("split", "config", "revision"):
@@ -54,12 +69,28 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """The options that shape the stored values, which the store records."""
-        names = ("keep_encoded", "mode", "masks", "exif", "on_error", "shuffle")
+        names = ("keep_encoded", "mode", "resize", "masks", "exif", "on_error", "shuffle")
         return {name: getattr(self, name) for name in names}
 
     def identity(self) -> dict[str, Any]:
         """The options that can change the result for one source."""
-        return {**self.recorded(), "split": self.split, "columns": self.columns, "config": self.config}
+        chosen = {name: getattr(self, name) for name in ("split", "columns", "config", "classes")}
+        return {**self.recorded(), **chosen, "metadata": _described(self.metadata)}
+
+
+def _described(metadata: Any) -> Any:
+    """A file's content counts as part of the source, so here its name is enough."""
+    if isinstance(metadata, str | os.PathLike):
+        return os.path.basename(metadata)
+    if hasattr(metadata, "__arrow_c_stream__"):
+        import pyarrow as pa
+
+        metadata = pa.table(metadata).to_pydict()
+    return (
+        metadata
+        if metadata is None
+        else json.dumps(metadata, default=lambda value: getattr(value, "tolist", value.__str__)())
+    )
 
 
 def _names(option: str, value: Any) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The command line: it parses and prints, and the library does the work."""
 
 import json
+import re
 import warnings
 from typing import Any
 
@@ -22,6 +23,13 @@ def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> li
     return [name for value in values for name in value.split(",")] or None
 
 
+def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | list[int] | None:
+    if text is not None and not re.fullmatch(r"[0-9]+([x,][0-9]+)?", text):
+        raise click.BadParameter(f"expected a number or HEIGHTxWIDTH, and got {text!r}")
+    sides = list(map(int, re.split("[x,]", text))) if text else None
+    return sides[0] if sides and len(sides) == 1 else sides
+
+
 @click.group(
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
@@ -37,6 +45,9 @@ def main() -> None:
 @click.option("--columns", multiple=True, callback=_names, metavar="A,B", help="Keep only these columns.")
 @click.option("--keep-encoded", is_flag=True, help="Also keep the original files, byte for byte.")
 @click.option("--mode", type=click.Choice(MODES), help="Convert every image to this Pillow mode.")
+@click.option("--resize", callback=_size, metavar="N|HxW", help="The shorter side, or height and width.")
+@click.option("--classes", multiple=True, callback=_names, metavar="A,B", help="Class names, in label order.")
+@click.option("--metadata", metavar="FILE", help="A list or table that selects, orders and labels the files.")
 @click.option("--masks", multiple=True, callback=_names, metavar="A,B", help="Columns that hold class ids.")
 @click.option("--exif/--no-exif", default=True, help="Apply EXIF orientation (the default).")
 @click.option("--on-error", type=click.Choice(ON_ERROR), help="Stop at a broken image, or skip its row.")
@@ -45,11 +56,13 @@ def main() -> None:
 @click.option("--revision", help="Branch, tag or commit of a Hub dataset.")
 @click.option("--token", help="Hub token; by default HF_TOKEN or your saved login.")
 @click.option("--max-pixels", type=int, help="Most pixels in one image.")
+@click.option("--max-member-bytes", type=int, help="Most bytes in one file of a folder or archive.")
+@click.option("--max-metadata-bytes", type=int, help="Most bytes in a list or table of labels.")
 @click.option("--workers", type=int, help="Threads; by default one for each core.")
 @click.option("--overwrite", is_flag=True, help="Replace the store at DEST, once the new one is complete.")
 @click.option("--progress/--no-progress", default=True, help="Show progress on stderr (the default).")
 def convert(source: tuple[str, ...], dest: str, **options: Any) -> None:
-    """Decode SOURCE (files, a folder or a Hub id) into a store at DEST."""
+    """Decode SOURCE (files, archives, a folder, a URL or a Hub id) into a store at DEST."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fastimg.DataWarning)  # the report has them
         click.echo(fastimg.convert(list(source), dest, **options))
@@ -64,6 +77,37 @@ def info(store: str, as_json: bool) -> None:
 
     description = describe_store(store)
     click.echo(json.dumps(description, indent=2) if as_json else format_description(description))
+
+
+@main.command()
+@click.argument("store")
+@click.option("-o", "--output", default="sheet.png", show_default=True, help="The picture to write.")
+@click.option("--split", help="By default the first.")
+@click.option("--column", help="The image column, where there are several.")
+@click.option("--count", type=click.IntRange(1, 4096), default=32, show_default=True, help="Rows to draw.")
+def preview(store: str, output: str, split: str | None, column: str | None, count: int) -> None:
+    """Draw a labelled contact sheet of STORE."""
+    from fastimg.store.opening import connect
+    from fastimg.store.preview import contact_sheet
+
+    sheet = contact_sheet(fastimg.open(store, split or connect(store)[1].splits[0].name), count, column)
+    try:
+        sheet.save(output)
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"can't write {output}: {error}") from error
+    click.echo(f"Wrote {output}")
+
+
+@main.command()
+@click.argument("store")
+@click.argument("dest")
+@click.option("--split", help="Export only this split.")
+def export(store: str, dest: str, split: str | None) -> None:
+    """Write STORE as Hugging Face parquet, into the new folder DEST."""
+    from fastimg.conversion.export import export
+
+    splits = export(store, dest, split)
+    click.echo(f"Wrote {dest}: {', '.join(f'{name} {rows:,}' for name, rows in splits.items())}")
 
 
 @main.command()

@@ -32,7 +32,7 @@ def convert(
     _check_destination(path, overwrite)  # before the source, which may take long to fetch
     opened = open_source(source, parsed)
     for own in map(os.path.realpath, opened.paths):
-        if own.startswith(path + os.sep):
+        if own.startswith(path + os.sep) and os.path.exists(own):
             raise UsageError(f"the source {own} lies inside the destination {path}, and would be lost")
     build = Build(path)
     with writing(path), build.locked(wait=False):

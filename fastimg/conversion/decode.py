@@ -9,10 +9,12 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from fastimg.conversion import png
 from fastimg.conversion.pixels import to_mode
+from fastimg.conversion.resizing import new_size, resized
 from fastimg.sources.files import not_data
 
 # Not Pillow's whole list: some of its plugins start other programs.
@@ -27,7 +29,7 @@ _ORIENTATIONS = {
     7: lambda pixels: pixels.swapaxes(0, 1)[::-1, ::-1],
     8: lambda pixels: pixels.swapaxes(0, 1)[::-1],
 }
-ROTATED, ANIMATED, PALETTE, AS_MASK = "rotated", "animated", "palette", "as_mask"
+ROTATED, ANIMATED, AS_MASK, STRAIGHT_ALPHA = "rotated", "animated", "as mask", "straight alpha"
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Decoder:
     mode: str | None
     exif: bool
     max_pixels: int
+    resize: int | tuple[int, int] | None = None
     mask: bool = False
     named_like_mask: bool = False
     """Palette and grey images are taken as masks, and others as ordinary images."""
@@ -49,13 +52,22 @@ class Decoder:
             pixels = self._pixels_of(image, seen)
         else:
             pixels = _checked_array(image)
-        if self.mask or (self.named_like_mask and pixels.ndim == 2):
+        is_mask = self.mask or (self.named_like_mask and pixels.ndim == 2)
+        if is_mask:
             seen.append(AS_MASK)
+        elif self.mode is not None:
+            pixels = to_mode(pixels, self.mode)
+        if self.resize is None:
             return pixels
-        return pixels if self.mode is None else to_mode(pixels, self.mode)
+        self._check_size(*new_size(pixels.shape[0], pixels.shape[1], self.resize)[::-1])
+        if not is_mask and self.mode is None and pixels.shape[2:] in ((2,), (4,)):
+            seen.append(STRAIGHT_ALPHA)
+        return resized(pixels, self.resize, nearest=is_mask, premultiply=self.mode is not None)
 
     def decode_stack(self, images: Any) -> np.ndarray | None:
         """All of `images` in one step, where they are alike and need no further work."""
+        if self.resize is not None:
+            return None
         stack = images if isinstance(images, np.ndarray) else png.decode_stack(images)
         if (
             stack is None
@@ -71,6 +83,10 @@ class Decoder:
     def _decode_file(self, data: bytes, seen: list[str]) -> np.ndarray:
         if data.startswith(png.SIGNATURE):
             pixels, orientation = self._decode_png(png.Png(data), seen)
+        elif (plain := self._decode_plain_jpeg(data)) is not None:
+            pixels, orientation = plain, None
+            if self.exif and (b"Exif\0\0" in data or b"ns.adobe.com/xap" in data):
+                orientation = _orientation_in(data)
         else:
             with _opened(data) as image:
                 self._check_size(*image.size)
@@ -93,18 +109,24 @@ class Decoder:
         if pixels is None:
             with _opened(file.for_pillow()) as image:
                 pixels = self._pixels_of(image, seen)
-        if not self.exif or (metadata := file.metadata_only()) is None:
-            return pixels, None
+        metadata = file.metadata_only() if self.exif else None
+        return pixels, None if metadata is None else _orientation_in(metadata)
+
+    def _decode_plain_jpeg(self, data: bytes) -> np.ndarray | None:
+        """Grey and YCbCr files with nothing wrong in them. At the least complaint, Pillow decides."""
         try:
-            with _opened(metadata) as image:
-                return pixels, _orientation(image)
-        except Exception:  # unreadable metadata doesn't spoil the pixels
-            return pixels, None
+            height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
+            plain = colours == "Gray" or (colours == "YCbCr" and subsampling in ("444", "422", "420"))
+            if not plain or height * width > self.max_pixels:
+                return None
+            pixels = simplejpeg.decode_jpeg(data, "GRAY" if colours == "Gray" else "RGB", strict=True)
+        except (ValueError, KeyError, IndexError):
+            return None
+        return pixels[:, :, 0] if colours == "Gray" else pixels
 
     def _pixels_of(self, image: Image.Image, seen: list[str]) -> np.ndarray:
         image.load()
         if (self.mask or self.named_like_mask) and image.mode in ("P", "1"):
-            seen += [PALETTE] if image.mode == "P" else []
             return np.asarray(image) if image.mode == "P" else np.asarray(image.convert("L")) // 255
         if image.mode in ("P", "PA"):
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
@@ -126,7 +148,11 @@ class Decoder:
 
 
 def decoder_versions() -> dict[str, str]:
-    return {"imagecodecs": imagecodecs.__version__, "pillow": Image.__version__}
+    return {
+        "imagecodecs": imagecodecs.__version__,
+        "pillow": Image.__version__,
+        "simplejpeg": simplejpeg.__version__,
+    }
 
 
 def _checked_array(image: Any) -> np.ndarray:
@@ -151,6 +177,14 @@ def _whole_depth(tiff: Any, data: bytes, pixels: np.ndarray) -> np.ndarray:
         if turned.shape == pixels.shape and np.array_equal(turned >> 8, pixels):
             return turned
     return pixels
+
+
+def _orientation_in(data: bytes) -> int | None:
+    try:
+        with _opened(data) as image:
+            return _orientation(image)
+    except Exception:  # unreadable metadata doesn't spoil the pixels
+        return None
 
 
 def _orientation(image: Image.Image) -> int | None:

@@ -1,6 +1,5 @@
 """The first step's task: reads one part of a source, and decodes it into scratch files."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.conversion.decode import Decoder
-from fastimg.conversion.parts import ORIGINALS, PIXELS, PartWriter, Summary
+from fastimg.conversion.parts import ORIGINALS, PIXELS, PartWriter, Summary, changed_form
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
 from fastimg.options import Options
 from fastimg.sources.files import open_file
-from fastimg.sources.rows import Field, ImageFile, Part, Rows, Unreadable
+from fastimg.sources.rows import Field, ImageFile, Part, Rows, Unreadable, WithOriginal
+from fastimg.sources.signatures import is_mask_name
 
-_MASK_WORDS = re.compile(r"(^|[^a-z])(mask|annotation|label)s?($|[^a-z])")
 _SLAB_ROWS = 512  # small images are decoded this many at a time, which stays within a core's cache
 
 
@@ -31,9 +30,11 @@ class DecodeTask:
     part: Part
     fields: list[Field]
     options: Options
+    member: int = 0
 
     def __call__(self) -> Summary:
         with PartWriter(self.scratch, self.number, str(self.part.split)) as writer:
+            writer.summary.member = self.member
             for rows in self.part.read():
                 writer.summary.where = writer.summary.where or (rows.where(0) if len(rows) else rows.origin)
                 _RowDecoder(rows, self.fields, self.options, writer).run()
@@ -64,14 +65,19 @@ class _RowDecoder:
             values = rows.columns[field.name]
             if field.kind == "value":
                 self.writer.add_values(column, values if kept.all() else values.filter(pa.array(kept)))
-            elif field.kind == "array" and isinstance(values, np.ndarray) and kept.all():
-                self.writer.add_items(PIXELS, column, values)
             elif field.kind == "array":
-                for row in np.flatnonzero(kept).tolist():
-                    self.writer.add_items(PIXELS, column, values[row][None])
+                self._add_arrays(column, values)
         if rows.positions is not None:
             self.writer.add_positions(rows.positions[kept])
         self.writer.summary.rows += int(kept.sum())
+
+    def _add_arrays(self, column: int, arrays: Any) -> None:
+        whole = isinstance(arrays, np.ndarray) and self.kept.all()
+        for row in np.flatnonzero(self.kept)[: 1 if whole else None].tolist():
+            form = arrays[row].dtype.name, arrays[row].ndim
+            if (first := self.writer.summary.array_forms.setdefault(column, form)) != form:
+                raise changed_form(self.rows.where(row), self.fields[column].name, form, first)
+            self.writer.add_items(PIXELS, column, arrays if whole else arrays[row][None])
 
     def _add_stacks(self, start: int, stop: int) -> bool:
         stacks = {}
@@ -119,8 +125,12 @@ class _RowDecoder:
         for number, image in enumerate(images):
             seen: list[str] = []
             try:
-                original = _loaded(image)
-                decoded.append((original, self.decoders[column].decode(original, seen), seen))
+                original, image = (
+                    (image.original, image.pixels)
+                    if isinstance(image, WithOriginal)
+                    else [_loaded(image)] * 2
+                )
+                decoded.append((original, self.decoders[column].decode(image, seen), seen))
             except MemoryError:
                 raise
             except Exception as error:  # decoders raise anything at all for a damaged file
@@ -134,13 +144,13 @@ class _RowDecoder:
 
 
 def _decoder(field: Field, options: Options) -> Decoder:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", field.name).lower()
     return Decoder(
         mode=options.mode or field.mode,
-        exif=options.exif,
+        exif=options.exif and field.exif,
+        resize=options.resize,
         max_pixels=options.max_pixels,
         mask=field.mask or field.name in options.masks,
-        named_like_mask=bool(_MASK_WORDS.search(words)),
+        named_like_mask=is_mask_name(field.name),
     )
 
 

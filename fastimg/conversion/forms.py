@@ -75,4 +75,8 @@ def settle_form(
         report.warnings.append(
             f'{name}: {alpha:,} of {total:,} images had alpha, which was dropped; mode="RGBA" keeps it'
         )
+    if 0 < alpha == total and seen[name, decode.STRAIGHT_ALPHA]:
+        report.notes.append(
+            f'{name}: colour was resized apart from alpha; mode="RGBA" or "LA" premultiplies, as Pillow does'
+        )
     return Form("image", dtypes[-1], (3 if colour else 1) + (0 < alpha == total))

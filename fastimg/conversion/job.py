@@ -1,10 +1,14 @@
 """Drives one conversion through its two steps, inside a build folder."""
 
 import shutil
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 
+import numpy as np
+
+from fastimg.augment.program import kernels
 from fastimg.conversion.arrays import ArrayMaker
 from fastimg.conversion.decode import decoder_versions
 from fastimg.conversion.decode_part import DecodeTask
@@ -23,7 +27,15 @@ from fastimg.units import counted, format_bytes
 
 
 class Job:
-    def __init__(self, source: Source, options: Options, build: Build) -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        build: Build,
+        announce: Callable[[int | None], None] | None = None,
+    ) -> None:
+        """`announce` is told the store's likely size, as soon as the first rows show it."""
+        self._announce = announce
         self.source = source
         self.options = options
         self.build = build
@@ -35,6 +47,9 @@ class Job:
     def run(self) -> Report:
         """Builds and publishes the store. The caller holds the build's lock."""
         build, report = self.build, self.report
+        started = time.perf_counter()
+        if self.options.resize is not None:
+            kernels()  # here, rather than on several threads at once
         build.discard()
         try:
             with ThreadPoolExecutor(self.options.workers, "fastimg-convert") as pool:
@@ -46,25 +61,33 @@ class Job:
             raise
         report.splits = {split.name: split.rows for split in manifest.splits}
         report.source_bytes = sum(split.source_bytes or 0 for split in self.source.splits.values()) or None
+        report.seconds = time.perf_counter() - started
         report.store_bytes = manifest.stored_bytes
         report.notes[:0] = self.source.notes
         report.warnings[:0] = self.source.warnings
         return report
 
     def _decode_tasks(self) -> Iterator[DecodeTask]:
+        members: dict[int, int] = {}
         for number, part in enumerate(self.source.parts(list(self.source.splits))):
-            yield DecodeTask(self.build.scratch, number, part, self._fields[str(part.split)], self.options)
+            fields, member = self._fields[str(part.split)], members.setdefault(part.member, len(members))
+            yield DecodeTask(self.build.scratch, number, part, fields, self.options, member)
 
     def _decode(self, pool: Executor) -> list[Summary]:
         parts: list[Summary] = []
         skipped = self.report.skipped
+        results = (part for _, part in run_in_order(pool, self._decode_tasks(), self.options.workers + 2))
+        for part in results:
+            parts.append(part)
+            if part.rows:
+                self._check_room(part)
+                break
         with progress_bar("Decoding", self._rows, show=self.options.progress) as bar:
-            for _, part in run_in_order(pool, self._decode_tasks(), self.options.workers + 2):
-                if part.rows and not any(earlier.rows for earlier in parts):
-                    self._check_room(part)
+            bar.update(sum(part.rows + len(part.skipped) for part in parts))
+            for part in results:
                 parts.append(part)
-                skipped += part.skipped
                 bar.update(part.rows + len(part.skipped))
+        skipped += [row for part in parts for row in part.skipped]
         if skipped and not any(part.rows for part in parts):
             raise SourceError(
                 f"none of the {counted(len(skipped), 'row')} can be read. The first: {skipped[0]}"
@@ -74,11 +97,15 @@ class Job:
         return parts
 
     def _check_room(self, first: Summary) -> None:
-        if self._rows is None:
+        estimate = None if self._rows is None else first.written_bytes * self._rows // first.rows
+        if self._announce is not None:
+            self._announce(estimate)
+        if estimate is None:
             return
-        estimate = first.written_bytes * self._rows // first.rows
         # Packing deletes parts as it goes, unless it has to reorder their rows.
-        reordered = self.options.shuffle is not None or first.positions is not None
+        reordered = self.options.shuffle is not None or (
+            first.positions is not None and (np.diff(first.positions) != 1).any()
+        )
         needed = estimate + (
             estimate if reordered else min(estimate, self.options.workers * layout.SIZING.shard_bytes)
         )

@@ -12,7 +12,7 @@ from fastimg.conversion.forms import Form, settle_form
 from fastimg.conversion.items import DTYPE, Items
 from fastimg.conversion.pack_items import ShardTask, common_shape, dense_cuts, place_items
 from fastimg.conversion.pack_values import ValuesTask, common_type
-from fastimg.conversion.parts import ORIGINALS, PIXELS, Summary
+from fastimg.conversion.parts import ORIGINALS, PIXELS, Summary, changed_form
 from fastimg.conversion.report import Report
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES, ArraySpec
@@ -130,6 +130,10 @@ class Plan:
         paths: tuple[str, str],
         order: np.ndarray | None,
     ) -> Callable[[Results], ColumnSpec]:
+        forms = [(part.where, part.array_forms[column]) for part in parts if column in part.array_forms]
+        for where, own in forms:
+            if own != forms[0][1]:
+                raise changed_form(where, field.name, own, forms[0][1])
         items = Items.gather(parts, PIXELS, column, 1 if field.kind == "array" else 3)
         if field.kind == "array":
             form = Form("array", DTYPES[items.runs[0, DTYPE]] if len(items) else "uint8")
@@ -209,7 +213,8 @@ def _row_order(parts: list[Summary], rows: int, seed: int | None) -> np.ndarray 
     """Which decoded row goes to each place, or None if they are in order as they are."""
     order = None
     if any(part.positions is not None for part in parts):
-        positions = np.concatenate([part.positions for part in parts if part.positions is not None])
+        keys = [np.zeros(part.rows, np.int64) if part.positions is None else part.positions for part in parts]
+        positions = np.concatenate([own + (part.member << 44) for own, part in zip(keys, parts, strict=True)])
         if (positions[1:] < positions[:-1]).any():
             order = positions.argsort(kind="stable")
     if seed is not None:

@@ -44,11 +44,14 @@ class Summary:
     number: int
     split: str
     where: str = ""
+    member: int = 0
     rows: int = 0
     runs: dict[str, np.ndarray] = field(default_factory=dict)
     """For each file of items, a line for each run of alike ones: count, dtype code, shape."""
     list_lengths: dict[int, np.ndarray] = field(default_factory=dict)
     values: dict[int, ValueSlice] = field(default_factory=dict)
+    array_forms: dict[int, tuple[str, int]] = field(default_factory=dict)
+    """The dtype and number of axes of each column of arrays."""
     positions: np.ndarray | None = None
     checksums: dict[str, int] = field(default_factory=dict)
     written_bytes: int = 0
@@ -61,6 +64,7 @@ class Summary:
             **vars(self),
             "list_lengths": list(self.list_lengths.items()),
             "values": [(column, vars(piece)) for column, piece in self.values.items()],
+            "array_forms": list(self.array_forms.items()),
             "seen": list(self.seen.items()),
         }
         return json.dumps(plain, default=np.ndarray.tolist)
@@ -72,6 +76,7 @@ class Summary:
         plain["list_lengths"] = {column: np.array(sizes, np.int64) for column, sizes in plain["list_lengths"]}
         plain["values"] = {column: ValueSlice(**piece) for column, piece in plain["values"]}
         plain["positions"] = None if plain["positions"] is None else np.array(plain["positions"], np.int64)
+        plain["array_forms"] = {column: tuple(form) for column, form in plain["array_forms"]}
         plain["seen"] = Counter({tuple(key): count for key, count in plain["seen"]})
         return cls(**plain)
 
@@ -142,6 +147,13 @@ class PartWriter:
         file.write(content)
         checksum.update(content)
         self.summary.written_bytes += len(content)
+
+
+def changed_form(where: str, column: str, form: tuple[str, int], first: tuple[str, int]) -> SourceError:
+    return SourceError(
+        f"{where}, column {column!r}: its array is {form[1]}-dimensional {form[0]}, "
+        f"and those before it are {first[1]}-dimensional {first[0]}"
+    )
 
 
 def serialized(values: pa.Array) -> memoryview:

@@ -44,6 +44,14 @@ class ColumnSpec:
     def items(self) -> int:
         return (self.index or self.data).rows
 
+    def content(self) -> Any:
+        """JSON that stands for the column's values."""
+        return [
+            self.kind,
+            self.classes,
+            [(array.dtype, array.shape, array.digest) for array in self.arrays()],
+        ]
+
     def arrays(self) -> Iterator[ArraySpec]:
         yield from (array for array in (self.data, self.index, self.starts) if array)
         if self.encoded:

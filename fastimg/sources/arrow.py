@@ -12,11 +12,16 @@ from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.files import File, FileSet, open_file, read_file, reading
 from fastimg.sources.rows import Field, Part, Source
+from fastimg.sources.signatures import extension
 from fastimg.sources.tables import TableFile, read_tables
 
-EXTENSIONS = ("arrow", "feather", "ipc", "arrows")
+_EXTENSIONS = ("arrow", "feather", "ipc", "arrows")
 _FILE_MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff\xff\xff\xff"
+
+
+def claims(name: str) -> bool:
+    return extension(name) in _EXTENSIONS
 
 
 def accepts(head: bytes, name: str) -> bool:

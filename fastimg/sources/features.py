@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,7 +10,8 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import MODES
-from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, ImageFile, Rows, rows_per_part
+from fastimg.sources.files import is_url
+from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, ImageFile, Rows, Unreadable, rows_per_part
 from fastimg.sources.signatures import looks_like_image
 from fastimg.units import listing
 
@@ -73,7 +75,7 @@ def table_rows(table: pa.Table, fields: list[Field], origin: str, first_row: int
     for field in fields:
         values = table[field.name].combine_chunks()
         if field.kind == "value":
-            rows.columns[field.name] = _plain_values(values, field.feature)
+            rows.columns[field.name] = plain_values(values, field.feature)
         elif field.kind == "images":
             lists = values.to_pylist()
             rows.columns[field.name] = [row and [image_value(item, base) for item in row] for row in lists]
@@ -96,8 +98,12 @@ def image_value(value: Any, base: str = "") -> Any:
     if isinstance(value, dict):
         value = value.get("path") if value.get("bytes") is None else value["bytes"]
     if isinstance(value, str | os.PathLike):
-        beside = os.path.join(base, value)
-        return ImageFile(beside if os.path.exists(beside) else os.fspath(value))
+        path = os.fspath(value)
+        # A row may point into a local zip, as `datasets` does, but may not send us to a server of its choosing.
+        if is_url(path) and not re.fullmatch(r"zip://[^:]*::/[^:]*", path):
+            return Unreadable(f"it is the URL {path}, and images are not fetched from URLs in a table")
+        beside = path if is_url(path) or os.path.isabs(path) else os.path.join(base, path.replace("\\", "/"))
+        return ImageFile(beside if is_url(base) or os.path.exists(beside) else path)
     return value
 
 
@@ -153,7 +159,7 @@ def _are_images(values: list[Any]) -> bool:
     return any(looks_like_image(image_value(item)) for item in items)
 
 
-def _plain_values(values: pa.Array, feature: Any) -> pa.Array:
+def plain_values(values: pa.Array, feature: Any) -> pa.Array:
     while isinstance(values, pa.ExtensionArray):
         values = values.storage
     kind = plain_type(values.type)

@@ -1,5 +1,7 @@
 """Finding and opening the files of a source."""
 
+import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +12,17 @@ from typing import IO, Any
 from fastimg.errors import Error, SourceError
 from fastimg.store.files import is_store
 
+_REMOTE_STAMPS = (
+    "etag",
+    "mtime",
+    "lastmodified",
+    "last-modified",
+    "last_modified",
+    "generation",
+    "created",
+    "crc",
+)
+_MOST_EXPANDED = 10_000_000
 _CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "$recycle.bin"})
 
 
@@ -32,6 +45,12 @@ class FileSet:
     features: dict[str, Any] = field(default_factory=dict)
     """Hugging Face features from outside the files, such as a dataset card's."""
     warnings: list[str] = field(default_factory=list)
+    has_loose_images: bool = False
+    keep_order: bool = False
+    tables: list[File] = field(default_factory=list)
+    """Files beside archives that may list their labels."""
+    look_beside: bool = False
+    """Such files have not been looked for yet."""
 
     def all(self) -> list[File]:
         return [file for files in self.splits.values() for file in files]
@@ -51,8 +70,79 @@ def in_natural_order(files: Iterable[File]) -> list[File]:
     return sorted(files, key=lambda file: natural_key(file.name))
 
 
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def _remote(path: str) -> tuple[Any, str]:
+    import fsspec
+
+    return fsspec.core.url_to_fs(path)
+
+
 def open_file(path: str) -> IO[bytes]:
+    if is_url(path):
+        system, inner = _remote(path)
+        return system.open(inner, "rb")
     return open(path, "rb")
+
+
+def exists(path: str) -> bool:
+    return _remote_info(path) is not None or is_folder(path) if is_url(path) else os.path.exists(path)
+
+
+def is_folder(path: str) -> bool:
+    if not is_url(path):
+        return os.path.isdir(path)
+    if path.startswith(("http://", "https://")):  # a web server calls everything a file
+        return path.endswith("/")
+    return (_remote_info(path) or {}).get("type") == "directory"
+
+
+def _remote_info(path: str) -> dict[str, Any] | None:
+    with reading(path):
+        system, inner = _remote(path)
+        system.invalidate_cache()
+        try:
+            return dict(system.info(inner))
+        except FileNotFoundError:
+            return None
+
+
+def _remote_file(name: str, path: str, info: dict[str, Any]) -> File:
+    stamps = [str(value) for key, value in sorted(info.items()) if key.lower() in _REMOTE_STAMPS]
+    return File(name, path, int(info.get("size") or 0), " ".join(stamps))
+
+
+def expand(pattern: str) -> list[str]:
+    """Absolute paths or URLs. A brace range or a glob gives its files in natural order."""
+    pattern = pattern if is_url(pattern) else os.path.abspath(os.path.expanduser(pattern))
+    wildcards = r"\*" if is_url(pattern) else r"[*?\[]"
+    if not re.search(rf"{wildcards}|{{.*}}", pattern) or os.path.exists(pattern):
+        return [pattern]
+    from braceexpand import braceexpand
+
+    paths = []
+    with reading(pattern):
+        for one in itertools.islice(braceexpand(pattern, escape=False), _MOST_EXPANDED):
+            if not re.search(wildcards, one):
+                paths.append(one)
+                continue
+            if is_url(one):
+                system, inner = _remote(one)
+                found = list(map(system.unstrip_protocol, system.glob(inner)))
+            else:
+                found = [
+                    path for path in glob.glob(one, recursive=True) if not is_clutter(os.path.basename(path))
+                ]
+            if not found:
+                raise SourceError(f"no file matches {one}")
+            paths += sorted(found, key=natural_key)
+    if len(paths) >= _MOST_EXPANDED:
+        raise SourceError(
+            f"{pattern} stands for {_MOST_EXPANDED:,} paths or more; convert their folder instead"
+        )
+    return paths
 
 
 def read_file(path: str, size: int = -1) -> bytes:
@@ -75,6 +165,12 @@ def reading(name: str, what: str = "") -> Iterator[None]:
 
 def file_at(path: str, name: str | None = None) -> File:
     name = name or os.path.basename(path)
+    if is_url(path):
+        return (
+            File(name, path, 0, "missing")
+            if (info := _remote_info(path)) is None
+            else _remote_file(name, path, info)
+        )
     try:
         status = os.stat(path)
     except OSError:  # a broken link: whoever reads it reports it, with its row
@@ -85,6 +181,16 @@ def file_at(path: str, name: str | None = None) -> File:
 def walk(root: str) -> list[File]:
     """Every file below `root`, following links, and leaving out clutter and fastimg stores."""
     files: list[File] = []
+    if is_url(root):
+        with reading(root):
+            system, inner = _remote(root)
+            system.invalidate_cache()
+            for path, info in sorted(system.find(inner, detail=True).items()):
+                name = path[len(inner.rstrip("/")) :].strip("/")
+                if not any(map(is_clutter, name.split("/"))):
+                    head, chained, rest = root.partition("::")
+                    files.append(_remote_file(name, f"{head.removesuffix('/')}/{name}{chained}{rest}", info))
+        return files
 
     def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
         real = os.path.realpath(folder)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from fastimg.errors import Error, SourceError, UsageError, import_extra
 from fastimg.format.names import match_split
@@ -29,17 +30,29 @@ def repo_id(source: object) -> str | None:
     name = source.removeprefix(_PREFIX).rstrip("/")
     if not _ID.fullmatch(name):
         return None
-    endings = {"gz", "zarr", *(ending for reader in FILE_READERS for ending in reader.EXTENSIONS)}
-    is_path = os.path.exists(name.partition("/")[0]) or extension(name) in endings
+    is_file = extension(name) in ("zarr", "npy", "txt", "json", "gz") or any(
+        own.claims(name) for own in FILE_READERS
+    )
+    is_path = is_file or os.path.exists(name.partition("/")[0])
     return name if source.startswith(_PREFIX) or not is_path else None
+
+
+def _client(repo: str, options: Options) -> Any:
+    hub = import_extra("huggingface_hub", "hub", f"{repo} is not a local path, and reading it from the Hub")
+    return hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=options.token)
+
+
+def current_commit(repo: str, options: Options) -> str | None:
+    """None if the Hub can't be asked, so that what was converted before still opens offline."""
+    try:
+        return str(_client(repo, options).dataset_info(repo, revision=options.revision, timeout=10).sha)
+    except Exception:
+        return None
 
 
 def read(repo: str, options: Options) -> Source:
     with _explained(repo, options):
-        hub = import_extra(
-            "huggingface_hub", "hub", f"{repo} is not a local path, and reading it from the Hub"
-        )
-        api = hub.HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=options.token)
+        api = _client(repo, options)
         info = api.dataset_info(repo, revision=options.revision)
 
         def fetch(file: File) -> File:
@@ -50,7 +63,7 @@ def read(repo: str, options: Options) -> Source:
         names = sorted(entry.rfilename for entry in info.siblings)
         files = [File(name, name, 0, "") for name in names if not any(map(is_clutter, name.split("/")))]
         files = [fetch(file) if os.path.basename(file.name) in _DESCRIPTIONS else file for file in files]
-        chosen = arrow.saved_dataset(repo, files) or choose_files(repo, files, options.config)
+        chosen = arrow.saved_dataset(repo, files) or choose_files(repo, files, options)
         if options.split is not None and None not in chosen.splits:
             split = match_split(options.split, map(str, chosen.splits))
             if split is None:
@@ -58,7 +71,8 @@ def read(repo: str, options: Options) -> Source:
             chosen.splits = {split: chosen.splits[split]}
         with ThreadPoolExecutor(4) as pool:
             fetched = {split: list(pool.map(fetch, members)) for split, members in chosen.splits.items()}
-    source = read_files(replace(chosen, splits=fetched), options)
+            tables = list(pool.map(fetch, chosen.tables))
+    source = read_files(replace(chosen, splits=fetched, tables=tables), options)
     source.identity = lambda: [repo, info.sha]
     return source
 

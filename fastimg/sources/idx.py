@@ -5,7 +5,6 @@ import math
 import os
 import re
 import struct
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,24 +14,27 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
+from fastimg.sources.compression import plain_head
 from fastimg.sources.files import File, FileSet, file_at, open_file, reading
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, rows_per_part
 from fastimg.sources.splits import split_of
 from fastimg.units import listing
 
-EXTENSIONS = ()
-NAME = re.compile(r"idx[134]-ubyte(\.gz)?$", re.IGNORECASE)
+_NAME = re.compile(r"idx[134]-ubyte(\.gz)?$", re.IGNORECASE)
 _GZIP = b"\x1f\x8b"
 _IMAGES, _LABELS = re.compile(r"images([-._])idx[34]"), r"labels\1idx1"
 
 
+def claims(name: str) -> bool:
+    return _NAME.search(name) is not None
+
+
 def accepts(head: bytes, name: str) -> bool:
-    if head.startswith(_GZIP):
-        try:
-            head = zlib.decompressobj(31).decompress(head, 4)
-        except zlib.error:
-            return False
-    return head[:4] in (b"\0\0\x08\x01", b"\0\0\x08\x03", b"\0\0\x08\x04")
+    return (plain_head(head, 4) if head.startswith(_GZIP) else head[:4]) in (
+        b"\0\0\x08\x01",
+        b"\0\0\x08\x03",
+        b"\0\0\x08\x04",
+    )
 
 
 def read(files: FileSet, options: Options) -> Source:
@@ -70,7 +72,7 @@ def read(files: FileSet, options: Options) -> Source:
     for split, (image, label) in pairs.items():
         fields = [Field("image", "image"), *([Field("label", classes=classes)] if label else [])]
         source.splits[split] = Split(fields, shapes[image][0], image.size + (label.size if label else 0))
-        source.paths += [label.path] if label else []
+        source.paths += [label.path] if label and label not in labels else []
     return source
 
 

@@ -10,11 +10,16 @@ import pyarrow.parquet as pq
 from fastimg.options import Options
 from fastimg.sources.files import File, FileSet, open_file
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Rows, Source, rows_per_part
+from fastimg.sources.signatures import extension
 from fastimg.sources.tables import TableFile, read_tables
 
-EXTENSIONS = ("parquet", "parq", "pq")
+_EXTENSIONS = ("parquet", "parq", "pq")
 # Sizes in the footer understate repeated values, so a read never takes many rows on their word.
 _MOST_BATCH_ROWS = 256
+
+
+def claims(name: str) -> bool:
+    return extension(name) in _EXTENSIONS
 
 
 def accepts(head: bytes, name: str) -> bool:

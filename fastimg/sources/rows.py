@@ -24,6 +24,7 @@ class Field:
     feature: Any = None
     mode: str | None = None
     mask: bool = False
+    exif: bool = True
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class ImageFile:
     """An image that a worker reads for itself."""
 
     path: str
+
+
+@dataclass(frozen=True)
+class WithOriginal:
+    """An image that is already decoded, and the file that it came from."""
+
+    pixels: np.ndarray
+    original: bytes
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,8 @@ class Part:
     read: Callable[[], Iterable[Rows]]
     in_memory: bool = False
     """The rows are held in `read` itself, as their stream has only one reader."""
+    member: int = 0
+    """Tells apart the sources that were joined into one. Each numbers its rows' positions for itself."""
 
     @classmethod
     def holding(cls, split: str | None, rows: Rows) -> "Part":
@@ -92,6 +103,14 @@ class Source:
     identity: Callable[[], Any] = lambda: None
     """JSON that changes when the data does, or None where that can't be known."""
     paths: list[str] = field(default_factory=list)
+    """Every file or folder that decides the result, even by being absent."""
+    is_only_files: bool = False
+    """The content of `paths` is all there is to it."""
+    links_files: bool = False
+    """Rows point to image files, which `paths` doesn't list."""
+    repeatable: bool = True
+    unnamed: bool = False
+    """Its one split was named by the caller or by default."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -8,6 +8,8 @@ from fastimg.sources.rows import ImageFile
 IMAGE_EXTENSIONS = frozenset(
     "png apng jpg jpeg jpe jfif mpo bmp dib gif webp tif tiff ppm pgm pbm pnm avif jp2 j2k".split()  # noqa: SIM905
 )
+TABLE_EXTENSIONS = ("csv", "tsv", "txt", "jsonl", "parquet", "lst")
+_ARCHIVE_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd))?|tgz|tbz2?|txz|tzst|zip)$", re.IGNORECASE)
 _SIGNATURE = re.compile(
     rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8[79]a|BM....\0\0\0\0|RIFF....WEBP|II[*+]\0|MM\0[*+]"
     rb"|P[1-6]\s+[#\d]|....ftypavi[fs]|\0\0\0\x0cjP  |\xff\x4f\xff\x51",
@@ -18,6 +20,22 @@ _SIGNATURE = re.compile(
 def extension(name: str) -> str:
     stem, _, ending = name.rpartition("/")[2].rpartition(".")
     return ending.lower() if stem else ""
+
+
+def is_archive_name(name: str) -> bool:
+    return _ARCHIVE_NAME.search(name) is not None
+
+
+def is_image_name(column: str) -> bool:
+    return not _words(column).isdisjoint(("image", "images", "img"))
+
+
+def is_mask_name(column: str) -> bool:
+    return not _words(column).isdisjoint(("mask", "masks", "annotation", "annotations", "label", "labels"))
+
+
+def _words(column: str) -> set[str]:
+    return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", column).lower()))
 
 
 def looks_like_image(value: Any) -> bool:

@@ -8,9 +8,16 @@ from typing import Any
 import pyarrow as pa
 
 from fastimg.options import Options
-from fastimg.sources.features import fields_of, part_sized, require_same_fields, schema_features, table_rows
+from fastimg.sources.features import (
+    fields_of,
+    image_value,
+    part_sized,
+    require_same_fields,
+    schema_features,
+    table_rows,
+)
 from fastimg.sources.files import File, FileSet, reading
-from fastimg.sources.rows import Field, Part, Rows, Source, Split, wanted_fields
+from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, Split, wanted_fields
 
 
 class TableFile(ABC):
@@ -28,6 +35,14 @@ class TableFile(ABC):
     @abstractmethod
     def parts(self, split: str | None, fields: list[Field]) -> Iterator[Part]: ...
 
+    def fields(self, features: dict[str, Any]) -> list[Field]:
+        return fields_of(self.schema, features, self.sample)
+
+    def links_files(self, fields: list[Field]) -> bool:
+        cells = [cell for field in fields if field.kind != "value" for cell in self.sample(field.name)]
+        items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
+        return any(isinstance(image_value(item), ImageFile) for item in items)
+
     def rows_of(
         self, batches: Iterable[pa.RecordBatch], fields: list[Field], first_row: int
     ) -> Iterator[Rows]:
@@ -41,13 +56,15 @@ class TableFile(ABC):
 def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Source:
     splits: dict[str | None, Split] = {}
     tables: dict[str | None, list[TableFile]] = {}
+    links_files = False
     for split, members in files.splits.items():
         tables[split], fields = [], list[Field]()
         for file in members:
             with reading(file.path, kind.format_name):
                 table = kind(file)
                 features = {**files.features, **schema_features(table.schema)}
-                own_fields = fields_of(table.schema, features, table.sample)
+                own_fields = table.fields(features)
+                links_files |= table.links_files(own_fields)
             if table.rows == 0 and fields:
                 continue
             if any(earlier.rows != 0 for earlier in tables[split]):
@@ -65,4 +82,4 @@ def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Sour
             for table in tables[split]:
                 yield from table.parts(split, wanted_fields(splits[split].fields, options.columns))
 
-    return Source(files.name, splits, parts)
+    return Source(files.name, splits, parts, links_files=links_files)

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.array import BlockArray, groups
-from fastimg.store.columns import Column, PackedColumn
+from fastimg.store.columns import Column, PackedColumn, SelectedColumn
 from fastimg.store.files import Files
+from fastimg.store.indexing import as_array, compose
 
 _BAD_VALUE = (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, KeyError)
 
@@ -77,3 +78,11 @@ class ArrowColumn(Column):
         return (
             pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces).take(np.concatenate(order).argsort())
         )
+
+
+def arrow_values(column: Column, rows: np.ndarray) -> pa.Array:
+    """Rows of an Arrow column, or of a selection from one, with their Arrow type."""
+    if isinstance(column, SelectedColumn):
+        return arrow_values(column.base, as_array(compose(column.rows, rows)))
+    assert isinstance(column, ArrowColumn)
+    return column.take_arrow(rows)

@@ -7,7 +7,7 @@ from fastimg.format.manifest import ColumnSpec, Manifest, SplitSpec
 from fastimg.format.names import match_split
 from fastimg.store.arrow_column import ArrowColumn
 from fastimg.store.columns import Column, DenseColumn, ListColumn, PackedColumn
-from fastimg.store.files import Files, LocalFiles, read_manifest
+from fastimg.store.files import Files, LocalFiles, is_store, read_manifest
 from fastimg.store.store import Store
 from fastimg.units import listing
 
@@ -18,6 +18,10 @@ def open(path: str | os.PathLike[str], split: str | None = None) -> Store:
     spec = find_split(manifest, split, files.location)
     check_last_shards(files, spec)
     return build_store(files, spec)
+
+
+def is_store_at(path: str) -> bool:
+    return is_store(path)
 
 
 def connect(path: str | os.PathLike[str]) -> tuple[Files, Manifest]:

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+import xxhash
+
 from fastimg.errors import ColumnError, RowError, UsageError
-from fastimg.format.manifest import PIXEL_KINDS
+from fastimg.format.manifest import PIXEL_KINDS, digest_of
 from fastimg.store.columns import Column, SelectedColumn, describe
 from fastimg.store.indexing import Selection, compose, out_of_range, resolve, resolve_rows
 from fastimg.units import listing
 
 _IMAGE_NAMES = ("image", "img")
-_LABEL_NAMES = ("label", "labels", "cls", "class", "target", "fine_label", "category", "class_id", "y")
+LABEL_NAMES = ("label", "labels", "cls", "class", "target", "fine_label", "category", "class_id", "y")
 
 
 class Store:
@@ -55,6 +57,11 @@ class Store:
         columns = "; ".join(f"{name}: {describe(column.spec)}" for name, column in self._columns.items())
         return f"<Store {self.path} [{self.split}], {self._length:,} rows; {columns}>"
 
+    def _repr_html_(self) -> str:
+        from fastimg.store.preview import as_html
+
+        return as_html(self)
+
     @property
     def columns(self) -> list[str]:
         return list(self._columns)
@@ -63,7 +70,7 @@ class Store:
     def classes(self) -> list[str] | None:
         """Class names of the label column, if it has any. For another column: `store[name].classes`."""
         named = [name for name, column in self._columns.items() if column.classes is not None]
-        name = choose(named, _LABEL_NAMES[:2], "class names", "store[name].classes")
+        name = choose(named, LABEL_NAMES[:2], "class names", "store[name].classes")
         return None if name is None else self._columns[name].classes
 
     def encoded(self, row: int, column: str | None = None) -> Any:
@@ -120,6 +127,28 @@ class Store:
         return readers
 
 
+def originals_of(store: Store, column: str) -> Column | None:
+    return store._originals.get(column)
+
+
+def fingerprint(store: Store) -> str:
+    """Follows from the content and the selected rows, and not from where the store lies."""
+    selections: dict[int, str] = {}
+
+    def describe_rows(column: Column) -> str | None:
+        if not isinstance(column, SelectedColumn) or (
+            column.rows.__class__ is range and column.rows == range(len(column.base))
+        ):
+            return None
+        if id(rows := column.rows) not in selections:
+            selections[id(rows)] = (
+                repr(rows) if isinstance(rows, range) else xxhash.xxh3_128_hexdigest(rows.data)
+            )
+        return selections[id(rows)]
+
+    return digest_of([[name, own.spec.content(), describe_rows(own)] for name, own in store._columns.items()])
+
+
 def choose(candidates: list[str], preferred: tuple[str, ...], what: str, remedy: str) -> str | None:
     """The only candidate, or the only one with a preferred name; None if there are no candidates."""
     best = [name for name in candidates if name.lower() in preferred] or candidates
@@ -142,6 +171,6 @@ def target_column(store: Store, image: str) -> str | None:
     candidates = [
         spec.name
         for spec in specs
-        if spec.classes is not None or spec.kind == "mask" or spec.name.lower() in _LABEL_NAMES
+        if spec.classes is not None or spec.kind == "mask" or spec.name.lower() in LABEL_NAMES
     ] or [spec.name for spec in specs if "label" in spec.name.lower()]
-    return choose(candidates, _LABEL_NAMES[:2], "labels", "target=")
+    return choose(candidates, LABEL_NAMES[:2], "labels", "target=")

@@ -1,6 +1,7 @@
 """`FastImageDataset`: a store as a torchvision dataset."""
 
 import copy
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from fastimg.augment.program import kernels
 from fastimg.errors import RowError, UsageError
 from fastimg.loading.pixels import stored_form
 from fastimg.store.indexing import as_array, out_of_range, resolve, resolve_rows
+from fastimg.store.opening import is_store_at
 from fastimg.store.opening import open as open_store
 from fastimg.store.store import Store, image_column, target_column
 from fastimg.torch.batches import DatasetBatches
@@ -51,15 +53,13 @@ class FastImageDataset(Dataset[Any]):
         channels_last: bool = False,
         fuse: bool = True,
         batched: bool = True,
+        **options: Any,
     ) -> None:
         if image_type not in IMAGE_TYPES:
             raise UsageError(f"image_type must be one of {listing(IMAGE_TYPES)}, not {image_type!r}")
         if transforms is not None and (transform is not None or target_transform is not None):
             raise UsageError("give either transforms=, or transform= and target_transform=, not both")
-        if not isinstance(source, Store):
-            source = open_store(source, split)
-        elif split is not None and split != source.split:
-            raise UsageError(f"the Store holds split {source.split!r}, so split={split!r} can't apply to it")
+        source = _loaded(source, split, options)
         self.store: Store = source
         self.transform = transform
         self.target_transform = target_transform
@@ -300,6 +300,14 @@ class FastImageDataset(Dataset[Any]):
         if self.batch_transform is not None:
             return self._dicts(rows.tolist())
         return [self[row] for row in rows.tolist()]
+
+
+def _loaded(source: Any, split: str | None, options: dict[str, Any]) -> Store:
+    if isinstance(source, str | os.PathLike) and not options and is_store_at(os.fspath(source)):
+        return open_store(source, split)  # without importing the converter
+    from fastimg.cache.load import load
+
+    return load(source, split, **options)
 
 
 def _column_name(store: Store, given: str | None, find: Callable[[], str | None], needed: bool) -> str | None:

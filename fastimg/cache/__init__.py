@@ -1,0 +1,1 @@
+"""Work that is done once and kept: converted sources, and the results of `map`."""

@@ -1,0 +1,87 @@
+"""Another fastimg store, or a view of one."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastimg.format.manifest import PIXEL_KINDS
+from fastimg.options import Options
+from fastimg.sources.rows import Field, Part, Rows, Source, Split, WithOriginal, rows_per_part, wanted_fields
+from fastimg.store.arrow_column import arrow_values
+from fastimg.store.opening import build_store, connect
+from fastimg.store.store import Store, fingerprint, originals_of
+
+
+def accepts(source: Any) -> bool:
+    return isinstance(source, Store)
+
+
+def read(store: Store, options: Options) -> Source:
+    return _source({store.split if options.split is None else None: store}, store.path, options)
+
+
+def read_path(path: str, options: Options) -> Source:
+    files, manifest = connect(path)
+    return _source({split.name: build_store(files, split) for split in manifest.splits}, path, options)
+
+
+def _source(stores: dict[str | None, Store], name: str, options: Options) -> Source:
+    splits = {}
+    for split, store in stores.items():
+        size = sum(row_bytes(store, column) for column in store.columns)
+        splits[split] = Split(
+            [_field(store[column].spec, column) for column in store.columns],
+            len(store),
+            round(size * len(store)),
+        )
+
+    def parts(wanted: Collection[str | None]) -> Iterator[Part]:
+        for split in wanted:
+            store, fields = stores[split], wanted_fields(splits[split].fields, options.columns)
+            step = rows_per_part(sum(row_bytes(store, field.name) for field in fields))
+            for start in range(0, len(store), step):
+                piece = store.select(slice(start, start + step))
+                yield Part(split, partial(_read, piece, fields, start, options.keep_encoded))
+
+    return Source(
+        name, splits, parts, lambda: [[split, fingerprint(store)] for split, store in stores.items()]
+    )
+
+
+def row_bytes(store: Store, column: str) -> float:
+    """Of an average row in the underlying column."""
+    own = getattr(store[column], "base", store[column])
+    return float(own.spec.data.rows * own.spec.data.row_bytes / max(len(own), 1))
+
+
+def _field(spec: Any, name: str) -> Field:
+    if spec.kind in PIXEL_KINDS:
+        return Field(name, "images" if spec.starts else "image", mask=spec.kind == "mask")
+    is_array = spec.kind == "array" and bool(spec.item_shape)
+    return Field(name, "array" if is_array else "value", spec.classes, spec.feature)
+
+
+def _read(store: Store, fields: list[Field], first_row: int, keep_encoded: bool) -> Iterator[Rows]:
+    rows = Rows({}, store.path, first_row)
+    for field in fields:
+        column = store[field.name]
+        if column.spec.kind == "arrow":
+            rows.columns[field.name] = arrow_values(column, np.arange(len(store)))
+        elif field.kind == "value":
+            rows.columns[field.name] = pa.array(column[:])
+        elif keep_encoded and (originals := originals_of(store, field.name)) is not None:
+            rows.columns[field.name] = list(map(_paired, column, originals))
+        else:
+            rows.columns[field.name] = column[:]
+    yield rows
+
+
+def _paired(pixels: Any, original: Any) -> Any:
+    return (
+        list(map(_paired, pixels, original))
+        if isinstance(pixels, list)
+        else WithOriginal(pixels, original.tobytes())
+    )

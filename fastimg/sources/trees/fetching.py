@@ -1,0 +1,190 @@
+"""Reads the members that a tree's rows need, as parts."""
+
+import io
+import itertools
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastimg.errors import SourceError
+from fastimg.sources.files import reading
+from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Rows, Unreadable
+from fastimg.sources.signatures import extension
+from fastimg.sources.trees.layout import Table
+from fastimg.sources.trees.members import Member
+from fastimg.sources.values import arrow_column, python_rows
+
+FILE_NAME = "file_name"
+_MOST_WAITING_BYTES = 128 << 20
+Content = bytes | Unreadable
+
+
+def _members_of(table: Table, fields: list[Field], row: int) -> list[Member]:
+    cells = (table.files[field.name][row] for field in fields if field.name in table.files)
+    return [member for cell in cells for member in (cell if isinstance(cell, list) else [cell]) if member]
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """Some rows of a table, and nothing else of it, so that it is small enough to send to a worker."""
+
+    fields: list[Field]
+    files: dict[str, list[Any]]
+    values: dict[str, pa.Array]
+    leads: list[Member]
+    positions: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table, fields: list[Field], rows: list[int]) -> "_Slice":
+        names = [field.name for field in fields]
+        files = {name: [table.files[name][row] for row in rows] for name in names if name in table.files}
+        values = {name: table.values[name].take(rows) for name in names if name in table.values}
+        return cls(
+            fields, files, values, [_members_of(table, table.fields, row)[0] for row in rows], np.array(rows)
+        )
+
+    def read(self) -> Iterator[Rows]:
+        cells = (cell for column in self.files.values() for cell in column)
+        needed = dict.fromkeys(m for cell in cells for m in (cell if isinstance(cell, list) else [cell]) if m)
+        contents: dict[Member, Content] = {}
+        for container, group in itertools.groupby(needed, lambda member: member.container):
+            members = list(group)
+            contents.update(zip(members, container.read(members), strict=True))
+        yield self.rows(contents)
+
+    def rows(self, contents: dict[Member, Content]) -> Rows:
+        def content(cell: Any) -> Any:
+            return list(map(content, cell)) if isinstance(cell, list) else cell and contents[cell]
+
+        origins = {lead.container.path for lead in self.leads}
+        names = [lead.name if len(origins) == 1 else lead.full_name for lead in self.leads]
+        origin = origins.pop() if len(origins) == 1 else "the archives"
+        rows = Rows(dict(self.values), origin, int(self.positions[0]), names, self.positions)
+        for field in self.fields:
+            if field.kind.startswith("image"):
+                missing = Unreadable("this row has no such file")
+                rows.columns[field.name] = [
+                    missing if cell is None else content(cell) for cell in self.files[field.name]
+                ]
+            elif field.name in self.files:
+                parsed = [member and _parsed(member, contents[member]) for member in self.files[field.name]]
+                rows.columns |= python_rows({field.name: parsed}, [field], origin, rows.first_row).columns
+            elif field.name not in self.values:
+                rows.columns[FILE_NAME] = arrow_column([lead.name for lead in self.leads], FILE_NAME, origin)
+        return rows
+
+
+def _parsed(member: Member, content: Content) -> Any:
+    """A sample's other files. Pickles, such as `.pth` and `.pyd`, stay bytes."""
+    if isinstance(content, Unreadable):
+        raise SourceError(f"can't read {member.full_name}: {content.cause}")
+    ending = extension(member.name)
+    with reading(member.full_name, f"a .{ending} file"):
+        if ending in ("cls", "cls2", "class", "label", "index", "id", "inx"):
+            text = content.decode("utf-8-sig").strip()
+            return int(text) if text.removeprefix("-").isdecimal() else text or None
+        if ending in ("txt", "text", "caption", "xml"):
+            return content.decode("utf-8-sig", "replace")
+        if ending == "npy":
+            return np.load(io.BytesIO(content), allow_pickle=False)
+        return json.loads(content) if ending in ("json", "jsn") else content
+
+
+def direct_parts(split: str | None, table: Table, fields: list[Field]) -> Iterator[Part]:
+    """For containers that each worker can read for itself."""
+    start = size = 0
+    for row in range(len(table)):
+        size += sum(member.size for member in _members_of(table, fields, row))
+        if size >= PART_BYTES or row + 1 - start == PART_ROWS or row + 1 == len(table):
+            yield Part(split, _Slice.of(table, fields, list(range(start, row + 1))).read)
+            start, size = row + 1, 0
+
+
+def streamed_parts(
+    tables: dict[str | None, tuple[Table, list[Field]]], containers: list[Any]
+) -> Iterator[Part]:
+    """One pass over the containers for all splits. A row goes out once its last member has gone by."""
+    rank = {container: number for number, container in enumerate(containers)}
+
+    def place(member: Member) -> tuple[int, Any]:
+        return rank[member.container], member.place
+
+    uses: Counter[Member] = Counter()
+    queue: list[tuple[tuple[int, Any], str | None, int]] = []
+    for split, (table, fields) in tables.items():
+        for row in range(len(table)):
+            members = _members_of(table, fields, row)
+            uses.update(members)
+            queue.append((max(map(place, members), default=(-1, 0)), split, row))
+    queue.sort(key=lambda entry: entry[0])
+
+    def arrivals() -> Iterator[tuple[Member, Content]]:
+        for container, group in itertools.groupby(sorted(uses, key=place), lambda member: member.container):
+            members = list(group)
+            yield from zip(members, container.read(members), strict=True)
+
+    batches: dict[str | None, tuple[list[int], dict[Member, Content]]] = {}
+    sizes: Counter[str | None] = Counter()
+
+    def part(split: str | None) -> Part:
+        rows, contents = batches.pop(split)
+        sizes[split] = 0
+        return Part.holding(split, _Slice.of(*tables[split], rows).rows(contents))
+
+    with _Waiting() as waiting:
+        incoming = arrivals()
+        for _, split, row in queue:
+            rows, contents = batches.setdefault(split, ([], {}))
+            for member in _members_of(*tables[split], row):
+                while member not in waiting:
+                    waiting.put(*next(incoming))
+                uses[member] -= 1
+                contents[member] = waiting.get(member, last=not uses[member])
+                sizes[split] += member.size
+            rows.append(row)
+            if sizes[split] >= PART_BYTES or len(rows) == PART_ROWS:
+                yield part(split)
+        yield from map(part, list(batches))
+
+
+class _Waiting:
+    """Members whose rows are not complete yet. If an archive keeps a row's files far apart, they go to disk."""
+
+    def __init__(self) -> None:
+        self._held: dict[Member, Content | int] = {}
+        self._bytes = 0
+        self._spill: IO[bytes] | None = None
+
+    def __enter__(self) -> "_Waiting":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._spill is not None:
+            self._spill.close()
+
+    def __contains__(self, member: Member) -> bool:
+        return member in self._held
+
+    def put(self, member: Member, content: Content) -> None:
+        if isinstance(content, bytes) and self._bytes > _MOST_WAITING_BYTES:
+            self._spill = self._spill or tempfile.TemporaryFile()  # noqa: SIM115
+            self._held[member] = self._spill.seek(0, io.SEEK_END)
+            self._spill.write(content)
+        else:
+            self._held[member] = content
+            self._bytes += member.size
+
+    def get(self, member: Member, *, last: bool) -> Content:
+        content = self._held.pop(member) if last else self._held[member]
+        if not isinstance(content, int):
+            self._bytes -= member.size * last
+            return content
+        assert self._spill is not None
+        self._spill.seek(content)
+        return self._spill.read(member.size)

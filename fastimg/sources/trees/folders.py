@@ -1,0 +1,140 @@
+"""What the folders in a tree mean: wrappers, splits, classes, and masks beside images."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fastimg.sources.splits import SPLIT_WORDS, split_in_name
+
+IMAGE_FOLDERS = frozenset({"images", "image", "imgs", "img", "jpegimages"})
+MASK_FOLDERS = frozenset({"masks", "mask", "annotations", "labels", "segmentationclass", "trimaps"})
+_NO_CLASS = IMAGE_FOLDERS | {"data", "unknown", "unlabeled", "unlabelled"}
+
+Folder = tuple[str | None, str]
+"""The split that a folder's archive or dataset card gives, and the folder's path."""
+
+
+@dataclass
+class Meaning:
+    split: str | None
+    below: tuple[str, ...]
+    """The folders that are not accounted for yet. In the end the first, if any, is the class."""
+    left_out: bool = False
+
+    @property
+    def label(self) -> str | None:
+        return self.below[0] if self.below else None
+
+
+def interpret(images_in: Counter[Folder]) -> dict[Folder, Meaning]:
+    meanings = {folder: Meaning(folder[0], tuple(filter(None, folder[1].split("/")))) for folder in images_in}
+    counts = {id(meanings[folder]): count for folder, count in images_in.items()}
+    for group in _by_split(meanings).values():
+        _find_splits(group, counts)
+    groups = list(_by_split(meanings).values())
+    while True:
+        for group in groups:
+            _skip_while(group, counts, lambda name, group=group: _is_no_class(name, group[0].split))
+        tops = {meaning.label for group in groups for meaning in group if not meaning.left_out} - {None}
+        if len(tops) != 1:
+            break
+        for group in filter(_has_folders, groups):  # one folder around everything is a wrapper, not a class
+            _skip_shared(group, counts)
+    for group in groups:
+        _settle_loose_images(group, counts)
+    return meanings
+
+
+def _by_split(meanings: dict[Folder, Meaning]) -> dict[str | None, list[Meaning]]:
+    groups: dict[str | None, list[Meaning]] = {}
+    for meaning in meanings.values():
+        if not meaning.left_out:
+            groups.setdefault(meaning.split, []).append(meaning)
+    return groups
+
+
+def _has_folders(group: list[Meaning]) -> bool:
+    return any(meaning.below for meaning in group if not meaning.left_out)
+
+
+def _is_no_class(name: str, split: str | None) -> bool:
+    return name.lower() in _NO_CLASS or (split is not None and name.lower() == split.lower())
+
+
+def _shared_top(group: list[Meaning], counts: dict[int, int]) -> str | None:
+    """The one folder that holds all the images, bar a few strays such as a README's picture."""
+    kept = [meaning for meaning in group if not meaning.left_out]
+    tops = {meaning.label for meaning in kept} - {None}
+    loose, total = (sum(counts[id(one)] for one in some) for some in ([m for m in kept if not m.below], kept))
+    return tops.pop() if len(tops) == 1 and loose * 10 < total else None
+
+
+def _skip_shared(group: list[Meaning], counts: dict[int, int]) -> None:
+    if _shared_top(group, counts) is None:
+        for meaning in group:  # loose images and one subfolder: just images, with no classes
+            meaning.below = ()
+        return
+    for meaning in group:
+        meaning.left_out, meaning.below = meaning.left_out or not meaning.below, meaning.below[1:]
+
+
+def _skip_while(group: list[Meaning], counts: dict[int, int], wanted: Callable[..., bool]) -> None:
+    while (top := _shared_top(group, counts)) is not None and wanted(top):
+        _skip_shared(group, counts)
+
+
+def _find_splits(group: list[Meaning], counts: dict[int, int]) -> None:
+    """Looks below any wrappers for split folders, and changes nothing if there are none."""
+    trial = [Meaning(meaning.split, meaning.below) for meaning in group]
+    own_counts = {id(copy): counts[id(meaning)] for copy, meaning in zip(trial, group, strict=True)}
+    _skip_while(trial, own_counts, lambda name: name.lower() not in SPLIT_WORDS)
+    names = _split_names([meaning for meaning in trial if meaning.below])
+    for meaning, found in zip(group, trial, strict=True) if names else ():
+        if not found.below:
+            meaning.left_out = True
+        else:
+            meaning.below = found.below[1:]
+            # A dataset card's name for the split outranks its folder's.
+            meaning.split = meaning.split if meaning.split and len(names) == 1 else names[found.below[0]]
+    for folder, split in names.items():
+        if folder.lower() not in SPLIT_WORDS:  # a wrapper is often named like its split: seg_train/seg_train
+            _skip_while([meaning for meaning in group if meaning.split == split], counts, folder.__eq__)
+
+
+def _split_names(group: list[Meaning]) -> dict[str, str]:
+    """A split's name for each top folder, or nothing if they are classes, of which one may be `train`."""
+    subfolders: dict[str, set[str]] = {}
+    for meaning in group:
+        subfolders.setdefault(meaning.below[0], set()).update(meaning.below[1:2])
+    exact = [name for name in subfolders if name.lower() in SPLIT_WORDS]
+    has_classes = any(len(subfolders[name]) > 1 for name in exact) and len(subfolders) <= 4
+    if (
+        len(exact) == len(subfolders)
+        or (len(exact) > 1 and len(subfolders) <= 2 * len(exact) + 1)
+        or has_classes
+    ):
+        return {name: name.lower() if name in exact else name for name in subfolders}
+    stated = {name: split_in_name(name) for name in subfolders}
+    found = [split for split in stated.values() if split]
+    if len(found) == len(set(found)) > 1 and len(subfolders) <= len(found) + 1:  # train2017, seg_test
+        return {name: split or name for name, split in stated.items()}
+    return {}
+
+
+def _settle_loose_images(group: list[Meaning], counts: dict[int, int]) -> None:
+    """Images beside class folders have no class. `ImageFolder` leaves them out, and so does this."""
+    if _has_folders(group):
+        loose = sum(counts[id(meaning)] for meaning in group if not meaning.below and not meaning.left_out)
+        mostly_loose = 2 * loose > sum(counts[id(meaning)] for meaning in group)
+        for meaning in group:
+            if mostly_loose:
+                meaning.below = ()
+            elif not meaning.below:
+                meaning.left_out = True
+
+
+def numbers_change(classes: list[str]) -> bool:
+    """Whether classes named by numbers get other numbers as labels."""
+    numeric = all(re.fullmatch(r"[0-9]{1,18}", name) for name in classes)
+    return numeric and any(int(name) != label for label, name in enumerate(classes))

@@ -1,0 +1,163 @@
+"""Which files belong together in one row: WebDataset's `key.field` names, or masks in a folder of their own."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from fastimg.sources.signatures import IMAGE_EXTENSIONS, extension
+from fastimg.sources.trees.folders import IMAGE_FOLDERS, MASK_FOLDERS
+from fastimg.sources.trees.members import Member
+
+_MOST_FIELDS = 64
+_FIELD_NAME = re.compile(r"[A-Za-z_][\w-]*")
+
+
+@dataclass
+class Samples:
+    """Rows of members, by column. The first column is an image."""
+
+    names: list[str]
+    columns: dict[str, list[Member | None]]
+    images: list[str] = field(default_factory=lambda: ["image"])
+    in_archive_order: bool = False
+    unused: list[Member] = field(default_factory=list)
+    keep_order: bool = False
+    """The caller listed the files one by one."""
+
+
+def is_image(member: Member) -> bool:
+    return extension(member.name) in IMAGE_EXTENSIONS
+
+
+def group_samples(members: list[Member]) -> Samples:
+    images = [member for member in members if is_image(member)]
+    others = [member for member in members if not is_image(member)]
+    found = _masks_beside(images, others) or _by_key(members, images, others)
+    return found or Samples([member.name for member in images], {"image": list(images)}, unused=others)
+
+
+def _stem(name: str) -> str:
+    return name[: -len(ending) - 1] if (ending := extension(name)) else name
+
+
+def _masks_beside(images: list[Member], others: list[Member]) -> Samples | None:
+    places: dict[str, tuple[bool, str] | None] = {}
+    for folder in {member.name.rpartition("/")[0] for member in images}:
+        pieces = folder.split("/")
+        roles = [piece for piece in pieces if piece.lower() in IMAGE_FOLDERS | MASK_FOLDERS]
+        is_mask = any(piece.lower() in MASK_FOLDERS for piece in roles)
+        places[folder] = (
+            (is_mask, "/".join(piece for piece in pieces if piece not in roles)) if roles else None
+        )
+    if {place[0] for place in places.values() if place} != {False, True}:
+        return None
+
+    photos: list[tuple[str, Member]] = []
+    masks: dict[str, Member] = {}
+    for member in images:
+        folder, _, name = member.name.rpartition("/")
+        if place := places[folder]:
+            key = f"{place[1]}/{_stem(name)}".lstrip("/")
+            if place[0]:
+                masks[re.sub(r"[_-]mask$", "", key)] = member
+            else:
+                photos.append((key, member))
+    paired = [masks.get(key) for key, _ in photos]
+    if 2 * sum(map(bool, paired)) <= len(masks):
+        return None
+    used = {*paired, *(member for _, member in photos)}
+    names = [f"{key}.{extension(member.name)}" for key, member in photos]
+    columns: dict[str, list[Member | None]] = {"image": [member for _, member in photos], "mask": paired}
+    return Samples(names, columns, ["image", "mask"], unused=[m for m in (*images, *others) if m not in used])
+
+
+def _by_key(members: list[Member], images: list[Member], others: list[Member]) -> Samples | None:
+    inner = _inner_fields(members, images, others)
+    if not inner and not _mostly_share_stems(images, others):
+        return None
+
+    def key_and_field(member: Member) -> tuple[str, str]:
+        stem, ending = _stem(member.name), extension(member.name)
+        if (own := extension(stem)) in inner:
+            return _stem(stem), own if ending in IMAGE_EXTENSIONS else f"{own}.{ending}"
+        return stem, ending
+
+    # PNGs in some samples and JPEGs in others are one column; in the same samples, they are two.
+    plain = Counter(
+        (member.container, key)
+        for member in images
+        for key, own in [key_and_field(member)]
+        if own not in inner
+    )
+    endings = {extension(member.name) for member in images if key_and_field(member)[1] not in inner}
+    one_image = len(endings) == 1 or 2 * sum(count > 1 for count in plain.values()) <= len(plain)
+    del plain
+
+    names: list[str] = []
+    columns: dict[str, list[Member | None]] = {}
+    image_columns: set[str] = set()
+    open_rows: dict[str, int] = {}
+    container, unused = None, []
+    for member in members:
+        if member.container is not container:  # keys repeat across shards
+            container, open_rows = member.container, {}
+        key, name = key_and_field(member)
+        if is_image(member):
+            name = "image" if one_image and name not in inner else name
+            image_columns.add(name)
+        if name not in columns and (len(columns) >= _MOST_FIELDS or not name):
+            unused.append(member)
+            continue
+        column, row = columns.setdefault(name, []), open_rows.get(key)
+        if row is None or (row < len(column) and column[row] is not None):
+            row = open_rows[key] = len(names)
+            names.append(key)
+        column.extend([None] * (row + 1 - len(column)))
+        column[row] = member
+    for column in columns.values():
+        column.extend([None] * (len(names) - len(column)))
+
+    # A key with no image is a stray file, such as a README, if it has no field that samples have.
+    ordered = sorted(columns, key=lambda name: (name not in image_columns, name != "image", name))
+    has_image = [any(columns[name][row] for name in image_columns) for row in range(len(names))]
+    fields = [name for name in ordered if any(a and b for a, b in zip(columns[name], has_image, strict=True))]
+    rows = [row for row in range(len(names)) if has_image[row]]
+    unused += [
+        m for column in columns.values() for m, kept in zip(column, has_image, strict=True) if m and not kept
+    ]
+    kept_columns = {name: [columns[name][row] for row in rows] for name in fields}
+    return Samples([names[row] for row in rows], kept_columns, fields[: len(image_columns)], True, unused)
+
+
+def _mostly_share_stems(images: list[Member], others: list[Member]) -> bool:
+    """Whether at least half the images have another file that differs only in its extension."""
+    if 2 * len(others) >= len(images) and 2 * _with_sidecar(images, others) >= len(images):
+        return True
+    if len({extension(member.name) for member in images}) == 1:
+        return False
+    return (
+        4 * len({(member.container, _stem(member.name)) for member in images})
+        <= 2 * len(images) + len(images) // 5
+    )
+
+
+def _with_sidecar(images: list[Member], others: list[Member]) -> int:
+    stems = {_stem(member.name) for member in others}
+    return sum(_stem(member.name) in stems for member in images)
+
+
+def _inner_fields(members: list[Member], images: list[Member], others: list[Member]) -> set[str]:
+    """Words like `left` in `x.left.png`, as opposed to dots that are part of a key."""
+    counts = Counter(extension(_stem(member.name)) for member in members)
+    words = {word for word in counts if _FIELD_NAME.fullmatch(word)}
+    if not words:
+        return set()
+    image_words = words & {extension(_stem(member.name)) for member in images}
+    if others and _with_sidecar(images, others) == len(images):  # each image is a whole sample as it is
+        words -= image_words
+    keys = Counter(
+        (member.container, _stem(stem) if extension(stem := _stem(member.name)) in words else stem)
+        for member in members
+    )
+    shared = sum(count > 1 for count in keys.values())
+    return {word for word in words if 2 * counts[word] >= shared} if 2 * shared >= len(keys) else set()
