@@ -221,9 +221,8 @@ CSV = 'text,n,x,ok,code\n"a, ""b""\nc",-1,0.5,true,007\né; ü,,2,FALSE,12\n'
         ("no-extension", CSV.encode("utf-16")),
         (
             "a.csv",
-            'Report;;;;\r\n\r\ntext;n;x;ok;code;\r\n"a, ""b""\nc";-1;0,5;TRUE;007;\r\n;;;;\r\n"é; ü";;2;FALSE;12;'.encode(
-                "cp1252"
-            ),
+            'Report;;;;\r\n\r\ntext;n;x;ok;code;\r\n"a, ""b""\nc";-1;0,5;TRUE;007;\r\n'
+            ';;;;\r\n"é; ü";;2;FALSE;12;'.encode("cp1252"),
         ),
         ("a.jsonl", "\r\n\r\n".join(map(json.dumps, TABLE)).encode("utf-8-sig")),
         ("a.json", json.dumps(TABLE, indent=1).encode()),

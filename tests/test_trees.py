@@ -442,6 +442,18 @@ def test_damage_inside_an_archive(tmp_path, converted):
         converted(tmp_path / "a")
 
 
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_zip_methods_and_checksums(tmp_path, converted, method):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
+        archive.writestr("a.bmp", encode(pixels(0, (30, 30, 3)), "BMP"))
+    assert_same(converted(tmp_path / "a.zip")[0]["image"], pixels(0, (30, 30, 3)))
+    content = bytearray((tmp_path / "a.zip").read_bytes())
+    content[1500] ^= 1
+    (tmp_path / "a.zip").write_bytes(content)
+    with pytest.raises(fastimg.SourceError, match=r"a\.bmp.*damaged"):
+        converted(tmp_path / "a.zip")
+
+
 def test_a_broken_image_takes_its_label_along(make, read):
     source = make({"a/1.png": 1, "a/2.png": b"", "b/3.png": 3})
     with pytest.raises(fastimg.SourceError, match=r"row 1 \(a/2\.png\).*empty"):

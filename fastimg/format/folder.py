@@ -1,16 +1,21 @@
 """A folder that is being written. Every file that a conversion makes goes through here."""
 
+import ctypes
+import io
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 Buffer = bytes | memoryview | np.ndarray
+_SYNC_FILE_RANGE_WRITE = 2
 _LEAST_MAPPED_BYTES = 1 << 17
 
 
@@ -22,6 +27,20 @@ def sync_folder(path: str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@cache
+def _sync_file_range() -> Any:
+    function = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+    if function is not None:
+        function.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    return function
+
+
+def start_writing_back(file: IO[bytes]) -> None:
+    """Lets the disk work while we do, so that the final sync has little left to wait for. Only a hint."""
+    if (function := _sync_file_range()) is not None and isinstance(file, io.BufferedWriter):
+        function(file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from fastimg.format.folder import Buffer, Folder
+from fastimg.format.folder import Buffer, Folder, start_writing_back
 from fastimg.format.layout import CHECKSUMS, ArraySpec, Grid, shard_index, shard_name
 from fastimg.format.manifest import ROOT
+
+_WRITE_BACK_BYTES = 8 << 20
 
 
 def as_bytes(content: Buffer) -> memoryview:
@@ -80,6 +82,8 @@ class ShardWriter:
             self._position += len(piece)
             if len(piece) == room:
                 self._end_chunk()
+                if self._position % _WRITE_BACK_BYTES < self._chunk_bytes:
+                    start_writing_back(self._file)
                 if self._position % self._shard_bytes == 0:
                     self._end_shard(self.target.grid.shard_chunks, self.target.grid)
 

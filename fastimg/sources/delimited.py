@@ -20,10 +20,13 @@ _REAL = r"[-+]?((0|[1-9][0-9]{0,14})(P[0-9]*)?|P[0-9]+)([eE][-+]?[0-9]{1,3})?|(?
 _KINDS = (pa.int64(), pa.float64(), pa.bool_())
 _MOST_CELL_CHARACTERS = 1 << 30
 
-# Text that isn't UTF-8 nearly always comes from Windows.
-codecs.register_error(
-    "fastimg-cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end)
-)  # type: ignore[attr-defined, union-attr]
+
+def _as_windows_text(error: Any) -> tuple[str, int]:
+    """Text that isn't UTF-8 nearly always comes from Windows."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("fastimg-cp1252", _as_windows_text)
 
 
 def text_lines(stream: IO[bytes]) -> Iterator[str]:

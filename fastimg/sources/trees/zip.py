@@ -62,6 +62,13 @@ def _extract(raw: IO[bytes], member: Member) -> bytes:
     if signature != _SIGNATURE:
         raise ValueError("it has no header")
     raw.seek(name_bytes + extra_bytes, 1)
+    if entry.compress_type == zipfile.ZIP_DEFLATED and entry.compress_size <= 2 * member.size + 1024:
+        from zlib_ng import zlib_ng  # twice as fast as the zlib that zipfile uses
+
+        content = zlib_ng.decompressobj(-15).decompress(raw.read(entry.compress_size), member.size + 1)
+        if (len(content), zlib_ng.crc32(content)) != (member.size, entry.CRC):
+            raise ValueError("its checksum is wrong")
+        return content
     return zipfile.ZipExtFile(raw, "r", entry).read(member.size + 1)  # type: ignore[call-overload]
 
 
