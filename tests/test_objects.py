@@ -243,6 +243,15 @@ def test_broken_text_tables(tmp_path, converted, content, message):
         converted(tmp_path / "a.csv")
 
 
+def test_a_stray_word_among_numbers_is_reported(tmp_path, converted):
+    root = pack(
+        tmp_path / "a", {"1.png": 1, "metadata.csv": "file_name,n\n1.png,1\n1.png,n/a\n1.png,3\n"}, "folder"
+    )
+    for source in (root, root / "metadata.csv"):
+        with pytest.warns(fastimg.DataWarning, match="'n' is mostly numbers.*'n/a'"):
+            assert converted(source)["n"][:] == ["1", "n/a", "3"]
+
+
 def test_a_table_of_image_paths(tmp_path, converted):
     files = {f"d/{row}.png": encode(pixels(row)) for row in range(2)}
     root = pack(

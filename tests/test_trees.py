@@ -269,6 +269,7 @@ def test_loose_images_and_lone_labels_are_reported(tmp_path, read):
         "file_name,label\nd/é 1.png,7\nd/b.png,8\n",
         "\ufeffFile_Name;Label\r\nd\\é 1.png;7\r\n\r\n;\r\nd\\b.png;8\r\n",
         "My images\nexported, today\n\nFILE NAME,LABEL\n./d/é 1.png,7\nb.PNG,8",
+        "file_name,label\n,(id)\nd/é 1.png,7\nd/b.png,8\n",
         "sep=|\nlabel|path\n7|/old/place/d/é 1.png\n8|/old/place/d/b.png\n",
         "é 1.png\t7\nb.png\t8\n".encode("utf-16"),
         '"d/é 1.png", "7"\r"d/b.png", "8"\r'.encode("cp1252"),
@@ -442,7 +443,9 @@ def test_damage_inside_an_archive(tmp_path, converted):
         converted(tmp_path / "a")
 
 
-@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize(
+    "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+)
 def test_zip_methods_and_checksums(tmp_path, converted, method):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
         archive.writestr("a.bmp", encode(pixels(0, (30, 30, 3)), "BMP"))

@@ -106,6 +106,17 @@ class Dialect:
         return pc.utf8_lower(pc.utf8_ltrim(pc.replace_substring(values, ",", "."), "+")).cast(kind)
 
 
+def nearly_numeric(name: str, cells: list[str], origin: str) -> list[str]:
+    """A warning if a few cells, such as `n/a` or a row of units, turn a column of numbers into text."""
+    values = pa.array([cell for cell in cells if cell], pa.string())
+    odd = values.filter(pc.invert(pc.match_substring_regex(values, r"^[-+]?[0-9.,]+([eE][-+]?[0-9]+)?$")))
+    if not 0 < 2 * len(odd) < len(values):
+        return []
+    return [
+        f"{origin}: column {name!r} is mostly numbers, but was kept as text because of {odd[0].as_py()!r:.60}"
+    ]
+
+
 def typed_column(cells: list[str], dialect: Dialect) -> pa.Array:
     return dialect.converted(cells, next(iter(dialect.fitting_kinds(cells)), pa.string()))
 

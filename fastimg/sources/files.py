@@ -165,6 +165,8 @@ def reading(name: str, what: str = "") -> Iterator[None]:
 
 def file_at(path: str, name: str | None = None) -> File:
     name = name or os.path.basename(path)
+    if not name.isascii():  # the same whatever the locale, and always valid text
+        name = name.encode(errors="surrogateescape").decode(errors="replace")
     if is_url(path):
         return (
             File(name, path, 0, "missing")

@@ -27,6 +27,7 @@ class TableFile(ABC):
 
     def __init__(self, file: File) -> None:
         self.path = file.path
+        self.warnings: list[str] = []
 
     @abstractmethod
     def sample(self, column: str) -> list[Any]:
@@ -82,4 +83,5 @@ def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Sour
             for table in tables[split]:
                 yield from table.parts(split, wanted_fields(splits[split].fields, options.columns))
 
-    return Source(files.name, splits, parts, links_files=links_files)
+    warnings = [warning for own in tables.values() for table in own for warning in table.warnings]
+    return Source(files.name, splits, parts, warnings=warnings, links_files=links_files)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.compression import compression_of, decompressed, plain_head
-from fastimg.sources.delimited import Dialect, text_lines, unique_names
+from fastimg.sources.delimited import Dialect, nearly_numeric, text_lines, unique_names
 from fastimg.sources.features import image_value
 from fastimg.sources.files import File, FileSet, exists, open_file, read_file
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Source
@@ -32,7 +32,7 @@ def claims(name: str) -> bool:
 def accepts(head: bytes, name: str) -> bool:
     start = plain_head(head)
     lines = [line.strip() for line in _head_lines(start) if line.strip()]
-    if not lines or looks_like_image(start) or any("\0" in line for line in lines):
+    if not lines or looks_like_image(start) or "\0" in lines[0]:
         return False
     named = extension(name.removesuffix(".gz")) in _DELIMITED
     return lines[0][0] in "{[" or named or (len(lines) > 1 and Dialect.sniff(start).width > 1)
@@ -140,6 +140,8 @@ class _Text(TableFile):
             for block in _blocks(rows):
                 for place, cells in enumerate(zip(*block, strict=True)):
                     fitting = dialect.fitting_kinds(list(cells)) if kinds[place] else []
+                    if kinds[place] and not fitting:
+                        self.warnings += nearly_numeric(header[place], list(cells), self.path)
                     kinds[place], used[place] = (
                         [kind for kind in kinds[place] if kind in fitting],
                         used[place] or any(cells),

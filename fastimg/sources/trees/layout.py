@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastimg.errors import SourceError
+from fastimg.sources.delimited import nearly_numeric
 from fastimg.sources.features import fields_of, plain_values, schema_features
 from fastimg.sources.rows import Field
 from fastimg.sources.signatures import extension
@@ -155,6 +156,9 @@ class Layout:
         pieces: dict[str | None, list[tuple[Listing, pa.Table, dict[str, list[Any]]]]] = {}
         for own in listings:
             files = self._join(own, finder)
+            for name, values in zip(own.table.column_names, own.table.columns, strict=True):
+                if pa.types.is_string(values.type) and name not in own.name_columns.values():
+                    self.warnings += nearly_numeric(name, values.to_pylist(), own.origin)
             leads = [next(_flat([cell]), None) for cell in next(iter(files.values()))]
             stated = own.table["split"].to_pylist() if "split" in own.table.column_names else []
             by_column = bool(stated) and all(isinstance(name, str) and name for name in stated)

@@ -158,7 +158,7 @@ def _delimited(content: bytes, origin: str, is_name: Any) -> pa.Table | None:
         body: list[list[str]] = []
         for count, (number, cells) in enumerate(rows()):
             if not body and not any(map(names_an_image, cells)):
-                header = cells
+                header = header if _has_name_column(header) and not _has_name_column(cells) else cells
                 if count > _PROBED_ROWS:
                     break
             elif not body and not spaced and _is_spaced(cells, is_name):
@@ -172,6 +172,10 @@ def _delimited(content: bytes, origin: str, is_name: Any) -> pa.Table | None:
         if body:
             return _table(header, body, dialect, names_an_image, spaced)
     return None
+
+
+def _has_name_column(cells: list[str]) -> bool:
+    return any(re.sub(r"[ -]", "_", cell.lower()) in _NAME_COLUMNS for cell in cells)
 
 
 def _is_spaced(cells: list[str], is_name: Any) -> bool:
