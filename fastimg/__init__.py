@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fastimg.store.opening import open as open
     from fastimg.store.store import Store as Store
     from fastimg.torch.dataset import FastImageDataset as FastImageDataset
+    from fastimg.torch.sampler import ChunkShuffleSampler as ChunkShuffleSampler
 
 __version__ = "0.1.0"
 
@@ -23,6 +24,7 @@ _LAZY = {
     "open": "fastimg.store.opening",
     "Store": "fastimg.store.store",
     "load": "fastimg.cache.load",
+    "ChunkShuffleSampler": "fastimg.torch.sampler",
     "Loader": "fastimg.loader",
     "FastImageDataset": "fastimg.torch.dataset",
 }

@@ -3,9 +3,9 @@
 import itertools
 import secrets
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ import numpy as np
 from fastimg.augment.program import Draws
 from fastimg.augment.threads import allowed_threads
 from fastimg.errors import UsageError
-from fastimg.loading.epochs import Position
+from fastimg.loading.chunks import Chunks, Pager, exceeds_memory, warn_if_lopsided, warn_of_full_shuffle
+from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.loop import BatchSource, Threads, prefetched
-from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed, regrouped
+from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed, own_rank, regrouped
 from fastimg.loading.pixels import StoreBatches
+from fastimg.loading.window import WindowOrder
 from fastimg.store.indexing import as_array, resolve_rows
-from fastimg.store.store import Store
+from fastimg.store.store import Store, fingerprint
 from fastimg.units import require_int
 
 
@@ -32,8 +34,10 @@ class Loader:
         self,
         dataset: Any,
         batch_size: int = 1,
-        shuffle: bool = False,
+        shuffle: bool | str = False,
         *,
+        chunks: int | None = None,
+        memory: int | str | None = None,
         seed: int | None = None,
         drop_last: bool = False,
         sampler: Any = None,
@@ -47,8 +51,10 @@ class Loader:
         world_size: int | None = None,
         pad: bool = True,
     ) -> None:
-        if shuffle not in (False, True):
-            raise UsageError(f"shuffle must be True or False, not {shuffle!r}")
+        if shuffle not in (False, True, "chunks"):
+            raise UsageError(f'shuffle must be True, False or "chunks", not {shuffle!r}')
+        if shuffle != "chunks" and (chunks is not None or memory is not None):
+            raise UsageError('chunks= and memory= size the window of shuffle="chunks"')
         if shuffle and sampler is not None:
             raise UsageError("give either shuffle= or sampler=, not both")
         self.dataset = dataset
@@ -58,19 +64,19 @@ class Loader:
         self._shuffle = shuffle
         self._threads = allowed_threads() if threads is None else require_int("threads", threads)
         self._prefetch = self._threads + 1 if prefetch is None else require_int("prefetch", prefetch)
-        self._given_rank = rank, world_size
+        self._given_rank = (rank, world_size) if sampler is None else (0, 1)  # a sampler shards for itself
         self._pad = pad
         self._given_seed = None if seed is None else require_int("seed", seed, least=0)
-        self._position = Position()
-        self._started = False
-        """Whether an iterator has taken `_position`, so that the next pass is a new epoch."""
+        self._passes = Passes()
         self._pools: weakref.WeakSet[Threads] = weakref.WeakSet()
         self._store_batches: StoreBatches | None = None
         if isinstance(dataset, Store):
             if device is not None:
                 raise UsageError("device= needs torch: load a FastImageDataset instead of a Store")
             self._store_batches = StoreBatches(dataset, transform, image, channels_first)
-            self._drawn_seed = secrets.randbits(63)
+            self._drawn_seed = secrets.randbits(62)
+            self._store: Store | None = dataset
+            columns = dataset.columns
         else:
             from fastimg.torch import batches, devices, loading
 
@@ -81,8 +87,29 @@ class Loader:
             loading.unwrapped(dataset)
             self._device = None if device is None else devices.checked_device(device)
             self._drawn_seed = batches.draw_seed() if seed is None else 0
-        if rank is not None and world_size is not None:
-            find_rank(rank, world_size)
+            try:
+                self._store, columns = loading.store_behind(dataset)
+            except UsageError:
+                if shuffle == "chunks":
+                    raise
+                self._store = None
+        if world_size is not None:
+            find_rank(rank or 0, world_size)
+        self._restored_seed: int | None = None
+        self._window = 0
+        self._checked_balance = False
+        if (store := self._store) is not None:
+            in_order_remotely = not shuffle and sampler is None and "://" in store.path
+            if shuffle == "chunks" or in_order_remotely:
+                self._chunks = Chunks(store, columns)
+                self._window = (
+                    self._chunks.window(chunks, memory) if shuffle else int(self._chunks.order is None)
+                )
+                self._pager = Pager(self._chunks, self._window)
+                if shuffle and not isinstance(dataset, Store):
+                    loading.note_chunked(dataset)
+            elif shuffle and exceeds_memory(store, columns):
+                warn_of_full_shuffle(store)
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on this rank."""
@@ -97,9 +124,11 @@ class Loader:
         for pool in list(self._pools):  # an earlier pass that was left unfinished
             pool.stop()
         rank, world_size = find_rank(*self._given_rank)
-        start = Position(self._position.epoch + 1) if self._started else self._position
-        self._position, self._started = start.on(world_size), True
-        return self._batches(self._position, rank)
+        if self._shuffle == "chunks" and self._store is not None and self._pad and not self._checked_balance:
+            self._checked_balance = True
+            warn_if_lopsided(self._store, self._chunks, self._window, world_size)
+        self._passes.begin(self._passes.upcoming(world_size))
+        return self._batches(self._passes.position, rank)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pools": None}
@@ -109,15 +138,36 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes `epoch` the next pass. Without it, passes count up from 0."""
-        if self._started or self._position.epoch != epoch:
-            self._position, self._started = Position(require_int("epoch", epoch, least=0)), False
+        self._passes.set_epoch(epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Small JSON that says how far the caller has got. It is the same on every rank."""
+        seed = self._seed(find_rank(*self._given_rank)[1])
+        return self._passes.position.state({**self._settings(), "seed": seed})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass goes on from `state`, even on another number of ranks."""
+        seed = state.get("seed") if self._given_seed is None and isinstance(state, dict) else self._given_seed
+        position = Position.from_state(state, {**self._settings(), "seed": seed})
+        self._restored_seed = require_int("the state's seed", seed, least=0)
+        self._passes.restore(position)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(position.epoch + position.ended)
+
+    def _settings(self) -> dict[str, Any]:
+        order = "sampler" if self.sampler is not None else self._shuffle
+        window = self._window if order == "chunks" else None
+        return {"dataset": self._dataset_key, "rows": len(self.dataset), "shuffle": order, "chunks": window}
+
+    @cached_property
+    def _dataset_key(self) -> str | None:
+        return None if self._store is None else fingerprint(self._store)
+
     def _seed(self, world_size: int) -> int:
-        if self._given_seed is not None:
-            return self._given_seed
-        return self._drawn_seed if world_size == 1 else 0  # ranks must agree on the order
+        drawn = self._drawn_seed if world_size == 1 else 0  # ranks must agree on the order
+        return next(seed for seed in (self._given_seed, self._restored_seed, drawn) if seed is not None)
 
     def _source(self) -> BatchSource:
         if self._store_batches is not None:
@@ -132,20 +182,24 @@ class Loader:
         size = self.batch_size * source.batches_per_task(self.batch_size)
         tasks = self._tasks(position.on(position.world_size), rank, size)
         batches = prefetched(source, tasks, self.batch_size, threads, self._prefetch)
-        with closing(batches):
+        with closing(tasks), closing(batches):
             yield from map(partial(self._counted, position), batches)
-        if position is self._position:
-            self._position, self._started = Position(position.epoch + 1), False
+        position.ended = True
 
     def _counted(self, position: Position, batch: Any) -> Any:
         position.taken += self.batch_size
         return batch
 
-    def _tasks(self, start: Position, rank: int, size: int) -> Iterator[Draws]:
+    def _tasks(self, start: Position, rank: int, size: int) -> Generator[Draws, None, None]:
         length, taken = len(self.dataset), start.taken
         seed = mixed_seed(self._seed(start.world_size), start.epoch)
         if self.sampler is None:
-            order: Order = FullShuffle(length, seed) if self._shuffle else InOrder()
+            order: Order = FullShuffle(length, seed) if self._shuffle and not self._window else InOrder()
+            if self._window:
+                lag, own_seed = (self._prefetch + 1) * size, seed if self._shuffle else None
+                order = WindowOrder(
+                    self._chunks, self._window, self._pager, own_seed, start.first_world_size, lag
+                )
             blocks = regrouped(start.rows(order, length, rank, self._pad), size)
         else:
             indices = itertools.islice(self.sampler, taken, None)
@@ -154,7 +208,7 @@ class Loader:
         for rows in blocks:
             rows = rows[: len(rows) - len(rows) % self.batch_size] if self.drop_last else rows
             # A sampler may repeat a row, which must then be augmented anew.
-            keys = rows if self.sampler is None else np.arange(taken, taken + len(rows)) + (rank << 48)
+            keys = rows if self.sampler is None else np.arange(taken, taken + len(rows)) + (own_rank() << 48)
             taken += len(rows)
             if len(rows):
                 yield Draws(seed, keys, rows)

@@ -2,6 +2,8 @@
 
 import os
 
+from fastimg.units import parse_bytes
+
 
 def cache_folder() -> str:
     if folder := os.environ.get("FASTIMG_CACHE"):
@@ -9,3 +11,8 @@ def cache_folder() -> str:
     import platformdirs
 
     return os.path.realpath(platformdirs.user_cache_dir("fastimg", appauthor=False))
+
+
+def cache_limit() -> int | None:
+    text = os.environ.get("FASTIMG_CACHE_LIMIT")
+    return parse_bytes("FASTIMG_CACHE_LIMIT", text) if text else None

@@ -28,6 +28,10 @@ def convert(
     parsed = Options.parse(options)
     if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
         raise UsageError(f"the destination must be a path, not {destination!r:.80}")
+    if "://" in os.fspath(destination):
+        raise UsageError(
+            f"the destination {destination} must be a local path. Convert, and then copy the folder there."
+        )
     path = os.path.realpath(os.path.expanduser(destination))
     _check_destination(path, overwrite)  # before the source, which may take long to fetch
     opened = open_source(source, parsed)

@@ -23,8 +23,8 @@ from fastimg.format.publish import Build
 from fastimg.progress import progress_bar
 from fastimg.sources.features import is_list
 from fastimg.sources.rows import rows_per_part
-from fastimg.sources.stores import row_bytes
 from fastimg.store.arrow_column import arrow_values
+from fastimg.store.columns import row_bytes
 from fastimg.store.opening import build_store, connect, find_split
 from fastimg.store.store import Store, originals_of
 from fastimg.units import usable_cores
@@ -62,7 +62,7 @@ def export(path: str, destination: str, split: str | None = None, *, progress: b
 
 
 def _write_split(store: Store, folder: Folder, stem: str, pool: Executor, bar: Any) -> list[str]:
-    size = max(sum(row_bytes(store, name) for name in store.columns), 1)
+    size = max(sum(row_bytes(store[name]) for name in store.columns), 1)
     group_rows = rows_per_part(size)
     file_rows = group_rows * max(1, int(_PIXEL_BYTES_PER_FILE / size / group_rows))
     starts, names = range(0, max(len(store), 1), file_rows), []

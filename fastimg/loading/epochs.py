@@ -8,6 +8,7 @@ import numpy as np
 
 from fastimg.errors import UsageError
 from fastimg.loading.orders import Order, cut, places_left, share_bounds
+from fastimg.units import require_int
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Position:
     """Rows that this rank has handed out. Ranks move in step, so it is the same on all."""
     earlier: list[tuple[int, int]] = field(default_factory=list)
     """`(world_size, taken)` of the runs of this epoch that had other world sizes."""
+    ended: bool = False
 
     @property
     def first_world_size(self) -> int:
@@ -61,7 +63,11 @@ class Position:
             theirs = {name: state[name] for name in settings}
             earlier = [(_count(size, 1), _count(taken, 0)) for size, taken in state["earlier"]]
             position = cls(
-                _count(state["epoch"], 0), _count(state["world_size"], 1), _count(state["taken"], 0), earlier
+                _count(state["epoch"], 0),
+                _count(state["world_size"], 1),
+                _count(state["taken"], 0),
+                earlier,
+                bool(state["ended"]),
             )
         except (KeyError, TypeError, ValueError):
             raise UsageError(f"this is not a state from state_dict(): {state!r:.200}") from None
@@ -71,6 +77,27 @@ class Position:
             )
             raise UsageError(f"the state was saved with {saved}, and here it is {own}")
         return position
+
+
+class Passes:
+    """Decides where each pass starts: at the next epoch, or where `set_epoch` or a checkpoint says."""
+
+    def __init__(self) -> None:
+        self.position = Position()
+        self._begun = False
+
+    def upcoming(self, world_size: int) -> Position:
+        return (Position(self.position.epoch + 1) if self._begun else self.position).on(world_size)
+
+    def begin(self, position: Position) -> None:
+        self.position, self._begun = position, True
+
+    def restore(self, position: Position) -> None:
+        self.position, self._begun = position, position.ended
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._begun or self.position.epoch != epoch:  # a restored epoch goes on where it was
+            self.position, self._begun = Position(require_int("epoch", epoch, least=0)), False
 
 
 def _count(value: Any, least: int) -> int:

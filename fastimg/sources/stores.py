@@ -11,6 +11,7 @@ from fastimg.format.manifest import PIXEL_KINDS
 from fastimg.options import Options
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, WithOriginal, rows_per_part, wanted_fields
 from fastimg.store.arrow_column import arrow_values
+from fastimg.store.columns import row_bytes
 from fastimg.store.opening import build_store, connect
 from fastimg.store.store import Store, fingerprint, originals_of
 
@@ -31,7 +32,7 @@ def read_path(path: str, options: Options) -> Source:
 def _source(stores: dict[str | None, Store], name: str, options: Options) -> Source:
     splits = {}
     for split, store in stores.items():
-        size = sum(row_bytes(store, column) for column in store.columns)
+        size = sum(row_bytes(store[column]) for column in store.columns)
         splits[split] = Split(
             [_field(store[column].spec, column) for column in store.columns],
             len(store),
@@ -41,7 +42,7 @@ def _source(stores: dict[str | None, Store], name: str, options: Options) -> Sou
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for split in wanted:
             store, fields = stores[split], wanted_fields(splits[split].fields, options.columns)
-            step = rows_per_part(sum(row_bytes(store, field.name) for field in fields))
+            step = rows_per_part(sum(row_bytes(store[field.name]) for field in fields))
             for start in range(0, len(store), step):
                 piece = store.select(slice(start, start + step))
                 yield Part(split, partial(_read, piece, fields, start, options.keep_encoded))
@@ -49,12 +50,6 @@ def _source(stores: dict[str | None, Store], name: str, options: Options) -> Sou
     return Source(
         name, splits, parts, lambda: [[split, fingerprint(store)] for split, store in stores.items()]
     )
-
-
-def row_bytes(store: Store, column: str) -> float:
-    """Of an average row in the underlying column."""
-    own = getattr(store[column], "base", store[column])
-    return float(own.spec.data.rows * own.spec.data.row_bytes / max(len(own), 1))
 
 
 def _field(spec: Any, name: str) -> Field:

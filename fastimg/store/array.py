@@ -39,10 +39,14 @@ class BlockArray:
             rows = min(self.block_rows, spec.rows - number * self.block_rows)
             content = self.files.read_block(spec, number)[: rows * spec.row_bytes]
             block = content.view(spec.dtype).reshape(rows, *spec.shape[1:])
-            if self.blocks > 1 and len(self._mapped) >= self.files.most_blocks:
+            if self.blocks > 1 and len(self._mapped) >= self.files.most_blocks(spec):
                 self._mapped = {}  # views that were handed out keep their own mappings alive
             block = self._mapped.setdefault(number, block)  # another thread may have been faster
         return block
+
+    def forget(self, number: int) -> None:
+        if self.blocks > 1:
+            self._mapped.pop(number, None)
 
     def whole(self) -> np.ndarray | None:
         """The array as one view, if it lies in one block."""

@@ -51,7 +51,7 @@ class ArrowColumn(Column):
                 raise self.damaged(f"batch {number} is not valid Arrow ({error})") from None
             if len(values) != self.starts[number + 1] - self.starts[number]:
                 raise self.damaged(f"batch {number} has {len(values):,} rows, against its index")
-            if len(self._batches) >= self.files.most_blocks:
+            if len(self._batches) >= self.files.most_blocks(self.spec.data):
                 self._batches = {}
             self._batches[number] = values
         return values

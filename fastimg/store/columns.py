@@ -239,6 +239,12 @@ class _Indirect:
         return self.values[self.rows[row]]
 
 
+def row_bytes(column: Column) -> float:
+    """Of an average row, whether selected or not."""
+    data = column.spec.data
+    return data.rows * data.row_bytes / max(len(getattr(column, "base", column)), 1)
+
+
 def describe(spec: ColumnSpec) -> str:
     if spec.kind == "arrow":
         text = "Arrow values"

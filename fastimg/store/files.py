@@ -50,8 +50,11 @@ class Files(ABC):
 
     location: str
     digest: str
-    most_blocks: int
-    """How many blocks of one array may stay mapped."""
+    is_remote = False
+
+    def most_blocks(self, spec: ArraySpec) -> int:
+        """How many blocks of one array may stay mapped. Linux allows a process 65,530 mappings."""
+        return 16384
 
     @abstractmethod
     def block_rows(self, spec: ArraySpec) -> int: ...
@@ -67,8 +70,6 @@ class Files(ABC):
 
 
 class LocalFiles(Files):
-    most_blocks = 16384  # Linux allows a process 65,530 mappings
-
     def __init__(self, location: str, digest: str) -> None:
         self.location = location
         self.digest = digest

@@ -1,6 +1,8 @@
 """From a path to a `Store`."""
 
 import os
+import re
+from typing import Any
 
 from fastimg.errors import UsageError
 from fastimg.format.manifest import ColumnSpec, Manifest, SplitSpec
@@ -9,24 +11,52 @@ from fastimg.store.arrow_column import ArrowColumn
 from fastimg.store.columns import Column, DenseColumn, ListColumn, PackedColumn
 from fastimg.store.files import Files, LocalFiles, is_store, read_manifest
 from fastimg.store.store import Store
-from fastimg.units import listing
+from fastimg.units import listing, parse_bytes
+
+_FILE_URL = re.compile(
+    r"\.(parquet|arrow|tar|zip|t?gz|bz2|xz|zst|csv|jsonl|npz|png|jpg)$|[*?{]|::", re.IGNORECASE
+)
 
 
-def open(path: str | os.PathLike[str], split: str | None = None) -> Store:
-    """Opens one split of a store. `split` may be left out if there is only one."""
-    files, manifest = connect(path)
+def open(
+    path: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    storage_options: dict[str, Any] | None = None,
+    cache_limit: int | str | None = None,
+) -> Store:
+    """Opens one split of a store. `split` may be left out if there is only one.
+
+    For a URL, `storage_options` go to fsspec, and `cache_limit` bounds the downloaded chunks on disk.
+    """
+    files, manifest = connect(
+        path, storage_options, None if cache_limit is None else parse_bytes("cache_limit", cache_limit)
+    )
     spec = find_split(manifest, split, files.location)
     check_last_shards(files, spec)
     return build_store(files, spec)
 
 
 def is_store_at(path: str) -> bool:
-    return is_store(path)
+    if "://" not in path:
+        return is_store(os.path.expanduser(path))
+    from fastimg.store.remote import is_remote_store
+
+    return not _FILE_URL.search(path) and is_remote_store(path)
 
 
-def connect(path: str | os.PathLike[str]) -> tuple[Files, Manifest]:
+def connect(
+    path: str | os.PathLike[str],
+    storage_options: dict[str, Any] | None = None,
+    cache_limit: int | None = None,
+) -> tuple[Files, Manifest]:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"expected the path of a store, and got {type(path).__name__}")
+    path = os.fspath(path).removeprefix("file://")
+    if "://" in path:
+        from fastimg.store.remote import connect_remote
+
+        return connect_remote(path, storage_options, cache_limit)
     location = os.path.realpath(os.path.expanduser(path))
     manifest = read_manifest(location)
     return LocalFiles(location, manifest.digest), manifest

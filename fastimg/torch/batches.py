@@ -13,6 +13,7 @@ from torch.utils.data import default_collate, get_worker_info
 from fastimg.augment.buffers import Buffers
 from fastimg.augment.program import Allocate, Draws
 from fastimg.augment.threads import allowed_threads
+from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.loop import batches_per_task
 from fastimg.loading.orders import mixed_seed, own_rank
 from fastimg.torch.cells import Cells
@@ -37,6 +38,7 @@ class DatasetBatches:
         names = dataset._cells if dataset._as_dict else (dataset._image, dataset._target)
         self.cells: dict[str, Cells] = {name: dataset._cells[name] for name in names if name is not None}
         self._target_transform = dataset.target_transform if dataset._target is not None else None
+        self._too_large = not dataset._read_by_chunks and exceeds_memory(dataset.store, list(self.cells))
         self._lone = len(self.cells) == 1 and not dataset._as_dict
         self._pair: list[Any] | None = None
         if pipeline is None and self._target_transform is None and not dataset._as_dict and not self._lone:
@@ -46,6 +48,9 @@ class DatasetBatches:
 
     def fetch(self, rows: np.ndarray) -> Any:
         """What `__getitems__` returns: the samples, which `default_collate` can take whole."""
+        if self._too_large and (rows[1:] < rows[:-1]).any():
+            self._too_large = False
+            warn_of_full_shuffle(self.dataset.store)
         if self._pair is not None:
             return Batch(rows, self.dataset.__getitem__, self._take_pair)
         places, done = np.arange(len(rows)), {}

@@ -34,6 +34,7 @@ _DERIVED = ("_cells", "_pair", "_set_up")
 class FastImageDataset(Dataset[Any]):
     """Items are `(image, target)`, as in torchvision. docs/reference.md describes the arguments."""
 
+    _read_by_chunks = False
     _set_up: tuple[Steps | None, DatasetBatches | None] = None, None
     """What makes batches, and the steps that it was made for. Assigning any attribute drops it."""
 

@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from fastimg.errors import UsageError
 from fastimg.loading.loop import BatchSource
+from fastimg.store.store import Store
 from fastimg.torch.batches import SampleBatches
 from fastimg.torch.dataset import FastImageDataset
 from fastimg.torch.devices import OnDevice
@@ -22,6 +23,29 @@ def unwrapped(dataset: Any) -> Any:
         if isinstance(inner, FastImageDataset) and inner.__getitems__ is not None:
             return inner.select(dataset.indices)
     return dataset
+
+
+def store_behind(dataset: Any) -> tuple[Store, list[str]]:
+    """A store with the dataset's rows in the dataset's order, and the columns that it reads."""
+    if isinstance(dataset, Store):
+        return dataset, dataset.columns
+    if isinstance(dataset, FastImageDataset):
+        used = [name for name in (dataset._image, dataset._target) if name is not None]
+        return dataset.store, dataset.store.columns if dataset._as_dict or dataset.batch_transform else used
+    if isinstance(dataset, Subset):
+        store, columns = store_behind(dataset.dataset)
+        return store.select(dataset.indices), columns
+    raise UsageError(
+        f"a chunked shuffle needs a Store, a FastImageDataset or a Subset of one, not {dataset!r:.80}"
+    )
+
+
+def note_chunked(dataset: Any) -> None:
+    """Its batches look scattered, but need no warning about a full shuffle."""
+    if isinstance(dataset, Subset):
+        note_chunked(dataset.dataset)
+    elif isinstance(dataset, FastImageDataset):
+        dataset._read_by_chunks = True
 
 
 def batch_source(dataset: Any, device: torch.device | None) -> BatchSource:

@@ -1,0 +1,105 @@
+"""The chunked shuffle: a window of chunks that rolls through a random order of them.
+
+The chunk in slot `j` gives each of its rows a random time within half a window of `j`, and rows
+come out in order of time. So a window's worth of chunks is in use at any moment, each step uses
+up one chunk's worth, and no chunk lingers. Times beyond either end are folded back in. All of it
+follows from the seed, so an epoch can be entered at any place without going through its start.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastimg.loading.chunks import Chunks, Pager
+from fastimg.loading.orders import share_bounds
+
+
+class WindowOrder:
+    def __init__(
+        self, chunks: Chunks, window: int, pager: Pager, seed: int | None, lanes: int, lag: int
+    ) -> None:
+        """Each of `lanes` ranks has a window of its own. `lag` is how many rows may be out but not yet read.
+
+        With no `seed`, rows stay in order, and only the reading ahead remains.
+        """
+        self._chunks = chunks
+        self._window = window
+        self._pager = pager
+        self._seed = seed
+        self._lanes = lanes
+        self._lag = lag
+        self._sequence = (
+            np.arange(len(chunks)) if seed is None else np.random.default_rng(seed).permutation(len(chunks))
+        )
+        self._starts = np.concatenate([[0], np.cumsum(np.diff(chunks.bounds)[self._sequence])])
+
+    def rows(self, places: range) -> Iterator[np.ndarray]:
+        """`places` lie within one lane."""
+        lane = ((places.start + 1) * self._lanes - 1) // self._chunks.rows
+        start, stop = share_bounds(self._chunks.rows, lane, self._lanes)
+        first, last = (np.searchsorted(self._starts, [start, stop - 1], "right") - 1).tolist()
+        slots, pager = self._sequence[first : last + 1], self._pager
+        reach = len(slots) if len(slots) <= self._window else self._window // 2
+        requested = needed = done = -1
+        spent: deque[tuple[int, int]] = deque()
+        try:
+            for step, place, rows in self._steps(first, len(slots), range(start, stop), places.start):
+                if requested < 0:
+                    done = max(step - reach, 0)
+                    pager.keep_only(set(slots[done : step + reach + pager.ahead + 1].tolist()))
+                for slot in range(done, step - reach):
+                    spent.append((place + self._lag, int(slots[slot])))
+                done = max(done, step - reach)
+                while spent and spent[0][0] <= place:
+                    pager.release(spent.popleft()[1])
+                for chunk in slots[max(requested, done) : step + reach + pager.ahead + 1].tolist():
+                    pager.request(chunk)
+                for chunk in slots[max(needed, done) : step + reach + 1].tolist():
+                    pager.wait(chunk)
+                requested, needed = step + reach + pager.ahead + 1, step + reach + 1
+                yield rows[: places.stop - place]
+                if place + len(rows) >= places.stop:
+                    return
+        finally:
+            pager.stop()
+
+    def _steps(
+        self, first: int, count: int, lane: range, wanted: int
+    ) -> Iterator[tuple[int, int, np.ndarray]]:
+        """From place `wanted` on: each step, its first place, and its rows."""
+        window = self._window
+        reach, stride = (count, count) if count <= window else (window // 2, max(1, window // 8))
+        begin = max(int(np.searchsorted(self._starts, wanted, "right")) - 1 - first - reach - 1, 0)
+        entered = max(begin - reach, 0)
+        place = max(int(self._starts[first + entered]), lane.start)
+        times, rows = np.empty(0), np.empty(0, np.int64)
+        for step in range(begin, count, stride):
+            end = min(step + stride, count)
+            new = [self._timed(first, slot, count, lane) for slot in range(entered, min(end + reach, count))]
+            entered += len(new)
+            times, rows = (
+                np.concatenate([times, *(own for own, _ in new)]),
+                np.concatenate([rows, *(own for _, own in new)]),
+            )
+            is_due = times < end
+            order = np.flatnonzero(is_due)[times[is_due].argsort(kind="stable")]
+            pieces = np.split(rows[order], np.searchsorted(times[order], np.arange(step + 1, end)))
+            times, rows = times[~is_due], rows[~is_due]
+            for number, piece in enumerate(pieces, step):
+                if place + len(piece) > max(wanted, place):
+                    yield number, max(place, wanted), piece[max(wanted - place, 0) :]
+                place += len(piece)
+
+    def _timed(self, first: int, slot: int, count: int, lane: range) -> tuple[np.ndarray, np.ndarray]:
+        start = int(self._starts[first + slot])
+        rows = self._chunks.rows_of(int(self._sequence[first + slot]))[
+            max(lane.start - start, 0) : lane.stop - start
+        ]
+        if self._seed is None:
+            return np.full(len(rows), float(slot)), rows
+        shares = np.random.default_rng([self._seed, first + slot]).random(len(rows))
+        times = (
+            shares * count if count <= self._window else np.abs(slot + 0.5 + (shares - 0.5) * self._window)
+        )
+        return np.minimum(np.minimum(times, 2 * count - times), np.nextafter(count, 0)), rows
