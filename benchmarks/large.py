@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import itertools
 import mmap
 import multiprocessing
@@ -36,6 +37,7 @@ def shards(path):
 
 
 def evict(path):
+    gc.collect()  # pages that are still mapped can't be dropped
     for shard in shards(path):
         with open(shard, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -3,7 +3,8 @@ import tempfile
 
 import pytest
 
-# Before any Hugging Face import: tests use no real cache, login or Hub.
+# Before any Hugging Face import: tests use no real cache, login or Hub, but to fetch one public tokenizer.
+os.environ.setdefault("CALLERS_HF_ENDPOINT", os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
 _home = tempfile.TemporaryDirectory(prefix="fastimg-tests-")
 os.environ.update(HF_HOME=_home.name, HF_ENDPOINT="http://127.0.0.1:1", HF_HUB_DISABLE_TELEMETRY="1")
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE"):

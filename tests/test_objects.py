@@ -27,7 +27,9 @@ from helpers import (
 from PIL import Image
 from test_trees import pack
 from torchvision import transforms as T
+from torchvision import tv_tensors
 from torchvision.datasets import CIFAR10, ImageFolder
+from torchvision.transforms import v2
 
 import fastimg
 
@@ -84,6 +86,24 @@ def test_arrays_of_any_type_and_shape(converted, any_shards):
     assert_same(converted(IMAGES)["image"], IMAGES)
 
 
+@pytest.mark.parametrize("dtype", [np.int64, bool])
+def test_integer_arrays_of_the_images_size_are_masks(converted, dtype):
+    masks = (IMAGES > 128).astype(dtype)
+    for source in ((IMAGES, masks), list(zip(map(Image.fromarray, IMAGES), masks, strict=True))):
+        dataset = fastimg.FastImageDataset(converted(source), transforms=v2.RandomHorizontalFlip(1))
+        assert_same(dataset[2][1][0], masks[2, :, ::-1].astype(np.uint8))
+    with pytest.warns(fastimg.DataWarning, match="BoundingBoxes"):
+        converted(
+            [
+                (
+                    IMAGES[0],
+                    {"boxes": tv_tensors.BoundingBoxes([[0, 0, 2, 2]], format="XYXY", canvas_size=(6, 5))},
+                )
+            ]
+        )
+    assert fastimg.FastImageDataset(converted({"image": IMAGES, "diagnosis": LABELS}))[2][1] == 2
+
+
 def test_types_settle_over_all_rows(converted):
     store = converted({"late": [None] * 5000 + [1], "wider": [1] * 5000 + [0.5]})
     assert (store[0], store[-1]) == ({"late": None, "wider": 1.0}, {"late": 1, "wider": 0.5})
@@ -102,6 +122,7 @@ def test_types_settle_over_all_rows(converted):
         ([{"a": 1}, {"b": 1}], "row 1.*'b'"),
         ((1 / (2 - row) for row in range(3)), "row 2.*division"),
         ([], "no rows"),
+        (torch.utils.data.DataLoader(range(4), 2), "yields batches"),
         (5, "not a dataset"),
     ],
 )

@@ -190,6 +190,28 @@ LAYOUTS = {
         },
         {"train": [(2, "pug"), (1, "lab")], "test": [(3,)]},
     ),
+    "images named by numbers, and a row index": (
+        {"0.png": 10, "1.png": 11, "2.png": 12, "labels.csv": ",label,id\n0,1,2\n1,2,0\n2,0,1\n"},
+        {"train": [(12, 0, 1), (10, 1, 2), (11, 2, 0)]},
+    ),
+    "labels alone name no images": (
+        {"0.png": 10, "1.png": 11, "labels.txt": "1\n0\n"},
+        {"train": [(10,), (11,)]},
+    ),
+    "class folders, split by lists": (
+        {
+            "images/a/1.jpg": 1,
+            "images/b/2.jpg": 2,
+            "images/b/3.jpg": 3,
+            "meta/train.txt": "a/1\nb/2\n",
+            "meta/test.txt": "b/3\n",
+        },
+        {"train": [(1, "a"), (2, "b")], "test": [(3, "b")]},
+    ),
+    "labels with spaces": (
+        {"007.jpg": 1, "008.jpg": 2, "x.txt": "007 Boeing 707\n008 A320\n"},
+        {"train": [(1, "Boeing 707"), (2, "A320")]},
+    ),
     "two images in a row": (
         {"metadata.csv": "in_file_name,out_file_name\na.png,b.png\n", "a.png": 1, "b.png": 2},
         {"train": [(1, 2)]},
@@ -307,6 +329,35 @@ def test_metadata_selects_orders_and_labels(tmp_path, make, read):
     ):
         with pytest.raises(fastimg.SourceError, match=message):
             read(source, metadata=names)
+
+
+def test_a_list_keeps_masks_and_folder_labels(tmp_path, read):
+    pets = pack(
+        tmp_path / "pets",
+        {
+            "images/p.jpg": 1,
+            "images/q.jpg": 2,
+            "annotations/trimaps/p.png": 11,
+            "annotations/test.txt": "p 7\n",
+        },
+        "folder",
+    )
+    assert read(pets, metadata=pets / "annotations/test.txt") == {"train": [(1, 11, 7)]}
+    birds = pack(
+        tmp_path / "birds",
+        {"images/a/x.jpg": 1, "images/b/y.jpg": 2, "images.txt": "1 a/x.jpg\n2 b/y.jpg\n"},
+        "folder",
+    )
+    assert read(birds, metadata="images.txt") == {"train": [(1, 1, "a"), (2, 2, "b")]}
+
+
+def test_doubtful_layouts_are_not_taken_in_silence(tmp_path, read):
+    with pytest.warns(fastimg.DataWarning, match="'train_masks' were taken as classes"):
+        read(pack(tmp_path / "cars", {"train/1.jpg": 1, "train_masks/1.gif": 2}, "zip"))
+    with pytest.raises(fastimg.SourceError, match="could each name the images"):
+        read(pack(tmp_path / "numbers", {"0.png": 1, "1.png": 2, "x.txt": "0 1\n1 0\n"}, "zip"))
+    with pytest.warns(fastimg.DataWarning, match="no splits, so split='test' gives all"):
+        fastimg.load(pack(tmp_path / "flat", {"a.png": 1}, "zip"), "test")
 
 
 def test_a_table_beside_an_archive(tmp_path, read):

@@ -3,14 +3,18 @@
 import json
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from fastimg.errors import StoreError
+from fastimg.format.manifest import digest_of
 from fastimg.places import cache_folder
-from fastimg.store.files import read_manifest
+from fastimg.store.files import LocalFiles, read_manifest
+from fastimg.store.holds import Hold
 from fastimg.store.store import Store
+from fastimg.store.verify import damaged_chunks
 
 
 def write_atomically(path: str, text: str) -> None:
@@ -35,24 +39,53 @@ class Entry:
 
     @property
     def note_path(self) -> str:
+        """Its modification time is the entry's last use."""
         return f"{self.path}.json"
 
+    def exists(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def note(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError), open(self.note_path, encoding="utf-8") as file:
+            return dict(json.load(file))
+        return {}
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps the entry from being pruned, until a `Store` opened meanwhile takes over."""
+        with Hold(self.path, create=True):
+            yield
+            with suppress(OSError):
+                os.utime(self.note_path)
+
     def is_whole(self) -> bool:
-        """Whether its metadata is sound, and every shard is there at its full size."""
+        """Checksums are read only if a file has been touched since they were last known to be right."""
         try:
-            shards = ((array, n) for array in read_manifest(self.path).arrays() for n in range(array.shards))
-            return all(
-                os.path.getsize(os.path.join(self.path, a.shard_name(n))) == a.shard_bytes(n)
-                for a, n in shards
-            )
+            stamp, note = self._stamp(), self.note()
+            if note.get("stamp") != stamp:
+                manifest = read_manifest(self.path)
+                files = LocalFiles(self.path, manifest.digest)
+                if any(damaged_chunks(files, array) for array in manifest.arrays()):
+                    return False
+                with suppress(OSError):
+                    write_atomically(self.note_path, json.dumps({**note, "stamp": stamp}))
         except (StoreError, OSError):
             return False
+        return True
 
-    def describe(self, origin: str, **more: Any) -> None:
-        write_atomically(self.note_path, json.dumps({"origin": origin, **more}))
+    def describe(self, origin: str, parents: list[str] | None = None) -> None:
+        write_atomically(
+            self.note_path, json.dumps({"origin": origin, "parents": parents or [], "stamp": self._stamp()})
+        )
+
+    def _stamp(self) -> str:
+        names = sorted(
+            os.path.join(folder, name) for folder, _, names in os.walk(self.path) for name in names
+        )
+        return digest_of([(own.st_size, own.st_mtime_ns, own.st_ctime_ns) for own in map(os.stat, names)])
 
 
-def hold(store: Store, entry: Entry) -> Store:
-    with suppress(OSError):  # the note's time is the entry's last use
-        os.utime(entry.note_path)
-    return store
+def entries_of(store: Store) -> list[str]:
+    """The keys of the entries that a store's columns lie in."""
+    places = {store[name].files.location for name in store.columns}
+    return sorted(os.path.basename(place) for place in places if place.startswith(cache_folder() + os.sep))

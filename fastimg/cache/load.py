@@ -7,11 +7,12 @@ import shutil
 import sys
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from fastimg.cache.entries import Entry, hold, write_atomically
+from fastimg.cache.entries import Entry, write_atomically
+from fastimg.cache.pruning import enforce_limit
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.errors import DataWarning, SourceError, StoreError, UsageError
@@ -45,11 +46,16 @@ def load(source: Any, split: str | None = None, **options: Any) -> Store:
 
     # All splits are converted together, so that they share classes and channels; from the Hub, only one is fetched.
     whole = parsed if hub.repo_id(source) else replace(parsed, split=None)
-    with writing(cache_folder()):
-        entry, unnamed = _converted(source, whole)
+    with writing(cache_folder()), ExitStack() as holds:
+        entry, unnamed = _converted(source, whole, holds)
         store = open_store(entry.path, None if unnamed else split)
-    store.split = split if unnamed and split else store.split
-    return hold(store, entry)
+    if unnamed and split is not None:
+        store.split = str(split)
+        if split != "train" and _address(source) is not None:
+            warnings.warn(
+                f"{source} has no splits, so split={split!r} gives all of its rows", DataWarning, stacklevel=2
+            )
+    return store
 
 
 def _is_meant_as_store(path: str) -> bool:
@@ -57,21 +63,21 @@ def _is_meant_as_store(path: str) -> bool:
     return is_store_at(path) or os.path.isfile(os.path.join(path, "zarr.json"))
 
 
-def _converted(given: Any, options: Options) -> tuple[Entry, bool]:
+def _converted(given: Any, options: Options, holds: ExitStack) -> tuple[Entry, bool]:
     address = _address(given)
     if address is None:
         source = open_source(given, options)
-        return _entry_for(source, options)[0], source.unnamed or (
+        return _entry_for(source, options, holds)[0], source.unnamed or (
             len(source.splits) == 1 and not holds_splits(given)
         )
     shortcut = _Shortcut(digest_of([address, options.identity(), options.revision]))
     repo = hub.repo_id(given)
     revision = hub.current_commit(repo, options) if repo else None
-    if (found := shortcut.follow(revision)) is None:
+    if (found := shortcut.follow(revision, holds)) is None:
         with Build(shortcut.path).locked(wait=True):  # even listing a large archive is worth doing once
-            if (found := shortcut.follow(revision)) is None:
+            if (found := shortcut.follow(revision, holds)) is None:
                 source = open_source(given, options)
-                entry, paths, stamp = _entry_for(source, options)
+                entry, paths, stamp = _entry_for(source, options, holds)
                 found = entry, source.unnamed
                 if stamp is not None:
                     shortcut.save(entry, source.unnamed, paths, stamp, revision)
@@ -86,10 +92,10 @@ def _address(given: Any) -> Any:
     return hub.repo_id(given) or (None if isinstance(given, Mapping) else as_paths(given))
 
 
-def _entry_for(source: Source, options: Options) -> tuple[Entry, list[str], str | None]:
+def _entry_for(source: Source, options: Options, holds: ExitStack) -> tuple[Entry, list[str], str | None]:
     """The converted source, with the paths whose stamps vouch for it."""
     if not source.repeatable:
-        return _convert_once(source, options), [], None
+        return _convert_once(source, options, holds), [], None
     identity, paths = source.identity(), source.paths
     if identity is None or source.links_files:  # data in memory, or rows that point to other files
         identity, linked = rows_digest(source)
@@ -102,28 +108,32 @@ def _entry_for(source: Source, options: Options) -> tuple[Entry, list[str], str 
             [(name, repr(split.fields)) for name, split in source.splits.items()],
         ]
     entry = Entry.named("load", digest_of([FORMAT_VERSION, identity, options.identity()]))
+    holds.enter_context(entry.held())
     if not entry.is_whole():
         build = Build(entry.path)
         with build.locked(wait=True):
             if not entry.is_whole():
                 _convert(source, options, build, entry.path)
                 entry.describe(source.name)
+        enforce_limit()
     return entry, paths, stamp_of(files)
 
 
-def _convert_once(source: Source, options: Options) -> Entry:
+def _convert_once(source: Source, options: Options, holds: ExitStack) -> Entry:
     """A stream can be known only by reading it, so it is converted first and named by the result."""
     passing = Entry.named("load", f"stream-{secrets.token_hex(8)}")
     build = Build(passing.path)
     with build.locked(wait=True):
         _convert(source, options, build, os.path.dirname(passing.path))
         entry = Entry.named("load", read_manifest(passing.path).digest)
+        holds.enter_context(entry.held())
         with Build(entry.path).locked(wait=True):
             if not entry.is_whole():
                 shutil.rmtree(entry.path, ignore_errors=True)
                 os.rename(passing.path, entry.path)
                 entry.describe(source.name)
         shutil.rmtree(passing.path, ignore_errors=True)
+    enforce_limit()
     return entry
 
 
@@ -145,7 +155,7 @@ class _Shortcut:
     def __init__(self, key: str) -> None:
         self.path = os.path.join(cache_folder(), "sources", f"{key}.json")
 
-    def follow(self, revision: str | None) -> tuple[Entry, bool] | None:
+    def follow(self, revision: str | None, holds: ExitStack) -> tuple[Entry, bool] | None:
         """`revision` is the Hub's current commit, or None where there is no Hub or it can't be reached."""
         with (
             suppress(OSError, ValueError, KeyError, TypeError, StoreError, SourceError),
@@ -157,8 +167,9 @@ class _Shortcut:
                 revision in (None, saved["revision"])
                 and stamp_of(files_under(saved["paths"])) == saved["stamp"]
             )
-            if unchanged and entry.is_whole():
-                return entry, bool(saved["unnamed"])
+            if unchanged:
+                holds.enter_context(entry.held())
+                return (entry, bool(saved["unnamed"])) if entry.is_whole() else None
         return None
 
     def save(self, entry: Entry, unnamed: bool, paths: list[str], stamp: str, revision: str | None) -> None:

@@ -111,6 +111,19 @@ def export(store: str, dest: str, split: str | None) -> None:
 
 
 @main.command()
+@click.option("--older-than", metavar="AGE", help="Remove entries not used for this long, such as 30d.")
+@click.option(
+    "--max-size", metavar="SIZE", help="Remove the least recently used down to this, such as 50GiB."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def cache(older_than: str | None, max_size: str | None, as_json: bool) -> None:
+    """List the cache, or prune it. What is in use always stays."""
+    from fastimg.cli.cache import run_cache
+
+    run_cache(older_than, max_size, as_json)
+
+
+@main.command()
 def demo() -> None:
     """Convert a small real dataset, and time reading it."""
     from fastimg.cli.demo import run_demo

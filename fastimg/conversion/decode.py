@@ -55,6 +55,11 @@ class Decoder:
         is_mask = self.mask or (self.named_like_mask and pixels.ndim == 2)
         if is_mask:
             seen.append(AS_MASK)
+            if (
+                pixels.dtype.kind in "iu" and pixels.itemsize > 2
+            ):  # class ids fit a type that PIL and the kernels take
+                fits = (kind for kind in ("uint8", "int32") if np.array_equal(pixels.astype(kind), pixels))
+                pixels = pixels.astype(next(fits, pixels.dtype))
         elif self.mode is not None:
             pixels = to_mode(pixels, self.mode)
         if self.resize is None:

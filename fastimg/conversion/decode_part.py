@@ -8,7 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.conversion.decode import Decoder
-from fastimg.conversion.parts import ORIGINALS, PIXELS, PartWriter, Summary, changed_form
+from fastimg.conversion.parts import (
+    ORIGINALS,
+    PIXELS,
+    PartWriter,
+    Summary,
+    changed_form,
+    save_summary,
+    saved_summary,
+)
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
 from fastimg.options import Options
@@ -31,8 +39,16 @@ class DecodeTask:
     fields: list[Field]
     options: Options
     member: int = 0
+    resumable: bool = False
 
     def __call__(self) -> Summary:
+        if not self.resumable:
+            return self._decode()
+        if (summary := saved_summary(self.scratch, self.number)) is None:
+            save_summary(self.scratch, summary := self._decode())
+        return summary
+
+    def _decode(self) -> Summary:
         with PartWriter(self.scratch, self.number, str(self.part.split)) as writer:
             writer.summary.member = self.member
             for rows in self.part.read():

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -33,8 +34,19 @@ class Job:
         options: Options,
         build: Build,
         announce: Callable[[int | None], None] | None = None,
+        *,
+        resumable: bool = False,
+        recorded: dict[str, Any] | None = None,
+        label: str = "Decoding",
     ) -> None:
-        """`announce` is told the store's likely size, as soon as the first rows show it."""
+        """`announce` is told the store's likely size, as soon as the first rows show it.
+
+        A `resumable` job goes on from the parts that its build folder has, and keeps them if it fails;
+        the caller vouches that they are of this source. `recorded` replaces the options in the metadata.
+        """
+        self._resumable = resumable
+        self._recorded = options.recorded() if recorded is None else recorded
+        self._label = label
         self._announce = announce
         self.source = source
         self.options = options
@@ -50,14 +62,14 @@ class Job:
         started = time.perf_counter()
         if self.options.resize is not None:
             kernels()  # here, rather than on several threads at once
-        build.discard()
+        build.discard(keep_scratch=self._resumable)
         try:
             with ThreadPoolExecutor(self.options.workers, "fastimg-convert") as pool:
                 manifest = self._pack(pool, self._decode(pool))
             build.store.write_json(ROOT, manifest.zarr_metadata())
             build.publish()
         except BaseException:
-            build.discard()
+            build.discard(keep_scratch=self._resumable)
             raise
         report.splits = {split.name: split.rows for split in manifest.splits}
         report.source_bytes = sum(split.source_bytes or 0 for split in self.source.splits.values()) or None
@@ -71,7 +83,7 @@ class Job:
         members: dict[int, int] = {}
         for number, part in enumerate(self.source.parts(list(self.source.splits))):
             fields, member = self._fields[str(part.split)], members.setdefault(part.member, len(members))
-            yield DecodeTask(self.build.scratch, number, part, fields, self.options, member)
+            yield DecodeTask(self.build.scratch, number, part, fields, self.options, member, self._resumable)
 
     def _decode(self, pool: Executor) -> list[Summary]:
         parts: list[Summary] = []
@@ -82,7 +94,7 @@ class Job:
             if part.rows:
                 self._check_room(part)
                 break
-        with progress_bar("Decoding", self._rows, show=self.options.progress) as bar:
+        with progress_bar(self._label, self._rows, show=self.options.progress) as bar:
             bar.update(sum(part.rows + len(part.skipped) for part in parts))
             for part in results:
                 parts.append(part)
@@ -137,4 +149,4 @@ class Job:
                     if not readers[name]:
                         scratch.remove(name)
                 bar.update()
-        return Manifest(plan.finish(results), self.options.recorded(), decoder_versions())
+        return Manifest(plan.finish(results), self._recorded, decoder_versions())

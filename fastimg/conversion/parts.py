@@ -14,6 +14,7 @@ from fastimg.errors import SourceError
 from fastimg.format.folder import Buffer, Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.writer import as_bytes
+from fastimg.store.files import map_file
 
 PIXELS, ORIGINALS, VALUES = "pixels", "originals", "values"
 _DTYPE_CODES = {np.dtype(name): code for code, name in enumerate(DTYPES)}
@@ -79,6 +80,28 @@ class Summary:
         plain["array_forms"] = {column: tuple(form) for column, form in plain["array_forms"]}
         plain["seen"] = Counter({tuple(key): count for key, count in plain["seen"]})
         return cls(**plain)
+
+
+def save_summary(folder: Folder, summary: Summary) -> None:
+    text = summary.to_json().encode()
+    folder.write(part_file(summary.number, "summary"), xxhash.xxh3_64_digest(text) + text)
+
+
+def saved_summary(folder: Folder, number: int) -> Summary | None:
+    """The summary of a finished part. Scratch files aren't synced, so each is checked before it is trusted."""
+    try:
+        content = folder.read(part_file(number, "summary"))
+        if xxhash.xxh3_64_digest(content[8:]) != content[:8]:
+            return None
+        summary = Summary.from_json(content[8:].decode())
+        files = summary.checksums.items()
+        return (
+            summary
+            if all(xxhash.xxh3_64_intdigest(map_file(folder.path(name)).data) == own for name, own in files)
+            else None
+        )
+    except OSError:
+        return None
 
 
 class PartWriter:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+_SYNONYMS = ({"val", "valid", "validation"}, {"train", "training"}, {"test", "testing"})
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.\-]")
 _RESERVED = re.compile(r"(zarr\.json|(con|prn|aux|nul|com\d|lpt\d)(\..*)?|__.*|\..*|.*\.|)", re.IGNORECASE)
 _SEGMENT = r"[A-Za-z0-9_\-][A-Za-z0-9_.\-]*"
@@ -36,5 +37,5 @@ def match_split(wanted: str, names: Iterable[str]) -> str | None:
     names = list(names)
     if wanted in names:
         return wanted
-    alike = [name for name in names if {wanted, name} <= {"val", "valid", "validation"}]
+    alike = [name for name in names if any({wanted, name} <= words for words in _SYNONYMS)]
     return alike[0] if len(alike) == 1 else None

@@ -1,7 +1,6 @@
 """Builds a store beside its destination, and moves it in only when it is complete."""
 
 import ctypes
-import errno
 import os
 import shutil
 import sys
@@ -68,17 +67,13 @@ class Build:
                     os.rmdir(self.root)
             lock.release()
 
-    def discard(self) -> None:
+    def discard(self, *, keep_scratch: bool = False) -> None:
         self._recover()
-        # Scratch goes first: while it exists, it vouches for the shards in the store folder.
-        for folder in (self.scratch.root, self.store.root, self._set_aside):
+        for folder in (self.store.root, self._set_aside, *([] if keep_scratch else [self.scratch.root])):
             shutil.rmtree(folder, ignore_errors=True)
 
     def publish(self) -> None:
         self.store.sync()
-        shutil.rmtree(self.scratch.root, ignore_errors=True)
-        if os.path.exists(self.scratch.root):
-            raise OSError(errno.EIO, "can't delete", self.scratch.root)
         if not os.path.lexists(self.destination):
             os.rename(self.store.root, self.destination)
         elif not _exchange(self.store.root, self.destination):

@@ -100,7 +100,10 @@ def _read(given: Any, options: Options) -> Source:
     for reader in OBJECT_READERS:
         if reader.accepts(given):
             return reader.read(given, options)
-    raise SourceError(f"can't convert {given!r:.80}, of type {type(given).__name__}: it is not a dataset")
+    remedy = ". Call it first" if callable(given) else ""
+    raise SourceError(
+        f"can't convert {given!r:.80}, of type {type(given).__name__}: it is not a dataset{remedy}"
+    )
 
 
 def _as_one_tree(members: list[tuple[str | None, Any]], options: Options) -> Source | None:

@@ -26,7 +26,7 @@ from fastimg.sources.rows import (
 from fastimg.sources.values import as_numpy, field_for, is_tensor, python_rows
 from fastimg.units import listing
 
-_TRANSFORMS = ("transform", "transforms", "batch_transform")
+_TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")
 
 
 def accepts(source: Any) -> bool:
@@ -47,9 +47,15 @@ def read(source: Any, options: Options) -> Source:
         and source
         and all(isinstance(one, np.ndarray | list) or is_tensor(one) for one in source)
     ):
-        source = dict(zip(_positional_names(source), source, strict=True))
+        source = dict(
+            zip(_positional_names([own[0] if len(own) else None for own in source]), source, strict=True)
+        )
     if isinstance(source, Mapping):
         return columns_source(source, name, options)
+    if hasattr(source, "batch_size") and hasattr(source, "dataset"):
+        raise SourceError(
+            f"{name} yields batches, which would be stored as rows. Convert its .dataset instead."
+        )
     _refuse_transforms(source)
     if _is_plain_image_folder(source):
         paths, labels = zip(*source.samples, strict=True)
@@ -74,7 +80,8 @@ def columns_source(given: Mapping[str, Any], name: str, options: Options) -> Sou
         for column, values in columns.items()
     ]
     step = rows_per_part(
-        sum(_size(value) for values in columns.values() for value in values[:16]) / max(min(count, 16), 1)
+        sum(approximate_bytes(value) for values in columns.values() for value in values[:16])
+        / max(min(count, 16), 1)
     )
 
     def parts(_: Collection[str | None]) -> Iterator[Part]:
@@ -133,6 +140,14 @@ def _rows_source(source: Any, name: str, options: Options) -> Source:
         )
         if field.kind == "value" and all(isinstance(row.get(field.name), int | np.integer) for row in first):
             fields[place] = _with_classes(field, named)
+    cells = [
+        own for value in first[0].values() for own in (value.values() if isinstance(value, dict) else [value])
+    ]
+    kinds = {type(cell).__name__ for cell in cells} & {"BoundingBoxes", "KeyPoints"}
+    warnings = [
+        f"{kind} are stored as plain numbers, which transforms won't move with the image"
+        for kind in sorted(kinds)
+    ]
     unread = [itertools.chain([first], blocks)]
 
     def parts(_: Collection[str | None]) -> Iterator[Part]:
@@ -148,7 +163,7 @@ def _rows_source(source: Any, name: str, options: Options) -> Source:
             yield Part.holding(None, python_rows(columns, wanted, name, start))
             start += len(block)
 
-    return Source(name, {None: Split(fields, count)}, parts, repeatable=count is not None)
+    return Source(name, {None: Split(fields, count)}, parts, repeatable=count is not None, warnings=warnings)
 
 
 def _blocks(items: Iterator[Any], name: str) -> Iterator[list[dict[str, Any]]]:
@@ -161,8 +176,8 @@ def _blocks(items: Iterator[Any], name: str) -> Iterator[list[dict[str, Any]]]:
                 values = item if isinstance(item, tuple | list) else (item,)
                 names = getattr(item, "_fields", None) or _positional_names(values)
                 item = dict(zip(names, values, strict=True))
-            block.append({column: _snapshot(value) for column, value in item.items()})
-        size += sum(map(_size, block[-1].values()))
+            block.append({column: snapshot(value) for column, value in item.items()})
+        size += sum(map(approximate_bytes, block[-1].values()))
         if len(block) == PART_ROWS or size >= PART_BYTES:
             yield block
             block, size = [], 0
@@ -170,24 +185,30 @@ def _blocks(items: Iterator[Any], name: str) -> Iterator[list[dict[str, Any]]]:
         yield block
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> Any:
     """A generator may fill one buffer again and again, or close the file behind a lazy image."""
     if isinstance(value, np.ndarray | Image.Image | list | dict):
-        return list(map(_snapshot, value)) if isinstance(value, list) else value.copy()
+        if isinstance(value, list) and value and not isinstance(value[0], int | float | str):
+            return list(map(snapshot, value))
+        return {key: snapshot(own) for key, own in value.items()} if isinstance(value, dict) else value.copy()
     return value.clone() if is_tensor(value) else value
 
 
 def _positional_names(values: Any) -> list[str]:
-    is_mask = len(values) > 1 and isinstance(values[1], Image.Image)
+    second = as_numpy(values[1]) if len(values) > 1 else None
+    is_mask = isinstance(second, Image.Image)
+    if isinstance(second, np.ndarray) and second.dtype.kind in "biu" and second.ndim > 1:
+        first = values[0].size[::-1] if isinstance(values[0], Image.Image) else np.shape(values[0])
+        is_mask = second.squeeze().shape in (first[:2], first[-2:])
     names = ["image", "mask" if is_mask else "label"]
     return [*names, *(f"column_{place}" for place in range(2, len(values)))][: len(values)]
 
 
-def _size(value: Any) -> int:
+def approximate_bytes(value: Any) -> int:
     if isinstance(value, Image.Image):
         return value.width * value.height * len(value.mode)
     if isinstance(value, list | dict):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+        return sum(map(approximate_bytes, value.values() if isinstance(value, dict) else value))
     if isinstance(value, str):
         return max(len(value), 32768 * value.lower().endswith((".jpg", ".jpeg", ".png", ".webp")))
     return len(value) if isinstance(value, bytes) else int(getattr(value, "nbytes", 8))
@@ -204,7 +225,7 @@ def _inner_datasets(dataset: Any) -> list[Any]:
 
 def _refuse_transforms(source: Any) -> None:
     for dataset in _inner_datasets(source):
-        for attribute in (*_TRANSFORMS, "target_transform"):
+        for attribute in _TRANSFORMS:
             if callable(getattr(dataset, "__dict__", {}).get(attribute)):
                 raise SourceError(
                     f"the {type(dataset).__name__} has a {attribute} attached, and converting would store one "

@@ -10,6 +10,7 @@ from fastimg.errors import StoreError
 from fastimg.format.layout import ArraySpec
 from fastimg.format.manifest import ROOT, Manifest
 from fastimg.format.validate import MOST_ROOT_BYTES, check_shard, fastimg_attributes, parse_manifest
+from fastimg.store.holds import Hold
 
 
 def map_file(path: str) -> np.ndarray:
@@ -74,6 +75,7 @@ class LocalFiles(Files):
         self.location = location
         self.digest = digest
         self._checked_root = b""
+        self._hold = Hold(location)
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return type(self), (self.location, self.digest)

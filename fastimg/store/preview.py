@@ -61,8 +61,12 @@ def as_html(store: Store) -> str:
 
 def _label(column: Any, row: int) -> str:
     value, classes = column[row], column.spec.classes
-    named = classes is not None and isinstance(value, int) and 0 <= value < len(classes)
-    return " ".join(str(classes[value] if named else value)[:80].split())
+    names = dict(enumerate(classes or ()))
+    shown = [
+        names.get(own, own) if isinstance(own, int) else own
+        for own in (value if isinstance(value, list) else [value])
+    ]
+    return " ".join(", ".join(map(str, shown))[:80].split())
 
 
 def _tile(pixels: np.ndarray, is_mask: bool) -> Image.Image:

@@ -1,6 +1,7 @@
 """The accessor that users hold."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -105,6 +106,44 @@ class Store:
 
         return Store(narrow(self._columns), narrow(self._originals), self.path, self.split)
 
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        batched: bool = False,
+        batch_size: int = 1000,
+        remove_columns: str | Iterable[str] | None = None,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        workers: int = 1,
+        key: str | None = None,
+        refresh: bool = False,
+        progress: bool = True,
+    ) -> "Store":
+        """A store with the columns that `fn` returns merged into each row. Always cached: see docs/map.md."""
+        from fastimg.cache.map import Request, map_store
+
+        return map_store(
+            self, Request(fn, batched, batch_size, fn_kwargs, workers, key, refresh, progress), remove_columns
+        )
+
+    def filter(
+        self,
+        fn: Callable[..., Any],
+        *,
+        batched: bool = False,
+        batch_size: int = 1000,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        workers: int = 1,
+        key: str | None = None,
+        refresh: bool = False,
+        progress: bool = True,
+    ) -> "Store":
+        """A view of the rows for which `fn` is true. Cached as `map` is."""
+        from fastimg.cache.map import Request, map_store
+
+        request = Request(fn, batched, batch_size, fn_kwargs, workers, key, refresh, progress)
+        return map_store(self, request, self.columns, is_filter=True)
+
     def _column(self, name: str) -> Column:
         if name not in self._columns:
             raise ColumnError(f"{self.path} has no column {name!r}; it has {listing(self._columns, 50)}")
@@ -172,5 +211,12 @@ def target_column(store: Store, image: str) -> str | None:
         spec.name
         for spec in specs
         if spec.classes is not None or spec.kind == "mask" or spec.name.lower() in LABEL_NAMES
-    ] or [spec.name for spec in specs if "label" in spec.name.lower()]
+    ] or [spec.name for spec in specs if re.search("label|class", spec.name.lower())]
+    if not candidates and len(specs) == 1 and specs[0].kind == "array" and not specs[0].item_shape:
+        is_number = specs[0].data.dtype.startswith(("int", "uint"))
+        candidates = (
+            [specs[0].name]
+            if is_number and not re.search("id|index|row|column_", specs[0].name.lower())
+            else []
+        )
     return choose(candidates, LABEL_NAMES[:2], "labels", "target=")

@@ -68,7 +68,7 @@ class _Slice:
         rows = Rows(dict(self.values), origin, int(self.positions[0]), names, self.positions)
         for field in self.fields:
             if field.kind.startswith("image"):
-                missing = Unreadable("this row has no such file")
+                missing = Unreadable(f"this sample has no file for {field.name!r}")
                 rows.columns[field.name] = [
                     missing if cell is None else content(cell) for cell in self.files[field.name]
                 ]

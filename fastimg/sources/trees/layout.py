@@ -1,6 +1,7 @@
 """From the members of a tree to the rows of each split."""
 
 import posixpath
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,10 @@ from fastimg.sources.trees.members import Member
 from fastimg.sources.trees.samples import Samples
 from fastimg.store.store import LABEL_NAMES
 from fastimg.units import counted, listing
+
+_NOT_A_CLASS = re.compile(
+    r"^(masks|annotations|labels|gt[A-Z_].*|(train|val|test)([A-Z]|_?(annot|masks?|labels?)))$"
+)
 
 
 @dataclass
@@ -68,6 +73,14 @@ class Layout:
             if not self._meanings[folder].label
         ]
 
+    def unsplit(self) -> list[Member]:
+        """The images that no folder puts in a split, and a list therefore may."""
+        return [
+            lead
+            for lead, folder in zip(self._leads, self._folders, strict=True)
+            if not self._meanings[folder].split
+        ]
+
     def tables(
         self, listings: list[Listing], finder: Finder | None, *, chosen: bool
     ) -> dict[str | None, Table]:
@@ -100,7 +113,8 @@ class Layout:
         tables |= {split: self._from_folders(rows) for split, rows in rest.items()}
         if None in tables and len(tables) > 1:
             raise SourceError(
-                f"some images are in the splits {listing(filter(None, tables))}, and others in none"
+                f"some images are in the splits {listing(filter(None, tables))}, and others in none. "
+                'Name them all, with a mapping such as {"train": a, "test": b}.'
             )
         if any(field.classes for table in tables.values() for field in table.fields) and numbers_change(
             self.classes
@@ -108,6 +122,15 @@ class Layout:
             self.warnings.append(
                 f"the class folders are numbers, and are labelled in text order as in torchvision: "
                 f"{listing(self.classes)} get 0, 1, 2 and so on. classes= sets another order"
+            )
+        if (
+            odd := [name for name in (*self.classes, *tables) if name and _NOT_A_CLASS.search(name)]
+            if not listings
+            else []
+        ):
+            self.warnings.append(
+                f"the folders {listing(odd)} were taken as classes or splits, but their names suggest masks or splits. "
+                "If so, pair the files in a metadata.csv, with the columns file_name, mask_file_name and split"
             )
         return dict(sorted(tables.items(), key=lambda item: SPLIT_WORDS.get(str(item[0])) != "train"))
 
@@ -160,12 +183,15 @@ class Layout:
                 if pa.types.is_string(values.type) and name not in own.name_columns.values():
                     self.warnings += nearly_numeric(name, values.to_pylist(), own.origin)
             leads = [next(_flat([cell]), None) for cell in next(iter(files.values()))]
+            if len(files) == 1 and "mask" in self._samples.columns:
+                masks = dict(zip(self._samples.columns["image"], self._samples.columns["mask"], strict=True))
+                files["mask"] = list(map(masks.get, leads))
             stated = own.table["split"].to_pylist() if "split" in own.table.column_names else []
             by_column = bool(stated) and all(isinstance(name, str) and name for name in stated)
             own_split = _split_in_list_name(own.origin) if len(listings) > 1 else None
             rows: dict[str | None, list[int]] = {}
             for row, lead in enumerate(leads):
-                if lead is not None and all(column[row] is not None for column in files.values()):
+                if lead is not None and all(files[name][row] is not None for name in own.name_columns):
                     rows.setdefault(
                         stated[row] if by_column else own_split or meaning_of[lead].split, []
                     ).append(row)

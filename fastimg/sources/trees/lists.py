@@ -4,7 +4,7 @@ import io
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,9 @@ def _normal(name: str) -> str:
 class Finder:
     """Finds an image from the many ways in which a list may name it."""
 
-    def __init__(self, images: list[Member]) -> None:
+    def __init__(self, images: list[Member], masks: Iterable[Member | None] = ()) -> None:
+        """A name that fits an image and its mask means the image."""
+        self._masks = set(masks)
         self._exact = {_normal(member.name): member for member in images}
         self._by_stem: dict[str, list[str]] = {}
         self._prefix = ""
@@ -75,10 +77,12 @@ class Finder:
             path = own.lower() if has_ending else own.lower().rpartition(".")[0]
             if f"/{path}".endswith(f"/{wanted}") or f"/{wanted}".endswith(f"/{path}"):
                 matches.append(own)
+        matches = [own for own in matches if self._exact[own] not in self._masks] or matches
         matches = [own for own in matches if own.startswith(f"{folder}/")] or matches
         if len(matches) > 1:
             raise SourceError(
-                f"the name {name!r} fits several images: {listing(matches)}. Give more of its path."
+                f"the name {name!r} fits several images: {listing(matches)}. Give more of its path in the "
+                "list, or convert one folder at a time, with its list as metadata= (--metadata)."
             )
         if matches and matches[0].endswith(f"/{name}"):
             self._prefix = matches[0][: -len(name)]
@@ -133,11 +137,39 @@ def listing_of(table: pa.Table, origin: str, folder: str, is_name: Any) -> Listi
         if re.search(r"(^|_)file_names?$", name)
     }
     if not named:
-        for name in sorted(table.column_names, key=lambda name: name not in _NAME_COLUMNS):
-            if any(map(is_name, table[name][:_PROBED_ROWS].to_pylist())):
-                named = {"image": name}
-                break
+        columns = [table[name][:_PROBED_ROWS].to_pylist() for name in table.column_names]
+        if (place := _name_place(table.column_names, columns, is_name, origin)) is not None:
+            named = {"image": table.column_names[place]}
     return Listing(origin, folder, table, named) if named else None
+
+
+def _name_place(header: list[str], columns: list[list[Any]], is_name: Any, origin: str) -> int | None:
+    """Which column names the images. Where images are named by numbers, labels and row numbers seem to as well."""
+    ranks = {}
+    for place, values in enumerate(columns):
+        title, cells = (
+            header[place].lower() if header else "",
+            [str(value) for value in values if value not in (None, "")],
+        )
+        has_endings = any(extension(cell) in IMAGE_EXTENSIONS for cell in cells)
+        is_titled = bool(re.search(r"(^|[^a-z])(id|name)|id$|image|img|file|path", title))
+        if not has_endings and not any(map(is_name, cells)):
+            continue
+        if not has_endings and all(cell.isdecimal() for cell in cells):
+            is_labels = (
+                "label" in title
+                or "class" in title
+                or (len(columns) == 1 and re.search("label|class", origin.rpartition("/")[2].lower()))
+            )
+            if is_labels or (header and not is_titled) or (not header and len(set(cells)) < len(cells)):
+                continue
+        ranks[place] = has_endings, title in _NAME_COLUMNS, is_titled
+    best = [place for place in ranks if ranks[place] == max(ranks.values())]
+    if len(best) > 1 and not ranks[best[0]][0]:
+        raise SourceError(
+            f"{origin}: columns {listing(best)} could each name the images. Call the right one file_name."
+        )
+    return best[0] if best else None
 
 
 def _delimited(content: bytes, origin: str, is_name: Any) -> pa.Table | None:
@@ -170,7 +202,9 @@ def _delimited(content: bytes, origin: str, is_name: Any) -> pa.Table | None:
             elif cells != header or not body:
                 body.append(cells)
         if body:
-            return _table(header, body, dialect, names_an_image, spaced)
+            return _table(
+                " ".join(header).split() if spaced else header, body, dialect, is_name, spaced, origin
+            )
     return None
 
 
@@ -185,38 +219,39 @@ def _is_spaced(cells: list[str], is_name: Any) -> bool:
 def _spaced_cells(line: str) -> list[str]:
     """A name may have spaces up to its extension, and so may a label that is not a row of numbers."""
     match = _NAME_THEN_REST.fullmatch(line := line.strip())
-    if match is None:
-        return line.split()
-    name, rest = match[1], (match[2] or "")
+    name, rest = (match[1], match[2] or "") if match else (*line.split(maxsplit=1), "")[:2]
     first, _, after = name.partition(" ")
     cells = [first, after] if first.isdigit() and "/" in after else [name]
-    numbers = all(re.fullmatch(r"[-+.\deE]+", word) for word in rest.split()[1:])
-    return cells + (rest.split() if numbers else [rest])
+    words = rest.split()
+    numbers = [bool(re.fullmatch(r"[-+.\deE]+", word)) for word in words]
+    return cells + (words if all(numbers) or (len(words) > 2 and all(numbers[1:])) else [rest])
 
 
 def _table(
-    header: list[str], body: list[list[str]], dialect: Dialect, names_an_image: Any, spaced: bool
-) -> pa.Table:
+    header: list[str], body: list[list[str]], dialect: Dialect, is_name: Any, spaced: bool, origin: str
+) -> pa.Table | None:
     width = max(map(len, body))
+    if (
+        len(header) == width - 1 > 1 and extension(body[0][0]) in IMAGE_EXTENSIONS
+    ):  # as CelebA's header leaves it out
+        header = ["file_name", *header]
     cells = [
         [row[place] if place < len(row) else "" for row in body] for place in range(max(width, len(header)))
     ]
-    candidates = [place for place, cell in enumerate(body[0]) if names_an_image(cell)]
-    name_place = next(
-        (place for place in candidates if extension(body[0][place]) in IMAGE_EXTENSIONS), candidates[0]
-    )
-    if len(header) == width - 1 > 1 and name_place == 0:  # CelebA's header leaves out the names' column
-        header = ["file_name", *header]
     is_header = len(header) >= width and all(header[place] for place in range(1, width) if any(cells[place]))
     if not is_header or (spaced and len(header) > width):
-        after = [place for place in range(width) if place > name_place] or [
-            p for p in range(width) if p != name_place
-        ]
+        header, cells = [], cells[:width]
+    name_place = _name_place(header, [values[:_PROBED_ROWS] for values in cells], is_name, origin)
+    if name_place is None:
+        return None
+    if not header:
+        # With no header, the label follows the name. One before it may be a mere row number, as in CUB's lists.
+        counts_rows = all(cell.isdecimal() and int(cell) - row in (0, 1) for row, cell in enumerate(cells[0]))
+        label_place = name_place + 1 if name_place + 1 < width else None if counts_rows else 0
         header = [
-            "file_name" if p == name_place else "label" if p == after[0] else f"column_{p}"
+            "file_name" if p == name_place else "label" if p == label_place else f"column_{p}"
             for p in range(width)
         ]
-        del cells[width:]
     columns = {
         name: pa.array(values, pa.string()) if place == name_place else typed_column(values, dialect)
         for place, (name, values) in enumerate(zip(unique_names(header), cells, strict=True))

@@ -11,6 +11,7 @@ from fastimg.errors import SourceError, UsageError
 from fastimg.options import Options
 from fastimg.sources.files import exists, file_at, is_url, reading
 from fastimg.sources.signatures import TABLE_EXTENSIONS, extension
+from fastimg.sources.splits import SPLIT_WORDS
 from fastimg.sources.trees.lists import Finder, Listing, listing_of, read_listing
 from fastimg.sources.trees.members import LooseFiles, Member
 from fastimg.sources.values import arrow_column
@@ -80,9 +81,9 @@ def read_member(member: Member, finder: Finder, options: Options) -> Listing | N
 
 
 def found_listings(
-    tables: list[Member], unlabelled: list[Member], finder: Finder, options: Options
+    tables: list[Member], unlabelled: list[Member], unsplit: list[Member], finder: Finder, options: Options
 ) -> list[Listing]:
-    """Other lists are looked at only for images that no class folder labels."""
+    """Other lists are looked at only for images that no class folder labels, or that no folder splits."""
     if named := [member for member in tables if is_metadata(member.name)]:
         listings = [read_member(member, finder, options) for member in named]
         if None in listings:
@@ -90,6 +91,13 @@ def found_listings(
                 f"{named[listings.index(None)].full_name} has no file_name column, and names no image"
             )
         return list(filter(None, listings))
+    by_split = [
+        member
+        for member in tables
+        if posixpath.basename(member.name).partition(".")[0].lower() in SPLIT_WORDS
+    ]
+    if not unlabelled and len(by_split) > 1:
+        tables, unlabelled = by_split, unsplit
     if not unlabelled:
         return []
     holders = {member.name.rpartition("/")[0] for member in unlabelled}

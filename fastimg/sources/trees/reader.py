@@ -41,10 +41,7 @@ def read(files: FileSet, options: Options) -> Source:
     )
     source.paths += dict.fromkeys([*nearby, *filter(None, [metadata.given_path(options)])])
     has_table = options.metadata is not None or any(metadata.is_metadata(member.name) for member in members)
-    samples = Samples(
-        [m.name for m in images], {"image": list(images)}, unused=[m for m in members if not is_image(m)]
-    )
-    samples = samples if has_table else group_samples(members)
+    samples = group_samples(members, by_key=not has_table)
     samples.keep_order = files.keep_order
     layout = Layout(samples, stated_splits)
 
@@ -53,11 +50,11 @@ def read(files: FileSet, options: Options) -> Source:
         candidates += [metadata.loose_member(path, options) for path in dict.fromkeys(nearby) if exists(path)]
     finder, listings = None, []
     if options.metadata is not None:
-        finder = Finder(images)
+        finder = Finder(images, samples.columns.get("mask", ()))
         listings = [metadata.given_listing(options, members, finder)]
-    elif candidates and len(samples.columns) == 1:
-        finder = Finder(images)
-        listings = metadata.found_listings(candidates, layout.unlabelled(), finder, options)
+    elif candidates and not samples.in_archive_order:
+        finder = Finder(images, samples.columns.get("mask", ()))
+        listings = metadata.found_listings(candidates, layout.unlabelled(), layout.unsplit(), finder, options)
     tables = layout.tables(listings, finder, chosen=options.metadata is not None)
 
     for split, table in tables.items():

@@ -29,10 +29,10 @@ def is_image(member: Member) -> bool:
     return extension(member.name) in IMAGE_EXTENSIONS
 
 
-def group_samples(members: list[Member]) -> Samples:
+def group_samples(members: list[Member], *, by_key: bool) -> Samples:
     images = [member for member in members if is_image(member)]
     others = [member for member in members if not is_image(member)]
-    found = _masks_beside(images, others) or _by_key(members, images, others)
+    found = _masks_beside(images, others) or (_by_key(members, images, others) if by_key else None)
     return found or Samples([member.name for member in images], {"image": list(images)}, unused=others)
 
 

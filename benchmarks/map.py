@@ -1,0 +1,102 @@
+"""`Store.map` beside `datasets.map`: speed, the cost of a hit, memory, and when each cache hits."""
+
+import argparse
+import os
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import datasets
+import numpy as np
+
+import fastimg
+from benchmarks import cache_cases, mnist_data
+from benchmarks.memory import run_watched
+from benchmarks.timing import interleaved, print_machine, print_target, print_times, ratio
+
+
+def invert(row):
+    return {"image": 255 - np.asarray(row["image"])}
+
+
+def speed(images, labels, work, rounds):
+    data = mnist_data.as_hugging_face(images, labels)
+    for name, own in (("one", data), ("ten", datasets.concatenate_datasets([data] * 10))):
+        fastimg.convert(own, work / f"{name}.zarr", progress=False)
+    data.save_to_disk(work / "saved")
+    theirs, one, ten = (
+        datasets.load_from_disk(work / "saved"),
+        *(fastimg.open(work / f"{n}.zarr") for n in ("one", "ten")),
+    )
+    cases = {
+        "datasets.map": partial(theirs.map, invert, load_from_cache_file=False),
+        "Store.map": partial(one.map, invert, refresh=True, progress=False),
+    }
+    times = interleaved(cases, rounds)
+    assert np.array_equal(
+        [row["image"] for row in theirs.map(invert).select(range(500))], one.map(invert)[:500]["image"]
+    )
+    print_times("Inverting each image", times, len(images), "datasets.map")
+    print_target("against datasets.map", ratio(times, "datasets.map", "Store.map")[0], least=5)
+
+    function = "lambda row: {'image': 255 - row['image']}"
+    code = f"import fastimg; fastimg.open({ten.path!r}).map({function}, progress=False)"
+    print_target("peak memory at ten times the rows", run_watched(code)[1], most=1024, unit=" MiB")
+    ten.map(invert, progress=False)
+    hits = {"datasets.map": theirs.map, "Store.map": one.map, "Store.map, ten times the rows": ten.map}
+    times = interleaved({name: partial(call, invert) for name, call in hits.items()}, 31)
+    print(
+        "\nA hit: "
+        + "; ".join(f"{name} {statistics.median(own) * 1e3:.2f} ms" for name, own in times.items())
+    )
+    print_target("time against datasets.map's", ratio(times, "Store.map", "datasets.map")[0], most=1)
+    print(
+        f"  time at ten times the rows: {ratio(times, 'Store.map, ten times the rows', 'Store.map')[0]:.2f}×"
+    )
+
+
+def table(work):
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained("google-bert/bert-base-uncased").save_pretrained(work / "tokenizer")
+    os.environ["TOKENIZER"] = str(work / "tokenizer")
+
+    def outcome(name, library):
+        ran = cache_cases.try_case(name, library, Path(tempfile.mkdtemp(dir=work)))[0]
+        word = "miss" if ran else "hit"
+        return word if ran == bool(cache_cases.CASES[name][2]) else f"**{word}**"
+
+    print("\n| Between two runs | Should | fastimg | datasets |\n|---|---|---|---|")
+    with ThreadPoolExecutor(2) as pool:
+        rows = {
+            name: [pool.submit(outcome, name, own) for own in ("fastimg", "datasets")]
+            for name in cache_cases.CASES
+        }
+        for name, results in rows.items():
+            should = "miss" if cache_cases.CASES[name][2] else "hit"
+            print(f"| {name} | {should} | {' | '.join(result.result() for result in results)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    mnist_data.add_data_option(parser)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["speed", "table"])
+    arguments = parser.parse_args()
+    print_machine("datasets", "transformers", "numpy")
+    with tempfile.TemporaryDirectory() as work:
+        os.environ["FASTIMG_CACHE"] = str(Path(work, "cache"))
+        if arguments.only != "table":
+            speed(
+                *mnist_data.read_idx_folder(mnist_data.find_data(arguments.idx)[0]),
+                Path(work),
+                arguments.rounds,
+            )
+        if arguments.only != "speed":
+            table(Path(work))
+
+
+if __name__ == "__main__":
+    main()

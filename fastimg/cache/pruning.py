@@ -1,0 +1,111 @@
+"""Listing the cache, and making it smaller without breaking anything that is in use."""
+
+import glob
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from fastimg.cache.entries import Entry
+from fastimg.errors import StoreError
+from fastimg.format.publish import Build, build_folder
+from fastimg.places import cache_folder, cache_limit
+from fastimg.store.holds import Hold
+
+DOWNLOADS = "remote"
+
+
+@dataclass
+class Listed:
+    kind: str
+    path: str
+    bytes: int
+    last_use: float
+    origin: str
+    parents: list[str] = field(default_factory=list)
+
+
+def list_cache() -> list[Listed]:
+    """The least recently used first. Unfinished work counts, and all downloaded chunks are one entry."""
+    listed = []
+    for kind in ("load", "map"):
+        folder = os.path.join(cache_folder(), kind)
+        names = (
+            [entry.name for entry in os.scandir(folder) if entry.is_dir()] if os.path.isdir(folder) else []
+        )
+        for key in sorted({name.removeprefix(".").removesuffix(".building") for name in names}):
+            entry = Entry.named(kind, key)
+            (size, written), note = _measure(entry.path, build_folder(entry.path)), entry.note()
+            with suppress(OSError):
+                written = os.path.getmtime(entry.note_path)
+            listed.append(
+                Listed(
+                    kind, entry.path, size, written, note.get("origin", "unfinished"), note.get("parents", [])
+                )
+            )
+    chunks = os.path.join(cache_folder(), DOWNLOADS, "chunks")
+    if (measured := _measure(chunks))[0]:
+        listed.append(Listed(DOWNLOADS, chunks, *measured, "chunks of remote stores"))
+    return sorted(listed, key=lambda item: item.last_use)
+
+
+def prune(*, older_than: float | None = None, max_bytes: int | None = None) -> list[Listed]:
+    """Returns what was removed. An entry stays while it is open, or while a remaining one was made from it."""
+    left, removed, in_use = list_cache(), list[Listed](), set[str]()
+
+    def is_due(item: Listed) -> bool:
+        too_old = older_than is not None and time.time() - item.last_use >= older_than
+        return too_old or (max_bytes is not None and total > max_bytes)
+
+    while True:
+        needed, total = {key for item in left for key in item.parents}, sum(item.bytes for item in left)
+        free = (
+            item for item in left if os.path.basename(item.path) not in needed and item.path not in in_use
+        )
+        if (item := next(filter(is_due, free), None)) is None:
+            return removed
+        if _remove(item):
+            left.remove(item)
+            removed.append(item)
+        else:
+            in_use.add(item.path)
+
+
+def enforce_limit() -> None:
+    if (limit := cache_limit()) is not None:
+        prune(max_bytes=limit)
+
+
+def _measure(*folders: str) -> tuple[int, float]:
+    size, latest = 0, 0.0
+    for folder, _, names in (found for top in folders for found in os.walk(top)):
+        for name in names:
+            with suppress(OSError):
+                status = os.stat(os.path.join(folder, name))
+                size, latest = size + status.st_size, max(latest, status.st_mtime)
+    return size, latest
+
+
+def _remove(item: Listed) -> bool:
+    if item.kind == DOWNLOADS:  # a reader keeps what it has mapped, and fetches the rest again
+        for path in glob.glob(os.path.join(glob.escape(item.path), "*")):
+            with suppress(OSError):
+                os.unlink(path)
+        return True
+    build = Build(item.path)
+    try:
+        with Hold(item.path, create=True, exclusive=True) as hold:
+            if not hold.is_taken:
+                return False
+            with build.locked(wait=False):
+                build.discard()
+                if os.path.isdir(item.path):
+                    os.rename(item.path, build.store.root)  # gone in one step, and deleted at leisure
+                    shutil.rmtree(build.store.root)
+            for path in (Entry(item.path).note_path, hold.path):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+    except (StoreError, OSError):
+        return False
+    return True
