@@ -38,10 +38,14 @@ def shards(path):
 
 def evict(path):
     gc.collect()  # pages that are still mapped can't be dropped
-    for shard in shards(path):
-        with open(shard, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    assert resident_bytes(path) < CHUNK_BYTES, "the store is still in memory"
+    for _ in range(20):
+        for shard in shards(path):
+            with open(shard, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if (left := resident_bytes(path)) < CHUNK_BYTES:
+            return
+        time.sleep(0.05)  # nor can those that are still being read
+    sys.exit(f"{left:,} bytes of the store can't be evicted")
 
 
 def resident_bytes(path):

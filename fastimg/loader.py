@@ -158,8 +158,14 @@ class Loader:
 
     def _settings(self) -> dict[str, Any]:
         order = "sampler" if self.sampler is not None else self._shuffle
-        window = self._window if order == "chunks" else None
-        return {"dataset": self._dataset_key, "rows": len(self.dataset), "shuffle": order, "chunks": window}
+        window, layout = (self._window, self._chunks.layout) if order == "chunks" else (None, None)
+        return {
+            "dataset": self._dataset_key,
+            "rows": len(self.dataset),
+            "shuffle": order,
+            "chunks": window,
+            "layout": layout,
+        }
 
     @cached_property
     def _dataset_key(self) -> str | None:

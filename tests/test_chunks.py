@@ -102,6 +102,24 @@ def test_views_subsets_and_many_sizes(store, dataset, converted):
         assert sorted(ChunkShuffleSampler(source, 3)) == list(range(len(source)))
 
 
+@pytest.mark.parametrize("extra", [0, 1])
+def test_full_size_chunks_follow_huge_pages(converted, monkeypatch, extra):
+    monkeypatch.setattr(layout, "SIZING", layout.Sizing(shard_bytes=9 << 20))
+    images = [np.full((200 + row % 2 * extra, 170, 3), row, np.uint8) for row in range(250)]
+    store = converted({"image": images, "row": range(250)})
+    first_rows = chunks_module.Chunks(store, ["image"]).bounds[:-1]
+    places = [
+        (store[row]["image"].ctypes.data - store[0]["image"].ctypes.data) / 2**21 for row in first_rows[:4]
+    ]
+    assert places == pytest.approx([0, 1, 2, 3], abs=0.05)
+    for view in (store, store.select(slice(7, 199)), store.select(np.arange(250)[::-3])):
+        batches = list(Loader(view, 16, "chunks", chunks=2))
+        assert sorted(rows_of(batches)) == sorted(view["row"])
+        assert all(
+            (image == row).all() for batch in batches for image, row in zip(*batch.values(), strict=True)
+        )
+
+
 def test_chunks_are_read_once_before_use_and_released_after(store, monkeypatch):
     held, reads, most = set(), Counter(), []
     monkeypatch.setattr(

@@ -3,26 +3,30 @@
 import warnings
 from collections import Counter
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from fastimg.errors import DataWarning, UsageError
 from fastimg.loading.loop import Threads
 from fastimg.store.columns import Column, SelectedColumn, row_bytes
 from fastimg.store.indexing import as_array, compose
-from fastimg.store.paging import Extent, extent_of, page_in, page_out
+from fastimg.store.paging import Extent, extent_of, huge_page_rows, page_in, page_out
 from fastimg.store.store import Store, target_column
 from fastimg.units import format_bytes, memory_bytes, parse_bytes, require_int
 
 DEFAULT_WINDOW = 256
-_LOCAL_THREADS, _REMOTE_THREADS = 4, 24
+_LOCAL_THREADS, _REMOTE_THREADS = 8, 24
 _LOPSIDED = 0.1
 """The chi-squared distance between a window's classes and the store's from which accuracy suffers."""
 
 
 class Chunks:
-    """Chunks are those of the widest column. Only their boundaries are kept, unless the store is a selection."""
+    """Chunks are those of the widest column, moved to its huge pages where it has them.
+
+    Only their boundaries are kept, unless the store is a selection."""
 
     def __init__(self, store: Store, columns: list[str]) -> None:
         self._columns: list[Column] = [store[name] for name in columns]
@@ -37,16 +41,23 @@ class Chunks:
         selected = widest.rows if isinstance(widest, SelectedColumn) else range(len(store))
         self.order: np.ndarray | None = None
         """The store's rows, chunk by chunk, unless they are in that order already."""
+        edges = huge_page_rows(base)
+        edges = np.arange(0, len(base), unit) if edges is None else edges
         if isinstance(selected, range) and selected.step == 1:
-            inner = np.arange(unit - selected.start % unit, len(selected), unit)
+            inner = edges[(selected.start < edges) & (edges < selected.stop)] - selected.start
         else:
-            numbers = as_array(selected) // unit
+            numbers = np.searchsorted(edges, as_array(selected), "right")
             self.order = np.argsort(numbers, kind="stable") if (numbers[1:] < numbers[:-1]).any() else None
             inner = np.flatnonzero(np.diff(numbers if self.order is None else numbers[self.order])) + 1
         self.bounds = np.concatenate([[0], inner, [len(store)] if len(store) else []]).astype(np.int64)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
+
+    @cached_property
+    def layout(self) -> str:
+        """Differs between a local and a remote copy of a store, whose orders therefore differ too."""
+        return xxhash.xxh3_64_hexdigest(self.bounds.data)
 
     def rows_of(self, chunk: int) -> np.ndarray:
         start, stop = self.bounds[chunk : chunk + 2].tolist()

@@ -1,7 +1,7 @@
 """Batches of NumPy arrays from a `Store`, with fused transforms and no torch."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,12 @@ class StoreBatches:
 def gather(column: Column, rows: np.ndarray, allocate: Callable[[int], np.ndarray] | None) -> Any:
     """`column.take(rows)`, into recycled memory where the column allows."""
     whole = column.whole()
+    in_many_files = whole is None and is_dense(column) and column.spec.data.shards > 1
+    if (
+        allocate is not None and in_many_files and (form := stored_form(column))
+    ):  # NumPy would copy each row twice
+        images = _copying(form).run(Images(*column.locate(rows)), allocate=allocate)
+        return images.reshape(len(rows), *column.spec.item_shape)
     if allocate is None or whole is None or whole.ndim == 1:
         return column.take(rows)
     batch = (
@@ -100,6 +106,11 @@ def gather(column: Column, rows: np.ndarray, allocate: Callable[[int], np.ndarra
         .reshape(len(rows), *whole.shape[1:])
     )
     return whole.take(rows, 0, batch, "clip")  # the rows are checked, and the default mode copies twice
+
+
+@cache
+def _copying(form: Form) -> Program:
+    return Builder(form).build(planar=False)
 
 
 def _compile(column: Column, steps: Sequence[Step | None], planar: bool) -> Program:

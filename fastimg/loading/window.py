@@ -83,7 +83,9 @@ class WindowOrder:
                 np.concatenate([rows, *(own for _, own in new)]),
             )
             is_due = times < end
-            order = np.flatnonzero(is_due)[times[is_due].argsort(kind="stable")]
+            order = np.flatnonzero(is_due)[
+                times[is_due].argsort(kind="stable" if self._seed is None else None)
+            ]
             pieces = np.split(rows[order], np.searchsorted(times[order], np.arange(step + 1, end)))
             times, rows = times[~is_due], rows[~is_due]
             for number, piece in enumerate(pieces, step):

@@ -26,7 +26,7 @@ class BlockArray:
         self.block_rows = files.block_rows(spec)
         self.blocks = -(-spec.rows // self.block_rows)
         self._row_bytes = spec.row_bytes
-        self._start = 0
+        self._starts: dict[int, tuple[int, np.ndarray]] = {}
         self._mapped: dict[int, np.ndarray] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Files, ArraySpec]]:
@@ -40,13 +40,17 @@ class BlockArray:
             content = self.files.read_block(spec, number)[: rows * spec.row_bytes]
             block = content.view(spec.dtype).reshape(rows, *spec.shape[1:])
             if self.blocks > 1 and len(self._mapped) >= self.files.most_blocks(spec):
-                self._mapped = {}  # views that were handed out keep their own mappings alive
+                self._mapped, self._starts = (
+                    {},
+                    {},
+                )  # views that were handed out keep their own mappings alive
             block = self._mapped.setdefault(number, block)  # another thread may have been faster
         return block
 
     def forget(self, number: int) -> None:
         if self.blocks > 1:
             self._mapped.pop(number, None)
+            self._starts.pop(number, None)
 
     def whole(self) -> np.ndarray | None:
         """The array as one view, if it lies in one block."""
@@ -72,16 +76,22 @@ class BlockArray:
         joined.flags.writeable = False
         return joined
 
-    def addresses(self, rows: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    def addresses(self, rows: np.ndarray) -> tuple[np.ndarray, object]:
         """Where each row starts in memory, and the blocks that must be kept for that to hold."""
         if self.blocks == 1:
-            self._start = self._start or self.block(0).ctypes.data  # a lone block is never unmapped
-            return rows * self._row_bytes + self._start, [self._mapped[0]]
+            return rows * self._row_bytes + self._start_of(0)[0], self._starts[0]
         blocks, places = np.divmod(rows, self.block_rows)
-        numbers, which = np.unique(blocks, return_inverse=True)
-        owners = [self.block(number) for number in numbers.tolist()]
-        starts = np.array([owner.ctypes.data for owner in owners], np.int64)
-        return starts[which] + places * self._row_bytes, owners
+        numbers = blocks.tolist()
+        owners = {number: self._start_of(number) for number in set(numbers)}
+        return np.array(
+            [owners[number][0] for number in numbers], np.int64
+        ) + places * self._row_bytes, owners
+
+    def _start_of(self, number: int) -> tuple[int, np.ndarray]:
+        if (known := self._starts.get(number)) is None:
+            block = self.block(number)
+            known = self._starts[number] = block.ctypes.data, block
+        return known
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         if self.blocks == 1:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -13,9 +14,13 @@ import numpy as np
 from fastimg.store.array import BlockArray
 from fastimg.store.arrow_column import ArrowColumn
 from fastimg.store.columns import Column, DenseColumn, ListColumn, PackedColumn
+from fastimg.store.files import map_file
 
 Extent = tuple[BlockArray, int, int]
 """An array, and a run of its rows."""
+HUGE_PAGE = 2 << 20
+_MOST_SEARCHED_ROWS = 1 << 23
+_LINUX_ADVICE = {"MADV_POPULATE_READ": 22}
 _HINT_BYTES = 1 << 20  # the system cuts a longer read-ahead hint short
 
 
@@ -34,14 +39,42 @@ def extent_of(column: Column, first: int, last: int) -> Extent | None:
     return extent_of(column.blobs, *(np.searchsorted(column.starts, [first, last], "right") - 1).tolist())
 
 
+def huge_page_rows(column: Column) -> np.ndarray | None:
+    """The first row in each huge page of a local column's files, where reading by huge pages pays.
+
+    The system spends twenty times as long on a huge page's worth of small ones, which on a fast
+    disk is what limits an epoch.
+    """
+    data = column.spec.data
+    if column.files.is_remote or data.chunk_bytes < HUGE_PAGE // 2 or data.chunks < 2:
+        return None
+    in_shard = np.unique(-(-np.arange(0, data.shard_rows * data.row_bytes, HUGE_PAGE) // data.row_bytes))
+    edges = (np.arange(data.shards)[:, None] * data.shard_rows + in_shard[in_shard < data.shard_rows]).ravel()
+    if isinstance(column, PackedColumn) and len(column) <= _MOST_SEARCHED_ROWS:
+        return np.unique(np.searchsorted(column.index.span(0, len(column))[:, 0], edges))
+    return edges if isinstance(column, DenseColumn) else None
+
+
 def page_in(extent: Extent) -> None:
     """Returns once the rows are in memory, or for a remote store, on the local disk."""
     for array, block, start, stop in _pieces(extent):
-        content = array.block(block)[start:stop].reshape(-1).view(np.uint8)
-        if not array.files.is_remote:
-            for done in range(0, len(content), _HINT_BYTES):
-                _advise(content[done : done + _HINT_BYTES], "MADV_WILLNEED", inward=False)
-            content[:: mmap.PAGESIZE].max()
+        content = array.block(block).reshape(-1).view(np.uint8)
+        if array.files.is_remote:
+            continue
+        start, stop, huge = _byte_range(array, start, stop)
+        for first, last in ((start, huge.start), (huge.stop, stop)) if huge else ((start, stop),):
+            for done in range(first, last, _HINT_BYTES):
+                _advise(content[done : min(done + _HINT_BYTES, last)], "MADV_WILLNEED")
+        if huge:
+            with suppress(OSError):  # through a mapping of its own, so that other reads stay small
+                pages = map_file(_path(array, block))[huge.start : huge.stop]
+                if not all(
+                    _advise(pages, advice)
+                    for advice in ("MADV_HUGEPAGE", "MADV_RANDOM", "MADV_POPULATE_READ")
+                ):
+                    _advise(pages, "MADV_WILLNEED")
+        if not _advise(content[start:stop], "MADV_POPULATE_READ"):
+            content[start : stop : mmap.PAGESIZE].max()
 
 
 def page_out(extent: Extent) -> None:
@@ -49,14 +82,30 @@ def page_out(extent: Extent) -> None:
         if array.files.is_remote:
             array.forget(block)
             continue
-        _advise(array.block(block)[start:stop], "MADV_DONTNEED", inward=True)
-        if hasattr(os, "posix_fadvise"):
-            path, size = (
-                os.path.join(array.files.location, array.spec.shard_name(block)),
-                array.spec.row_bytes,
-            )
-            with suppress(OSError), open(path, "rb", buffering=0) as file:
-                os.posix_fadvise(file.fileno(), start * size, (stop - start) * size, os.POSIX_FADV_DONTNEED)
+        start, stop, huge = _byte_range(array, start, stop)
+        start, stop = (
+            (min(start, huge.start), max(stop, huge.stop)) if huge else (start + -start % mmap.PAGESIZE, stop)
+        )
+        _advise(array.block(block).reshape(-1).view(np.uint8)[start:stop], "MADV_DONTNEED")
+        if hasattr(os, "posix_fadvise") and start < stop:
+            with suppress(OSError), open(_path(array, block), "rb", buffering=0) as file:
+                os.posix_fadvise(
+                    file.fileno(), start, stop - start + -stop % mmap.PAGESIZE, os.POSIX_FADV_DONTNEED
+                )
+
+
+def _path(array: BlockArray, shard: int) -> str:
+    return os.path.join(array.files.location, array.spec.shard_name(shard))
+
+
+def _byte_range(array: BlockArray, start: int, stop: int) -> tuple[int, int, range]:
+    """The rows' bytes in their file, and the huge pages that they all but fill."""
+    start, stop, slack = start * array.spec.row_bytes, stop * array.spec.row_bytes, HUGE_PAGE // 8
+    return (
+        start,
+        stop,
+        range(-((slack - start) // HUGE_PAGE) * HUGE_PAGE, (stop + slack) // HUGE_PAGE * HUGE_PAGE),
+    )
 
 
 def _pieces(extent: Extent) -> Iterator[tuple[BlockArray, int, int, int]]:
@@ -73,9 +122,12 @@ def _madvise() -> Any:
     return function
 
 
-def _advise(mapped: np.ndarray, advice: str, *, inward: bool) -> None:
-    if hasattr(mmap, advice):
-        start, stop, page = mapped.ctypes.data, mapped.ctypes.data + mapped.nbytes, mmap.PAGESIZE
-        start, stop = (start + -start % page, stop - stop % page) if inward else (start - start % page, stop)
-        if start < stop:
-            _madvise()(start, stop - start, getattr(mmap, advice))
+def _advise(mapped: np.ndarray, advice: str) -> bool:
+    """Whether the system took the advice."""
+    number = getattr(mmap, advice, _LINUX_ADVICE.get(advice) if sys.platform == "linux" else None)
+    before = mapped.ctypes.data % mmap.PAGESIZE
+    return (
+        number is not None
+        and len(mapped) > 0
+        and _madvise()(mapped.ctypes.data - before, len(mapped) + before, number) == 0
+    )

@@ -94,6 +94,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             "rows": len(self._store),
             "seed": self.seed,
             "chunks": self._window,
+            "layout": self._chunks.layout,
         }
 
 
@@ -105,8 +106,8 @@ class _Pass:
         self._position = position
         self._rows = _rows(sampler, position)
 
-    def __iter__(self) -> "_Pass":
-        return self
+    def __iter__(self) -> Generator[int, None, None]:
+        return self._rows
 
     def __next__(self) -> int:
         return next(self._rows)
@@ -124,8 +125,8 @@ class _Pass:
 def _rows(sampler: ChunkShuffleSampler, position: Position) -> Generator[int, None, None]:
     sampler._passes.begin(position)
     chunks, window, seed = sampler._chunks, sampler._window, mixed_seed(sampler.seed, position.epoch)
-    # How far the loader lags behind is unknown here, so chunks stay for half a window more.
-    lag = chunks.rows * max(window // 2 - 1, 1) // max(len(chunks), 1)
+    # How far the loader lags behind is unknown here, so chunks stay for a third of a window more.
+    lag = chunks.rows * max(window // 3, 1) // max(len(chunks), 1)
     order = WindowOrder(chunks, window, sampler._pager, seed, position.first_world_size, lag)
     for block in position.rows(order, chunks.rows, sampler.rank, sampler._pad):
         for row in block.tolist():
