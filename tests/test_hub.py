@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlparse
 
 import pytest
-from helpers import assert_rows, numbered_parquet, serving
+from helpers import CLASSES, assert_rows, encode, numbered_parquet, pack, pixels, serving
 
 import fastimg
 
@@ -34,6 +34,16 @@ def hub(tmp_path, monkeypatch):
     }
     commits = {"a" * 40: main, "b" * 40: {"train.parquet": parquet(3, 30)}}
     revisions = {"main": "a" * 40, "v1": "b" * 40}
+    pictures = {f"train/{CLASSES[row]}/{row}.png": encode(pixels(row)) for row in range(3)}
+    others = {
+        "folders": pictures,
+        "zipped": {
+            "banner.png": encode(pixels(9)),
+            "all.zip": pack(tmp_path / "all", pictures, "zip").read_bytes(),
+        },
+    }
+    for number, (name, files) in enumerate(others.items()):
+        revisions[name], commits[str(number) * 40] = str(number) * 40, files
     downloads = []
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
 
@@ -56,7 +66,7 @@ def hub(tmp_path, monkeypatch):
             elif commit not in commits:
                 self.reply(404, X_Error_Code="RevisionNotFound")
             elif api:
-                siblings = [{"rfilename": name} for name in commits[commit]]
+                siblings = [{"rfilename": name, "size": len(body)} for name, body in commits[commit].items()]
                 self.reply(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
             else:
                 downloads.extend([name] if self.command == "GET" else [])
@@ -79,6 +89,11 @@ def test_only_the_wanted_files_are_downloaded(hub, converted):
     assert_rows(converted("owner/data"), range(6))
     assert converted.report.splits == {"train": 6, "test": 2}
     assert hub[2:] == ["d/train-0.parquet"]
+
+
+@pytest.mark.parametrize("revision", ["folders", "zipped"])
+def test_repositories_of_image_files(hub, converted, revision):
+    assert_rows(converted("owner/data", revision=revision), range(3))
 
 
 def test_config_revision_and_token(hub, converted):

@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import assert_rows, encode, numbered_parquet, pixels, python
+from helpers import assert_rows, encode, numbered_parquet, pack, pixels, png, python
 from test_hub import hub  # noqa: F401
-from test_trees import pack, png
 from torch.utils.data import DataLoader
 
 import fastimg
@@ -43,6 +42,20 @@ def test_only_a_changed_source_or_option_converts_again(tmp_path, conversions, k
         == 9
     )
     assert conversions() == 1
+
+
+def test_the_same_files_in_other_roles_are_another_source(tmp_path):
+    one, two = (pack(tmp_path / str(number), {"x.png": number}, "folder") for number in (1, 2))
+    for source, value in (({"train": one, "test": two}, 1), ({"test": one, "train": two}, 2)):
+        assert fastimg.load(source, "train")[0]["image"].max() == value
+    splits = {"train": pack(tmp_path / "3", {"a.png": 1, "b.png": 2}, "folder"), "test": two}
+    assert len(fastimg.load(splits, "train")) == 2
+    (splits["train"] / "b.png").rename(two / "b.png")
+    assert len(fastimg.load(splits, "train")) == 1
+    root = pack(tmp_path / "data", {"a/1.png": 1, "a/2.png": 2, "b/3.png": 3}, "folder")
+    assert list(fastimg.load(root / "*/*.png")["label"]) == [0, 0, 1]
+    (root / "a/2.png").rename(root / "b/2.png")
+    assert list(fastimg.load(root / "*/*.png")["label"]) == [0, 1, 1]
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(tmp_path):

@@ -20,12 +20,12 @@ from helpers import (
     encode,
     hf_table,
     numbered_parquet,
+    pack,
     pixels,
     serving,
     varied,
 )
 from PIL import Image
-from test_trees import pack
 from torchvision import transforms as T
 from torchvision import tv_tensors
 from torchvision.datasets import CIFAR10, ImageFolder

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_same, encode, pillow, pixels, shared, tree
+from helpers import assert_same, encode, pack, pillow, pixels, png, shared, tar_bytes, tree
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
@@ -21,43 +21,6 @@ import fastimg
 from fastimg.sources.trees import fetching, tar
 
 KINDS = ["folder", "tar", "tar.gz", "zip"]
-
-
-def png(number):
-    return encode(np.full((2, 3, 3), number, np.uint8))
-
-
-def tar_bytes(files, mode="w", **options):
-    content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode=mode, **options) as archive:
-        for name, data in files.items() if isinstance(files, dict) else files:
-            entry = tarfile.TarInfo(name)
-            entry.size = len(data)
-            archive.addfile(entry, io.BytesIO(data))
-    return content.getvalue()
-
-
-def pack(place, files, kind):
-    """`files` has bytes, text, or for an image the number that fills it."""
-    files = {
-        name: png(v) if isinstance(v, int) else v.encode() if isinstance(v, str) else v
-        for name, v in files.items()
-    }
-    path = place if kind == "folder" else place.with_name(f"{place.name}.{kind}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if kind == "folder":
-        for name, content in files.items():
-            (path / name).parent.mkdir(parents=True, exist_ok=True)
-            (path / name).write_bytes(content)
-    elif kind == "zip":
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-            for name, content in files.items():
-                archive.writestr(name, content)
-    elif kind == "tar.zst":
-        path.write_bytes(pa.compress(tar_bytes(files), "zstd", asbytes=True))
-    else:
-        path.write_bytes(tar_bytes(files, f"w:{kind[4:]}"))
-    return path
 
 
 @pytest.fixture(params=KINDS)

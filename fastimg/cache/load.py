@@ -22,6 +22,7 @@ from fastimg.options import Options
 from fastimg.places import cache_folder
 from fastimg.sources import hub
 from fastimg.sources.detect import as_paths, holds_splits, open_source
+from fastimg.sources.files import names_below_top
 from fastimg.sources.identity import content_of, files_under, rows_digest, stamp_of
 from fastimg.sources.rows import Source
 from fastimg.store.files import read_manifest
@@ -66,10 +67,9 @@ def _is_meant_as_store(path: str) -> bool:
 def _converted(given: Any, options: Options, holds: ExitStack) -> tuple[Entry, bool]:
     address = _address(given)
     if address is None:
-        source = open_source(given, options)
-        return _entry_for(source, options, holds)[0], source.unnamed or (
-            len(source.splits) == 1 and not holds_splits(given)
-        )
+        source = replace(open_source(given, options), is_only_files=False)
+        is_one_table = len(source.splits) == 1 and not holds_splits(given)
+        return _entry_for(source, options, holds)[0], is_one_table
     shortcut = _Shortcut(digest_of([address, options.identity(), options.revision]))
     repo = hub.repo_id(given)
     revision = hub.current_commit(repo, options) if repo else None
@@ -77,7 +77,7 @@ def _converted(given: Any, options: Options, holds: ExitStack) -> tuple[Entry, b
         with Build(shortcut.path).locked(wait=True):  # even listing a large archive is worth doing once
             if (found := shortcut.follow(revision, holds)) is None:
                 source = open_source(given, options)
-                entry, paths, stamp = _entry_for(source, options, holds)
+                entry, paths, stamp = _entry_for(source, options, holds, _arrangement(address))
                 found = entry, source.unnamed
                 if stamp is not None:
                     shortcut.save(entry, source.unnamed, paths, stamp, revision)
@@ -92,7 +92,18 @@ def _address(given: Any) -> Any:
     return hub.repo_id(given) or (None if isinstance(given, Mapping) else as_paths(given))
 
 
-def _entry_for(source: Source, options: Options, holds: ExitStack) -> tuple[Entry, list[str], str | None]:
+def _arrangement(address: Any) -> Any:
+    """What the paths say beyond their files' content, such as splits and classes, wherever they lie."""
+    if isinstance(address, str):
+        return address
+    if not isinstance(address[0], str):
+        return [(split, _arrangement(paths)) for split, paths in address]
+    return names_below_top(address) if len(address) > 1 else None
+
+
+def _entry_for(
+    source: Source, options: Options, holds: ExitStack, arrangement: Any = None
+) -> tuple[Entry, list[str], str | None]:
     """The converted source, with the paths whose stamps vouch for it."""
     if not source.repeatable:
         return _convert_once(source, options, holds), [], None
@@ -107,7 +118,7 @@ def _entry_for(source: Source, options: Options, holds: ExitStack) -> tuple[Entr
             content_of(files) or identity,
             [(name, repr(split.fields)) for name, split in source.splits.items()],
         ]
-    entry = Entry.named("load", digest_of([FORMAT_VERSION, identity, options.identity()]))
+    entry = Entry.named("load", digest_of([FORMAT_VERSION, identity, arrangement, options.identity()]))
     holds.enter_context(entry.held())
     if not entry.is_whole():
         build = Build(entry.path)

@@ -4,7 +4,7 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -178,6 +178,12 @@ def file_at(path: str, name: str | None = None) -> File:
     except OSError:  # a broken link: whoever reads it reports it, with its row
         return File(name, path, 0, "missing")
     return File(name, path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def names_below_top(paths: Sequence[str]) -> list[str]:
+    """Each path or URL, from the deepest folder that holds them all."""
+    top = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 (commonpath would mangle URLs)
+    return [path[len(top) :].replace(os.sep, "/").lstrip("/") for path in paths]
 
 
 def walk(root: str) -> list[File]:

@@ -53,15 +53,16 @@ def current_commit(repo: str, options: Options) -> str | None:
 def read(repo: str, options: Options) -> Source:
     with _explained(repo, options):
         api = _client(repo, options)
-        info = api.dataset_info(repo, revision=options.revision)
+        info = api.dataset_info(repo, revision=options.revision, files_metadata=True)
 
         def fetch(file: File) -> File:
             return file_at(
                 api.hf_hub_download(repo, file.name, repo_type="dataset", revision=info.sha), file.name
             )
 
-        names = sorted(entry.rfilename for entry in info.siblings)
-        files = [File(name, name, 0, "") for name in names if not any(map(is_clutter, name.split("/")))]
+        sizes = {entry.rfilename: entry.size or 0 for entry in info.siblings}
+        names = [name for name in sorted(sizes) if not any(map(is_clutter, name.split("/")))]
+        files = [File(name, name, sizes[name], "") for name in names]
         files = [fetch(file) if os.path.basename(file.name) in _DESCRIPTIONS else file for file in files]
         chosen = arrow.saved_dataset(repo, files) or choose_files(repo, files, options)
         if options.split is not None and None not in chosen.splits:

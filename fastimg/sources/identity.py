@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -40,9 +41,16 @@ class Digesting(io.RawIOBase):
 
 
 def files_under(paths: Iterable[str]) -> list[File]:
-    return [
-        file for path in dict.fromkeys(paths) for file in (walk(path) if is_folder(path) else [file_at(path)])
-    ]
+    """Names in a second folder start with its number, so that moving a file between two changes them."""
+    files: list[File] = []
+    for number, path in enumerate(dict.fromkeys(paths)):
+        if not is_folder(path):
+            files.append(file_at(path))
+        else:
+            files += (
+                [replace(file, name=f"{number}/{file.name}") for file in walk(path)] if number else walk(path)
+            )
+    return files
 
 
 def stamp_of(files: list[File]) -> str:

@@ -9,7 +9,17 @@ from fastimg.errors import SourceError, UsageError
 from fastimg.options import Options
 from fastimg.sources import arrow, idx, numpy_files, parquet, text_tables
 from fastimg.sources.card import Card
-from fastimg.sources.files import File, FileSet, exists, file_at, is_folder, not_data, read_file, walk
+from fastimg.sources.files import (
+    File,
+    FileSet,
+    exists,
+    file_at,
+    is_folder,
+    names_below_top,
+    not_data,
+    read_file,
+    walk,
+)
 from fastimg.sources.identity import files_under, stamp_of
 from fastimg.sources.rows import Source
 from fastimg.sources.signatures import IMAGE_EXTENSIONS, extension, is_archive_name, looks_like_image
@@ -117,8 +127,7 @@ def read_files(files: FileSet, options: Options) -> Source:
 
 def _named_files(paths: Sequence[str], options: Options) -> tuple[FileSet, Options]:
     name = paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
-    top = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 (commonpath would mangle URLs)
-    files = [file_at(path, path[len(top) :].replace(os.sep, "/").lstrip("/")) for path in paths]
+    files = list(map(file_at, paths, names_below_top(paths)))
     tables = [file for file in files if is_table(file.name)]
     if len(tables) == 1 and options.metadata is None and any(trees.claims(file.name) for file in files):
         files, options = (
@@ -153,14 +162,12 @@ def _data_files(root: str, files: list[File], options: Options) -> list[File]:
     for reader in FILE_READERS:
         if claimed := [file for file in claimable if reader.claims(file.name)]:
             # A few pictures beside data files illustrate a README. Many are the data, and the rest describes them.
-            are_many = len(images) > _MOST_ILLUSTRATIONS and 2 * sum(f.size for f in images) >= sum(
-                f.size for f in claimed
-            )
-            return (
-                images
-                if are_many or (images and (reader is text_tables or (is_labelled and reader is not trees)))
-                else claimed
-            )
+            image_bytes, other_bytes = (sum(file.size for file in some) for some in (images, claimed))
+            if len(images) > _MOST_ILLUSTRATIONS:
+                are_data = 2 * image_bytes > other_bytes or reader is text_tables
+            else:
+                are_data = reader is text_tables and image_bytes >= other_bytes
+            return images if images and (are_data or (is_labelled and reader is not trees)) else claimed
     if not images:
         raise SourceError(
             f"{root} is not a dataset: it has no images or data files. It holds {listing(file.name for file in files)}"
