@@ -13,12 +13,12 @@ import numpy as np
 from fastimg.augment.program import Draws
 from fastimg.augment.threads import allowed_threads
 from fastimg.errors import UsageError
-from fastimg.loading.chunks import Chunks, Pager, exceeds_memory, warn_if_lopsided, warn_of_full_shuffle
+from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.loop import BatchSource, Threads, prefetched
 from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed, own_rank, regrouped
 from fastimg.loading.pixels import StoreBatches
-from fastimg.loading.window import WindowOrder
+from fastimg.loading.window import Window, WindowOrder
 from fastimg.store.indexing import as_array, resolve_rows
 from fastimg.store.store import Store, fingerprint
 from fastimg.units import require_int
@@ -93,23 +93,14 @@ class Loader:
                 if shuffle == "chunks":
                     raise
                 self._store = None
+            if shuffle == "chunks":
+                loading.note_chunked(dataset)
         if world_size is not None:
             find_rank(rank or 0, world_size)
         self._restored_seed: int | None = None
-        self._window = 0
-        self._checked_balance = False
-        if (store := self._store) is not None:
-            in_order_remotely = not shuffle and sampler is None and "://" in store.path
-            if shuffle == "chunks" or in_order_remotely:
-                self._chunks = Chunks(store, columns)
-                self._window = (
-                    self._chunks.window(chunks, memory) if shuffle else int(self._chunks.order is None)
-                )
-                self._pager = Pager(self._chunks, self._window)
-                if shuffle and not isinstance(dataset, Store):
-                    loading.note_chunked(dataset)
-            elif shuffle and exceeds_memory(store, columns):
-                warn_of_full_shuffle(store)
+        self._window: Window | None = None
+        if self._store is not None and sampler is None:
+            self._window = _window_for(self._store, columns, shuffle, chunks, memory)
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on this rank."""
@@ -124,9 +115,8 @@ class Loader:
         for pool in list(self._pools):  # an earlier pass that was left unfinished
             pool.stop()
         rank, world_size = find_rank(*self._given_rank)
-        if self._shuffle == "chunks" and self._store is not None and self._pad and not self._checked_balance:
-            self._checked_balance = True
-            warn_if_lopsided(self._store, self._chunks, self._window, world_size)
+        if self._window is not None and self._shuffle and self._pad:
+            self._window.check_balance(world_size)
         self._passes.begin(self._passes.upcoming(world_size))
         return self._batches(self._passes.position, rank)
 
@@ -158,14 +148,10 @@ class Loader:
 
     def _settings(self) -> dict[str, Any]:
         order = "sampler" if self.sampler is not None else self._shuffle
-        window, layout = (self._window, self._chunks.layout) if order == "chunks" else (None, None)
-        return {
-            "dataset": self._dataset_key,
-            "rows": len(self.dataset),
-            "shuffle": order,
-            "chunks": window,
-            "layout": layout,
-        }
+        window = (
+            self._window.settings() if self._window and self._shuffle else {"chunks": None, "layout": None}
+        )
+        return {"dataset": self._dataset_key, "rows": len(self.dataset), "shuffle": order, **window}
 
     @cached_property
     def _dataset_key(self) -> str | None:
@@ -200,12 +186,13 @@ class Loader:
         length, taken = len(self.dataset), start.taken
         seed = mixed_seed(self._seed(start.world_size), start.epoch)
         if self.sampler is None:
-            order: Order = FullShuffle(length, seed) if self._shuffle and not self._window else InOrder()
-            if self._window:
-                lag, own_seed = (self._prefetch + 1) * size, seed if self._shuffle else None
-                order = WindowOrder(
-                    self._chunks, self._window, self._pager, own_seed, start.first_world_size, lag
+            if self._window is not None:
+                lag = (self._prefetch + 1) * size
+                order: Order = WindowOrder(
+                    self._window, seed if self._shuffle else None, start.first_world_size, lag
                 )
+            else:
+                order = FullShuffle(length, seed) if self._shuffle else InOrder()
             blocks = regrouped(start.rows(order, length, rank, self._pad), size)
         else:
             indices = itertools.islice(self.sampler, taken, None)
@@ -218,3 +205,16 @@ class Loader:
             taken += len(rows)
             if len(rows):
                 yield Draws(seed, keys, rows)
+
+
+def _window_for(
+    store: Store, columns: list[str], shuffle: bool | str, chunks: Any, memory: Any
+) -> Window | None:
+    if shuffle == "chunks":
+        return Window(store, columns, chunks, memory)
+    if shuffle and exceeds_memory(store, columns):
+        warn_of_full_shuffle(store)
+    if not shuffle and "://" in store.path:  # only to download ahead
+        window = Window(store, columns, 1)
+        return window if window.chunks.order is None else None
+    return None

@@ -8,24 +8,42 @@ follows from the seed, so an epoch can be entered at any place without going thr
 
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from fastimg.loading.chunks import Chunks, Pager
+from fastimg.loading.chunks import Chunks, Pager, warn_if_lopsided
 from fastimg.loading.orders import share_bounds
+from fastimg.store.store import Store
+
+
+class Window:
+    """What lasts from one epoch to the next."""
+
+    def __init__(self, store: Store, columns: list[str], size: Any = None, memory: Any = None) -> None:
+        self.chunks = Chunks(store, columns)
+        self.size = self.chunks.window(size, memory)
+        self.pager = Pager(self.chunks, self.size)
+        self._unchecked: Store | None = store
+
+    def check_balance(self, world_size: int) -> None:
+        store, self._unchecked = self._unchecked, None
+        if store is not None:
+            warn_if_lopsided(store, self.chunks, self.size, world_size)
+
+    def settings(self) -> dict[str, Any]:
+        return {"chunks": self.size, "layout": self.chunks.layout}
 
 
 class WindowOrder:
-    def __init__(
-        self, chunks: Chunks, window: int, pager: Pager, seed: int | None, lanes: int, lag: int
-    ) -> None:
+    def __init__(self, window: Window, seed: int | None, lanes: int, lag: int) -> None:
         """Each of `lanes` ranks has a window of its own. `lag` is how many rows may be out but not yet read.
 
         With no `seed`, rows stay in order, and only the reading ahead remains.
         """
-        self._chunks = chunks
-        self._window = window
-        self._pager = pager
+        self._chunks = chunks = window.chunks
+        self._window = window.size
+        self._pager = window.pager
         self._seed = seed
         self._lanes = lanes
         self._lag = lag

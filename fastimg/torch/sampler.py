@@ -5,10 +5,9 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from fastimg.loading.chunks import Chunks, Pager, warn_if_lopsided
 from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.orders import find_rank, mixed_seed
-from fastimg.loading.window import WindowOrder
+from fastimg.loading.window import Window, WindowOrder
 from fastimg.store.store import fingerprint
 from fastimg.torch.loading import note_chunked, store_behind
 from fastimg.units import require_int
@@ -38,14 +37,11 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self.dataset = dataset
         self.seed = require_int("seed", seed, least=0)
         self._store, columns = store_behind(dataset)
-        self._chunks = Chunks(self._store, columns)
-        self._window = self._chunks.window(chunks, memory)
-        self._pager = Pager(self._chunks, self._window)
+        self._window = Window(self._store, columns, chunks, memory)
         self._given_rank = rank, world_size
         self._pad = pad
         self._passes = Passes()
         self._dataset_key = fingerprint(self._store)
-        self._checked_balance = False
         if world_size is not None:
             find_rank(rank or 0, world_size)
         note_chunked(dataset)
@@ -74,9 +70,8 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         return Position(world_size=self.num_replicas).share(len(self._store), self.rank, self._pad)[1]
 
     def __iter__(self) -> "_Pass":
-        if not self._checked_balance and self._pad:  # evaluation doesn't mind the order
-            self._checked_balance = True
-            warn_if_lopsided(self._store, self._chunks, self._window, self.num_replicas)
+        if self._pad:  # evaluation doesn't mind the order
+            self._window.check_balance(self.num_replicas)
         return _Pass(self, self._passes.upcoming(self.num_replicas))
 
     def set_epoch(self, epoch: int) -> None:
@@ -93,8 +88,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             "dataset": self._dataset_key,
             "rows": len(self._store),
             "seed": self.seed,
-            "chunks": self._window,
-            "layout": self._chunks.layout,
+            **self._window.settings(),
         }
 
 
@@ -124,10 +118,10 @@ class _Pass:
 
 def _rows(sampler: ChunkShuffleSampler, position: Position) -> Generator[int, None, None]:
     sampler._passes.begin(position)
-    chunks, window, seed = sampler._chunks, sampler._window, mixed_seed(sampler.seed, position.epoch)
+    chunks, window, seed = sampler._window.chunks, sampler._window, mixed_seed(sampler.seed, position.epoch)
     # How far the loader lags behind is unknown here, so chunks stay for a third of a window more.
-    lag = chunks.rows * max(window // 3, 1) // max(len(chunks), 1)
-    order = WindowOrder(chunks, window, sampler._pager, seed, position.first_world_size, lag)
+    lag = chunks.rows * max(window.size // 3, 1) // max(len(chunks), 1)
+    order = WindowOrder(window, seed, position.first_world_size, lag)
     for block in position.rows(order, chunks.rows, sampler.rank, sampler._pad):
         for row in block.tolist():
             position.taken += 1
