@@ -10,6 +10,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+from PIL import ImageOps
 
 import fastimg
 from benchmarks import cache_cases, mnist_data
@@ -18,7 +19,12 @@ from benchmarks.timing import interleaved, print_machine, print_target, print_ti
 
 
 def invert(row):
-    return {"image": 255 - np.asarray(row["image"])}
+    return {"image": 255 - row["image"]}
+
+
+def invert_pil(row):
+    """`datasets` stores a PIL image much faster than an array."""
+    return {"image": ImageOps.invert(row["image"])}
 
 
 def speed(images, labels, work, rounds):
@@ -31,12 +37,12 @@ def speed(images, labels, work, rounds):
         *(fastimg.open(work / f"{n}.zarr") for n in ("one", "ten")),
     )
     cases = {
-        "datasets.map": partial(theirs.map, invert, load_from_cache_file=False),
+        "datasets.map": partial(theirs.map, invert_pil, load_from_cache_file=False),
         "Store.map": partial(one.map, invert, refresh=True, progress=False),
     }
     times = interleaved(cases, rounds)
     assert np.array_equal(
-        [row["image"] for row in theirs.map(invert).select(range(500))], one.map(invert)[:500]["image"]
+        [row["image"] for row in theirs.map(invert_pil).select(range(500))], one.map(invert)[:500]["image"]
     )
     print_times("Inverting each image", times, len(images), "datasets.map")
     print_target("against datasets.map", ratio(times, "datasets.map", "Store.map")[0], least=5)
@@ -45,8 +51,12 @@ def speed(images, labels, work, rounds):
     code = f"import fastimg; fastimg.open({ten.path!r}).map({function}, progress=False)"
     print_target("peak memory at ten times the rows", run_watched(code)[1], most=1024, unit=" MiB")
     ten.map(invert, progress=False)
-    hits = {"datasets.map": theirs.map, "Store.map": one.map, "Store.map, ten times the rows": ten.map}
-    times = interleaved({name: partial(call, invert) for name, call in hits.items()}, 31)
+    hits = {
+        "datasets.map": partial(theirs.map, invert_pil),
+        "Store.map": partial(one.map, invert),
+        "Store.map, ten times the rows": partial(ten.map, invert),
+    }
+    times = interleaved(hits, 31)
     print(
         "\nA hit: "
         + "; ".join(f"{name} {statistics.median(own) * 1e3:.2f} ms" for name, own in times.items())
