@@ -72,15 +72,13 @@ def common_shape(items: Items, form: Form) -> tuple[int | None, ...]:
     return (None, None, form.channels) if (form.channels or 1) > 1 else (None,) * shapes.shape[1]
 
 
-def dense_cuts(count: int, shard_rows: int, start: int = 0) -> list[tuple[int, int]]:
-    """For each task, its first shard and first item. The array already has `start` rows."""
-    first = max(start - 1, 0) // shard_rows
-    shards = range(first, max(-(-(start + count) // shard_rows), first + 1))
-    return [(shard, max(shard * shard_rows - start, 0)) for shard in shards]
+def dense_cuts(count: int, shard_rows: int) -> list[tuple[int, int]]:
+    """For each task, its first shard and first item."""
+    return list(enumerate(range(0, max(count, 1), shard_rows)))
 
 
 def place_items(
-    items: Items, order: Selection, form: Form, shard_rows: int, start: int = 0
+    items: Items, order: Selection, form: Form, shard_rows: int
 ) -> tuple[np.ndarray, list[tuple[int, int]], int]:
     """Lays items back to back, starting a new shard where one doesn't fit.
 
@@ -89,12 +87,11 @@ def place_items(
     blocks = [form.stored_shapes(lines[:, SHAPE:]).copy() for lines in (items.runs[:0], *items.lines(order))]
     index = np.column_stack([np.zeros(len(order), np.int64), np.concatenate(blocks)])
     ends = np.concatenate([[0], np.cumsum(index[:, 1:].prod(axis=1))])
-    shard, first, position, cuts = max(start - 1, 0) // shard_rows, 0, start, []
+    shard, first, position, cuts = 0, 0, 0, []
     while True:
         cuts.append((shard, first))
-        room = (shard + 1) * shard_rows - position
-        if room == shard_rows and first < len(order):
-            room *= max(1, -(-int(ends[first + 1] - ends[first]) // shard_rows))
+        first_size = int(ends[first + 1] - ends[first]) if first < len(order) else 0
+        room = shard_rows * max(1, -(-first_size // shard_rows))
         stop = int(np.searchsorted(ends, ends[first] + room, "right")) - 1
         index[first:stop, 0] = position + ends[first:stop] - ends[first]
         if stop == len(order):

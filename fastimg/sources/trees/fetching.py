@@ -17,7 +17,7 @@ from fastimg.sources.files import reading
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Rows, Unreadable
 from fastimg.sources.signatures import extension
 from fastimg.sources.trees.layout import Table
-from fastimg.sources.trees.members import Member
+from fastimg.sources.trees.members import Member, members_in
 from fastimg.sources.values import arrow_column, python_rows
 
 FILE_NAME = "file_name"
@@ -27,7 +27,7 @@ Content = bytes | Unreadable
 
 def _members_of(table: Table, fields: list[Field], row: int) -> list[Member]:
     cells = (table.files[field.name][row] for field in fields if field.name in table.files)
-    return [member for cell in cells for member in (cell if isinstance(cell, list) else [cell]) if member]
+    return list(members_in(cells))
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Slice:
 
     def read(self) -> Iterator[Rows]:
         cells = (cell for column in self.files.values() for cell in column)
-        needed = dict.fromkeys(m for cell in cells for m in (cell if isinstance(cell, list) else [cell]) if m)
+        needed = dict.fromkeys(members_in(cells))
         contents: dict[Member, Content] = {}
         for container, group in itertools.groupby(needed, lambda member: member.container):
             members = list(group)

@@ -16,7 +16,7 @@ from fastimg.sources.signatures import extension
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.trees.folders import Folder, Meaning, interpret, numbers_change
 from fastimg.sources.trees.lists import Finder, Listing
-from fastimg.sources.trees.members import Member
+from fastimg.sources.trees.members import Member, members_in
 from fastimg.sources.trees.samples import Samples
 from fastimg.store.store import LABEL_NAMES
 from fastimg.units import counted, listing
@@ -87,7 +87,10 @@ class Layout:
         """`chosen` says that the caller gave the listings, so that they alone select the rows."""
         tables = self._listed(listings, finder) if listings and finder else {}
         used = {
-            member for table in tables.values() for column in table.files.values() for member in _flat(column)
+            member
+            for table in tables.values()
+            for column in table.files.values()
+            for member in members_in(column)
         }
         rest: dict[str | None, list[int]] = {}
         unlisted, loose = [], []
@@ -182,7 +185,7 @@ class Layout:
             for name, values in zip(own.table.column_names, own.table.columns, strict=True):
                 if pa.types.is_string(values.type) and name not in own.name_columns.values():
                     self.warnings += nearly_numeric(name, values.to_pylist(), own.origin)
-            leads = [next(_flat([cell]), None) for cell in next(iter(files.values()))]
+            leads = [next(members_in([cell]), None) for cell in next(iter(files.values()))]
             if len(files) == 1 and "mask" in self._samples.columns:
                 masks = dict(zip(self._samples.columns["image"], self._samples.columns["mask"], strict=True))
                 files["mask"] = list(map(masks.get, leads))
@@ -230,7 +233,7 @@ class Layout:
         self, pieces: list[tuple[Listing, pa.Table, dict[str, list[Any]]]], meaning_of: dict[Member, Meaning]
     ) -> Table:
         origins = listing(own.origin for own, _, _ in pieces)
-        leads = [set(_flat(next(iter(files.values())))) for _, _, files in pieces]
+        leads = [set(members_in(next(iter(files.values())))) for _, _, files in pieces]
         if len(set().union(*leads)) < sum(map(len, leads)):
             raise SourceError(f"{origins} list the same images. Choose one with metadata= (--metadata).")
         try:
@@ -256,7 +259,7 @@ class Layout:
             table.values[own.name] = plain_values(values[own.name].combine_chunks(), own.feature)
 
         label = next((name for name in table.values if name.lower() in LABEL_NAMES), None)
-        folders = [meaning_of[next(_flat([cell]))].label for cell in table.first_members]
+        folders = [meaning_of[next(members_in([cell]))].label for cell in table.first_members]
         if label is None and None not in folders:
             self._add_labels(table, folders)
         elif label is not None and self.classes and pa.types.is_string(table.values[label].type):
@@ -264,10 +267,6 @@ class Layout:
             if set(names) <= set(self.classes):  # as in Tiny ImageNet's val_annotations.txt
                 self._add_labels(table, names, label)
         return table
-
-
-def _flat(cells: list[Any]) -> Any:
-    return (member for cell in cells for member in (cell if isinstance(cell, list) else [cell]) if member)
 
 
 def _split_in_list_name(origin: str) -> str | None:

@@ -67,3 +67,7 @@ def tidy_name(name: str) -> str | None:
     """
     pieces = [piece for piece in name.replace("\\", "/").split("/") if piece not in ("", ".", "..")]
     return "/".join(pieces) if pieces and not any(map(is_clutter, pieces)) else None
+
+
+def members_in(cells: Iterable[Member | list[Member] | None]) -> Iterator[Member]:
+    return (member for cell in cells for member in (cell if isinstance(cell, list) else [cell]) if member)

@@ -14,7 +14,7 @@ from fastimg.sources.trees import metadata, tar, zip
 from fastimg.sources.trees.fetching import FILE_NAME, direct_parts, streamed_parts
 from fastimg.sources.trees.layout import Layout, Table
 from fastimg.sources.trees.lists import Finder
-from fastimg.sources.trees.members import Container, LooseFiles, Member
+from fastimg.sources.trees.members import Container, LooseFiles, Member, members_in
 from fastimg.sources.trees.samples import Samples, group_samples, is_image
 from fastimg.units import counted, listing
 
@@ -65,7 +65,7 @@ def read(files: FileSet, options: Options) -> Source:
         if FILE_NAME in (options.columns or ()) and all(own.name != FILE_NAME for own in fields):
             fields.append(Field(FILE_NAME))
         cells = (cell for column in table.files.values() for cell in column)
-        size = sum(m.size for cell in cells for m in (cell if isinstance(cell, list) else [cell]) if m)
+        size = sum(member.size for member in members_in(cells))
         source.splits[split] = Split(fields, len(table), size)
     origins = {own.origin for own in listings}
     source.notes += [f"joined {origin}" for origin in sorted(origins)] + layout.notes
