@@ -238,7 +238,7 @@ CSV = 'text,n,x,ok,code\n"a, ""b""\nc",-1,0.5,true,007\né; ü,,2,FALSE,12\n'
     ("name", "content"),
     [
         ("a.csv", CSV.encode()),
-        ("a.csv.gz", gzip.compress(CSV.encode())),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("no-extension", CSV.encode("utf-16")),
         (
             "a.csv",
