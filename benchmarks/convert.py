@@ -1,4 +1,4 @@
-"""Converting photos from a folder and from archives, and how memory and time grow with an archive's members."""
+"""Converting photos from a folder, from archives and on Dask; appending; verifying; archives with many members."""
 
 import argparse
 import io
@@ -15,8 +15,12 @@ from PIL import Image
 
 import fastimg
 from benchmarks import peers, photo_data
+from benchmarks.dask_cluster import cluster
+from benchmarks.disk import evict, read_in_order
 from benchmarks.memory import convert_watched
 from benchmarks.timing import interleaved, print_machine, print_target, print_times, ratio
+from fastimg.store.opening import connect
+from fastimg.store.verify import find_damage
 
 
 def photos(corpus, work, count, rounds):
@@ -36,19 +40,50 @@ def photos(corpus, work, count, rounds):
             peers.ffcv_write_photos, work / "out" / "data.beton", corpus
         )
 
-    def clear():
-        shutil.rmtree(work / "out", ignore_errors=True)
-        (work / "out").mkdir()
-        os.sync()
-
-    interleaved(cases, 1, clear)
-    times = interleaved(cases, rounds, clear)
+    interleaved(cases, 1, partial(clear, work))
+    times = interleaved(cases, rounds, partial(clear, work))
     print_times("Converting the photos to shorter side 256, synced to disk", times, count, "folder")
     for name in list(cases)[1:]:
         if name in sources:
             print_target(f"time from a {name} against the folder", ratio(times, name, "folder")[0], most=1.25)
         else:
             print_target("against FFCV's writer", ratio(times, name, "folder")[0], least=1.5)
+
+
+def on_dask(corpus, work, count, rounds):
+    def convert(own):
+        options = {"resize": photo_data.SHORTER_SIDE, "executor": own.client, "progress": False}
+        fastimg.convert(corpus, work / "out" / "store", **options)
+
+    with cluster(1) as one, cluster(2) as two:
+        cases = {"one worker": partial(convert, one), "two workers": partial(convert, two)}
+        interleaved(cases, 1, partial(clear, work))
+        times = interleaved(cases, rounds, partial(clear, work))
+    print_times("The same on Dask, with single-threaded workers", times, count, "one worker")
+    print_target("two workers against one", ratio(times, "one worker", "two workers")[0], least=1.6)
+
+
+def append_and_verify(corpus, work, rounds):
+    path, few = work / "grown", sorted(corpus.glob("*/*"))[::40]
+    convert = partial(fastimg.convert, destination=path, resize=photo_data.SHORTER_SIDE, progress=False)
+    for copies in (1, 4):
+        convert([corpus] * copies, overwrite=True)
+        seconds = [convert(few, append=True, shuffle=seed).seconds for seed in range(rounds)]
+        print(
+            f"\nAppending {len(few)} photos to {copies * 40 * len(few):,}: {statistics.median(seconds):.2f} s"
+        )
+    cases = {"disk": partial(read_in_order, path), "verify": lambda: find_damage(*connect(path))}
+    times, size = interleaved(cases, rounds, partial(evict, path)), connect(path)[1].stored_bytes
+    print(
+        f"\nVerifying {size / 2**30:.1f} GiB from a cold disk: {size / statistics.median(times['verify']) / 1e6:,.0f} MB/s"
+    )
+    print_target("share of the disk's rate", ratio(times, "disk", "verify")[0], least=0.8)
+
+
+def clear(work):
+    shutil.rmtree(work / "out", ignore_errors=True)
+    (work / "out").mkdir()
+    os.sync()
 
 
 def write_members(path, count):
@@ -89,15 +124,19 @@ def main():
     photo_data.add_photo_options(parser)
     parser.add_argument("--members", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["photos", "members"])
+    parser.add_argument("--only", nargs="+", default=["photos", "dask", "append", "members"])
     arguments = parser.parse_args()
     print_machine("pillow", "simplejpeg", "numba")
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
-        if arguments.only != "members":
-            corpus = photo_data.make_corpus(arguments.photos, work / "corpus", arguments.count)
+        corpus = photo_data.make_corpus(arguments.photos, work / "corpus", arguments.count)
+        if "photos" in arguments.only:
             photos(corpus, work, arguments.count, arguments.rounds)
-        if arguments.only != "photos":
+        if "dask" in arguments.only:
+            on_dask(corpus, work, arguments.count, arguments.rounds)
+        if "append" in arguments.only:
+            append_and_verify(corpus, work, arguments.rounds)
+        if "members" in arguments.only:
             members(work, arguments.members)
 
 

@@ -1,10 +1,7 @@
 """Data larger than memory: cold epochs, remote stores, and what a chunked shuffle costs in accuracy. Linux only."""
 
 import argparse
-import ctypes
-import gc
 import itertools
-import mmap
 import multiprocessing
 import os
 import shutil
@@ -24,49 +21,12 @@ import psutil
 
 import fastimg
 from benchmarks import mnist_data, photo_data
+from benchmarks.disk import evict, read_in_order, resident_bytes
 from benchmarks.peers import drain
 from benchmarks.timing import interleaved, print_machine, print_target, ratio
 from fastimg.augment import CenterCrop
-from fastimg.store.files import map_file
 
 CHUNK_BYTES = 2 << 20
-
-
-def shards(path):
-    return sorted(Path(path, "train", "image").rglob("c.*"))
-
-
-def evict(path):
-    gc.collect()  # pages that are still mapped can't be dropped
-    for _ in range(20):
-        for shard in shards(path):
-            with open(shard, "rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        if (left := resident_bytes(path)) < CHUNK_BYTES:
-            return
-        time.sleep(0.05)  # nor can those that are still being read
-    sys.exit(f"{left:,} bytes of the store can't be evicted")
-
-
-def resident_bytes(path):
-    total = 0
-    for content in map(map_file, map(str, shards(path))):
-        pages = np.zeros(-(-len(content) // mmap.PAGESIZE), np.uint8)
-        ctypes.CDLL(None).mincore(
-            ctypes.c_void_p(content.ctypes.data), ctypes.c_size_t(len(content)), pages.ctypes
-        )
-        total += int((pages & 1).sum()) * mmap.PAGESIZE
-    return total
-
-
-def read_in_order(path):
-    """The disk's sequential rate: large direct reads, so that no copy or cache is in the way."""
-    buffer = mmap.mmap(-1, 16 << 20)
-    for shard in shards(path):
-        descriptor = os.open(shard, os.O_RDONLY | os.O_DIRECT)
-        while os.readv(descriptor, [buffer]) == len(buffer):
-            pass
-        os.close(descriptor)
 
 
 def loader(path, batch_size, shuffle="chunks", **options):
@@ -95,7 +55,10 @@ def with_dataloader(path, batch_size, window):
 
 
 def cold(title, path, batch_size, rounds):
-    size, rows = sum(shard.stat().st_size for shard in shards(path)), len(fastimg.open(path))
+    size, rows = (
+        sum(shard.stat().st_size for shard in Path(path, "train", "image").rglob("c.*")),
+        len(fastimg.open(path)),
+    )
     window = size // 10 // CHUNK_BYTES
     makers = {
         "Loader": partial(loader, path, batch_size, chunks=window),

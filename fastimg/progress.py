@@ -16,7 +16,7 @@ def progress_bar(label: str, total: int | None, *, show: bool, unit: str = " row
         desc=label,
         total=total,
         unit=unit,
-        unit_scale=True,
+        unit_scale=unit != " files",
         unit_divisor=1024 if unit == "B" else 1000,
         disable=not show,
         leave=not interactive,

@@ -42,6 +42,25 @@ def any_shards(request):
 
 
 @pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """An S3 server with the bucket `data`. Gives the options that reach it."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    options = {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}", "key": "a", "secret": "b"}
+    bucket = s3fs.S3FileSystem(**options)
+    bucket.mkdir("data")
+    yield options
+    bucket.rm("data", recursive=True)  # all servers of one process share their buckets
+    server.stop()
+
+
+@pytest.fixture
 def converted(tmp_path):
     """Converts a source to a new path, and opens it. The last report is `converted.report`."""
 

@@ -20,6 +20,8 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+import fastimg
+
 REPO = Path(__file__).parents[1]
 CLASSES = ["ant", "bee", "cat"]
 
@@ -106,6 +108,43 @@ def tree(root):
     return {
         str(path.relative_to(root)): path.read_bytes() for path in Path(root).rglob("*") if path.is_file()
     }
+
+
+def every_kind(rows):
+    """A dict of columns, one of each layout."""
+    return {
+        "image": [encode(pixels(row)) for row in rows],
+        "label": [row % 3 for row in rows],
+        "photo": [encode(varied(row) if row % 17 != 9 else pixels(row, (30, 40, 3))) for row in rows],
+        "mask": [pixels(row) % 4 for row in rows],
+        "frames": [[encode(pixels(row + n)) for n in range((row + 1) % 3)] for row in rows],
+        "depth": [pixels(row, (4, 3), np.uint16) for row in rows],
+        "vector": [np.full(3, row / 2, np.float32) for row in rows],
+        "ragged": [np.arange(row % 5, dtype=np.int16) for row in rows],
+        "text": [None if row % 7 == 3 else "é" * (row % 50) for row in rows],
+        "objects": [{"id": row, "boxes": [[0.5, row]] * (1 + row % 2)} for row in rows],
+    }
+
+
+def assert_every_kind(store, rows):
+    expected = every_kind(rows := list(rows))
+    assert (len(store), store.columns) == (len(rows), list(expected))
+    for place, item in enumerate(store):
+        for name, values in expected.items():
+            if name == "frames":
+                assert [frame.tolist() for frame in item[name]] == [
+                    pillow(own).tolist() for own in values[place]
+                ]
+            elif isinstance(values[place], bytes | np.ndarray):
+                assert_same(
+                    item[name], pillow(values[place]) if isinstance(values[place], bytes) else values[place]
+                )
+            else:
+                assert item[name] == values[place]
+
+
+def convert(source, destination, **options):
+    return fastimg.convert(source, destination, progress=False, **options)
 
 
 def python(code, *, without=(), timeout=200, **environment):

@@ -10,6 +10,7 @@ from helpers import (
     assert_rows,
     assert_same,
     cli,
+    convert,
     encode,
     hf_table,
     numbered_parquet,
@@ -22,10 +23,6 @@ from helpers import (
 
 import fastimg
 from fastimg.format import publish
-
-
-def convert(source, destination, **options):
-    return fastimg.convert(source, destination, progress=False, **options)
 
 
 def test_every_kind_of_column_survives(tmp_path, converted, any_shards):

@@ -195,37 +195,20 @@ def test_forked_workers_with_the_sampler(web):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
-def test_s3(tmp_path, monkeypatch):
+def test_s3(tmp_path, monkeypatch, s3):
     import s3fs
-    from moto.server import ThreadedMotoServer
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-            monkeypatch.setenv(name, str(tmp_path / "none"))
-        options = {
-            "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-            "key": "dummy",
-            "secret": "dummy",
-        }
-        bucket = s3fs.S3FileSystem(**options)
-        bucket.mkdir("data")
+    def upload(first):
+        fastimg.convert(columns(first=first), tmp_path / "s", overwrite=True, progress=False)
+        s3fs.S3FileSystem(**s3).put(f"{tmp_path}/s/", "data/s/", recursive=True)
 
-        def upload(first):
-            fastimg.convert(columns(first=first), tmp_path / "s", overwrite=True, progress=False)
-            bucket.put(f"{tmp_path}/s/", "data/s/", recursive=True)
-
-        upload(0)
-        epoch(fastimg.open("s3://data/s", storage_options=options))
-        monkeypatch.setenv("FASTIMG_CACHE", str(tmp_path / "empty"))
-        store = fastimg.open("s3://data/s", storage_options=options)
-        assert_same(store["image"][0], pixels(0))
-        upload(1)
-        with pytest.raises(fastimg.StoreError, match="replaced"):
-            store["image"][100]
-        with pytest.raises(fastimg.StoreError, match="no store at"):
-            fastimg.open("s3://data/other", storage_options=options)
-    finally:
-        server.stop()
+    upload(0)
+    epoch(fastimg.open("s3://data/s", storage_options=s3))
+    monkeypatch.setenv("FASTIMG_CACHE", str(tmp_path / "empty"))
+    store = fastimg.open("s3://data/s", storage_options=s3)
+    assert_same(store["image"][0], pixels(0))
+    upload(1)
+    with pytest.raises(fastimg.StoreError, match="replaced"):
+        store["image"][100]
+    with pytest.raises(fastimg.StoreError, match="no store at"):
+        fastimg.open("s3://data/other", storage_options=s3)

@@ -14,7 +14,7 @@ from fastimg.places import cache_folder
 from fastimg.store.files import LocalFiles, read_manifest
 from fastimg.store.holds import Hold
 from fastimg.store.store import Store
-from fastimg.store.verify import damaged_chunks
+from fastimg.store.verify import find_damage
 
 
 def write_atomically(path: str, text: str) -> None:
@@ -64,8 +64,7 @@ class Entry:
             stamp, note = self._stamp(), self.note()
             if note.get("stamp") != stamp:
                 manifest = read_manifest(self.path)
-                files = LocalFiles(self.path, manifest.digest)
-                if any(damaged_chunks(files, array) for array in manifest.arrays()):
+                if find_damage(LocalFiles(self.path, manifest.digest), manifest):
                     return False
                 with suppress(OSError):
                     write_atomically(self.note_path, json.dumps({**note, "stamp": stamp}))

@@ -135,7 +135,10 @@ def _convert_once(source: Source, options: Options, holds: ExitStack) -> Entry:
     passing = Entry.named("load", f"stream-{secrets.token_hex(8)}")
     build = Build(passing.path)
     with build.locked(wait=True):
-        _convert(source, options, build, os.path.dirname(passing.path))
+        try:
+            _convert(source, options, build, os.path.dirname(passing.path))
+        finally:
+            build.discard()  # no later run would find it
         entry = Entry.named("load", read_manifest(passing.path).digest)
         holds.enter_context(entry.held())
         with Build(entry.path).locked(wait=True):
@@ -153,7 +156,7 @@ def _convert(source: Source, options: Options, build: Build, place: str) -> None
         size = "its size is not known in advance" if estimate is None else f"about {format_bytes(estimate)}"
         print(f"fastimg: converting {source.name} once, into {place} ({size})", file=sys.stderr)
 
-    report = Job(source, options, build, announce if options.progress else None).run()
+    report = Job(source, options, build, announce=announce if options.progress else None).run()
     if options.progress:
         print(report, file=sys.stderr)
     for warning in report.warnings:

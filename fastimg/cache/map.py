@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -133,12 +134,10 @@ def _compute(outputs: Outputs, options: Options, build: Build, *, restart: bool)
         if shape is None:
             build.discard()
             shape = outputs.first_shape(touched)
-            build.scratch.write_json(_SHAPE_FILE, asdict(shape))
+            write_atomically(os.path.join(build.root, _SHAPE_FILE), json.dumps(asdict(shape)))
         recorded = {"parent": fingerprint(outputs.store), "columns": [field.name for field in shape.fields]}
         try:
-            report = Job(
-                outputs.source(shape), options, build, resumable=True, recorded=recorded, label="Mapping"
-            ).run()
+            report = Job(outputs.source(shape), options, build, recorded=recorded, label="Mapping").run()
         except Touched as error:  # it has to be stored after all, from the first row on
             touched |= error.args[0] | {field.name for field in shape.fields}
             shape = None
@@ -149,8 +148,11 @@ def _compute(outputs: Outputs, options: Options, build: Build, *, restart: bool)
 
 
 def _saved_shape(build: Build) -> Shape | None:
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        saved = Shape(**json.loads(build.scratch.read(_SHAPE_FILE)))
+    with (
+        suppress(OSError, ValueError, TypeError, KeyError),
+        open(os.path.join(build.root, _SHAPE_FILE)) as file,
+    ):
+        saved = Shape(**json.load(file))
         return replace(saved, fields=[Field(**field) for field in saved.fields])  # type: ignore[arg-type]
     return None
 

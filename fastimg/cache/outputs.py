@@ -81,7 +81,10 @@ class Outputs:
             starts = range(0, len(self.store), self._step)
             return (Part("train", partial(self._rows, start, shape)) for start in starts)
 
-        return Source(ORIGIN, {"train": Split(shape.fields or [Field(PLACEHOLDER)], len(self.store))}, parts)
+        splits: dict[str | None, Split] = {
+            "train": Split(shape.fields or [Field(PLACEHOLDER)], len(self.store))
+        }
+        return Source(ORIGIN, splits, parts, lambda: "what the entry's name stands for")
 
     def _field(self, name: str, values: Any) -> Field:
         field = field_for(name, values, as_given=True)

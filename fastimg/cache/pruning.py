@@ -2,7 +2,6 @@
 
 import glob
 import os
-import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -101,8 +100,10 @@ def _remove(item: Listed) -> bool:
             with build.locked(wait=False):
                 build.discard()
                 if os.path.isdir(item.path):
-                    os.rename(item.path, build.store.root)  # gone in one step, and deleted at leisure
-                    shutil.rmtree(build.store.root)
+                    os.rename(
+                        item.path, os.path.join(build.root, "gone")
+                    )  # in one step, and deleted at leisure
+                    build.discard()
             for path in (Entry(item.path).note_path, hold.path):
                 with suppress(FileNotFoundError):
                     os.unlink(path)

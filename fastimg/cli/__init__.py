@@ -16,7 +16,11 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except fastimg.Error as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException("\n".join([str(error), *getattr(error, "__notes__", ())])) from error
+        except KeyboardInterrupt as error:
+            for note in getattr(error, "__notes__", ()):
+                click.echo(f"\n{note}", err=True)
+            raise
 
 
 def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
@@ -49,7 +53,7 @@ def main() -> None:
 @click.option("--classes", multiple=True, callback=_names, metavar="A,B", help="Class names, in label order.")
 @click.option("--metadata", metavar="FILE", help="A list or table that selects, orders and labels the files.")
 @click.option("--masks", multiple=True, callback=_names, metavar="A,B", help="Columns that hold class ids.")
-@click.option("--exif/--no-exif", default=True, help="Apply EXIF orientation (the default).")
+@click.option("--exif/--no-exif", default=None, help="Apply EXIF orientation (the default).")
 @click.option("--on-error", type=click.Choice(ON_ERROR), help="Stop at a broken image, or skip its row.")
 @click.option("--shuffle", type=int, metavar="SEED", help="Store the rows in a random order.")
 @click.option("--config", help="Config of a Hub dataset.")
@@ -60,9 +64,14 @@ def main() -> None:
 @click.option("--max-metadata-bytes", type=int, help="Most bytes in a list or table of labels.")
 @click.option("--workers", type=int, help="Threads; by default one for each core.")
 @click.option("--overwrite", is_flag=True, help="Replace the store at DEST, once the new one is complete.")
+@click.option("--append", is_flag=True, help="Add the rows, or a new split, to the store at DEST.")
+@click.option("--scheduler", "executor", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
 @click.option("--progress/--no-progress", default=True, help="Show progress on stderr (the default).")
 def convert(source: tuple[str, ...], dest: str, **options: Any) -> None:
-    """Decode SOURCE (files, archives, a folder, a URL or a Hub id) into a store at DEST."""
+    """Decode SOURCE (files, archives, a folder, a URL or a Hub id) into a store at DEST.
+
+    DEST is a path, or a fresh prefix of an object store. After a crash, the same command resumes.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", fastimg.DataWarning)  # the report has them
         click.echo(fastimg.convert(list(source), dest, **options))
@@ -77,6 +86,18 @@ def info(store: str, as_json: bool) -> None:
 
     description = describe_store(store)
     click.echo(json.dumps(description, indent=2) if as_json else format_description(description))
+
+
+@main.command()
+@click.argument("store")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--progress/--no-progress", default=True, help="Show progress on stderr (the default).")
+def verify(store: str, as_json: bool, progress: bool) -> None:
+    """Check every chunk of STORE, and name the damaged rows. The status is 1 if there is any damage."""
+    from fastimg.cli.verify import run_verify
+
+    if not run_verify(store, as_json, progress):
+        raise SystemExit(1)
 
 
 @main.command()

@@ -7,33 +7,36 @@ import numpy as np
 
 from fastimg.format.folder import Folder
 from fastimg.format.layout import ArraySpec, Sizing
-from fastimg.format.writer import ArrayTarget, ShardWriter
+from fastimg.format.writer import ArrayTarget, Head, ShardWriter
 
 
 @dataclass(frozen=True)
 class ArrayMaker:
+    """An array at the path of one of `heads` goes on from that one's rows."""
+
     folder: Folder
     sizing: Sizing
+    heads: dict[str, Head]
 
     def target(
         self, path: str, dtype: str, row_shape: tuple[int, ...], *, packed: bool = False
     ) -> ArrayTarget:
-        return ArrayTarget(
-            self.folder, path, dtype, row_shape, self.sizing.grid(dtype, row_shape, packed=packed)
-        )
-
-    def writer(
-        self, path: str, dtype: str, row_shape: tuple[int, ...], *, packed: bool = False
-    ) -> ShardWriter:
-        return ShardWriter(self.target(path, dtype, row_shape, packed=packed))
+        grid, head = self.sizing.grid(dtype, row_shape, packed=packed), self.heads.get(path)
+        if head is not None:
+            assert (head.spec.dtype, head.spec.shape[1:]) == (dtype, row_shape)
+            if head.spec.shards > 1 or head.spec.rows >= grid.shard_rows:  # else its grid was shrunk to fit
+                grid = head.spec.grid
+        return ArrayTarget(self.folder, path, dtype, row_shape, grid, head)
 
     def write(
         self, path: str, dtype: str, row_shape: tuple[int, ...], blocks: Iterable[np.ndarray]
     ) -> ArraySpec:
-        with self.writer(path, dtype, row_shape) as writer:
+        target = self.target(path, dtype, row_shape)
+        with ShardWriter(target, target.first_shard) as writer:
             for block in blocks:
                 writer.write(block)
-            return writer.target.finish(writer.end_array(), bytes(writer.checksums))
+            return target.finish(writer.end_array(), bytes(writer.checksums))
 
-    def write_starts(self, path: str, lengths: np.ndarray) -> ArraySpec:
-        return self.write(path, "int64", (), [np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+    def write_starts(self, path: str, first: int, lengths: np.ndarray) -> ArraySpec:
+        opening = np.zeros(0 if path in self.heads else 1, np.int64)
+        return self.write(path, "int64", (), [opening, first + np.cumsum(lengths, dtype=np.int64)])

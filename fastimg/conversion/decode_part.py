@@ -21,7 +21,9 @@ from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
 from fastimg.options import Options
 from fastimg.sources.files import open_file
+from fastimg.sources.identity import part_digest
 from fastimg.sources.rows import Field, ImageFile, Part, Rows, Unreadable, WithOriginal
+from fastimg.sources.settling import settled
 from fastimg.sources.signatures import is_mask_name
 
 _SLAB_ROWS = 512  # small images are decoded this many at a time, which stays within a core's cache
@@ -38,23 +40,32 @@ class DecodeTask:
     part: Part
     fields: list[Field]
     options: Options
-    member: int = 0
-    resumable: bool = False
+    member: int
+    is_vouched_for: bool
+    """The source is known to be what it was in earlier runs. If not, each part is known by its rows."""
+    may_reuse: bool
+    may_be_spent: bool
 
     def __call__(self) -> Summary:
-        if not self.resumable:
-            return self._decode()
-        if (summary := saved_summary(self.scratch, self.number)) is None:
-            save_summary(self.scratch, summary := self._decode())
-        return summary
-
-    def _decode(self) -> Summary:
+        pieces, digest = self.part.read(), None
+        if not self.is_vouched_for:
+            pieces = [settled(rows, self.fields) for rows in pieces]
+            digest = part_digest(self.part.split, pieces)
+        saved = saved_summary(self.scratch, self.number) if self.may_reuse else None
+        if (
+            saved is not None
+            and (saved.source_digest, saved.member) == (digest, self.member)
+            and (self.may_be_spent or not saved.spent)
+            and (self.options.on_error == "skip" or not saved.skipped)
+        ):
+            return saved
         with PartWriter(self.scratch, self.number, str(self.part.split)) as writer:
-            writer.summary.member = self.member
-            for rows in self.part.read():
+            writer.summary.member, writer.summary.source_digest = self.member, digest
+            for rows in pieces:
                 writer.summary.where = writer.summary.where or (rows.where(0) if len(rows) else rows.origin)
                 _RowDecoder(rows, self.fields, self.options, writer).run()
-            return writer.finish()
+            save_summary(self.scratch, summary := writer.finish())
+        return summary
 
 
 class _RowDecoder:

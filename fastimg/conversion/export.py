@@ -42,6 +42,7 @@ def export(path: str, destination: str, split: str | None = None, *, progress: b
         raise UsageError(f"{build.destination} already exists. Choose a new path.")
     with writing(build.destination), build.locked(wait=False):
         build.discard()
+        build.begin("export")
         try:
             with (
                 ThreadPoolExecutor(usable_cores()) as pool,
@@ -76,7 +77,7 @@ def _write_split(store: Store, folder: Folder, stem: str, pool: Executor, bar: A
         rows = range(start, min(start + file_rows, len(store)), group_rows)
         tasks = (partial(_table, store.select(slice(first, first + group_rows))) for first in rows)
         with folder.create(names[-1]) as file, pq.ParquetWriter(file, schema) as writer:
-            for _, table in run_in_order(pool, tasks, usable_cores() + 1):
+            for _, table in run_in_order(pool.submit, tasks, lambda: usable_cores() + 1):
                 writer.write_table(table)
                 bar.update(len(table))
     return names

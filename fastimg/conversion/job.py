@@ -1,118 +1,197 @@
-"""Drives one conversion through its two steps, inside a build folder."""
+"""Drives one conversion through its two steps, inside a build folder, going on from what is there."""
 
-import shutil
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fastimg.augment.program import kernels
-from fastimg.conversion.arrays import ArrayMaker
+from fastimg.conversion.base import Base
 from fastimg.conversion.decode import decoder_versions
 from fastimg.conversion.decode_part import DecodeTask
 from fastimg.conversion.pack import Plan, Results
-from fastimg.conversion.parts import Summary
+from fastimg.conversion.pack_items import ShardTask, finished
+from fastimg.conversion.parts import SpoiltScratch, Summary
 from fastimg.conversion.report import Report
-from fastimg.conversion.running import run_in_order
-from fastimg.errors import SourceError, StoreError
+from fastimg.conversion.spool import sendable, spool_file
+from fastimg.conversion.workers import Threads, library_versions, workers_of
+from fastimg.errors import SourceError, StoreError, UsageError
 from fastimg.format import layout
-from fastimg.format.manifest import ROOT, Manifest
+from fastimg.format.folder import json_bytes
+from fastimg.format.manifest import ROOT, Manifest, digest_of
 from fastimg.format.publish import Build
 from fastimg.options import Options
 from fastimg.progress import progress_bar
+from fastimg.sources.identity import known_as
 from fastimg.sources.rows import Source
 from fastimg.units import counted, format_bytes
 
+_LAST_APPEND = "last_append"
 
+
+@dataclass
 class Job:
-    def __init__(
-        self,
-        source: Source,
-        options: Options,
-        build: Build,
-        announce: Callable[[int | None], None] | None = None,
-        *,
-        resumable: bool = False,
-        recorded: dict[str, Any] | None = None,
-        label: str = "Decoding",
-    ) -> None:
-        """`announce` is told the store's likely size, as soon as the first rows show it.
+    source: Source
+    options: Options
+    build: Build
+    executor: Any = None
+    base: Base | None = None
+    """The store to append to."""
+    announce: Callable[[int | None], None] | None = None
+    """Is told the store's likely size, as soon as the first rows show it."""
+    recorded: dict[str, Any] | None = None
+    """Replaces the options in the metadata."""
+    label: str = "Decoding"
+    _parts: list[Summary] = field(default_factory=list)
 
-        A `resumable` job goes on from the parts that its build folder has, and keeps them if it fails;
-        the caller vouches that they are of this source. `recorded` replaces the options in the metadata.
-        """
-        self._resumable = resumable
-        self._recorded = options.recorded() if recorded is None else recorded
-        self._label = label
-        self._announce = announce
-        self.source = source
-        self.options = options
-        self.build = build
-        self.report = Report(build.destination)
-        self._fields = {str(name): split.fields for name, split in source.splits.items()}
-        counts = [split.rows for split in source.splits.values()]
+    def __post_init__(self) -> None:
+        self._base = self.base or Base()
+        self._fields = {str(name): split.fields for name, split in self.source.splits.items()}
+        counts = [split.rows for split in self.source.splits.values()]
         self._rows = None if None in counts else sum(filter(None, counts))
 
     def run(self) -> Report:
         """Builds and publishes the store. The caller holds the build's lock."""
-        build, report = self.build, self.report
         started = time.perf_counter()
-        if self.options.resize is not None:
-            kernels()  # here, rather than on several threads at once
-        build.discard(keep_scratch=self._resumable)
-        try:
-            with ThreadPoolExecutor(self.options.workers, "fastimg-convert") as pool:
-                manifest = self._pack(pool, self._decode(pool))
-            build.store.write_json(ROOT, manifest.zarr_metadata())
-            build.publish()
-        except BaseException:
-            build.discard(keep_scratch=self._resumable)
-            raise
-        report.splits = {split.name: split.rows for split in manifest.splits}
-        report.source_bytes = sum(split.source_bytes or 0 for split in self.source.splits.values()) or None
-        report.seconds = time.perf_counter() - started
-        report.store_bytes = manifest.stored_bytes
-        report.notes[:0] = self.source.notes
-        report.warnings[:0] = self.source.warnings
-        return report
+        identity, self._is_vouched_for = known_as(self.source)
+        # Without a lock, writers are told apart only by their keys, and data in memory has none.
+        can_resume = identity is not None or self.build.is_local
+        with workers_of(self.executor, self.options) as workers:
+            if self.options.resize is not None and not workers.is_afar:
+                kernels()  # here, rather than on several threads at once
+            self._resumed = self.build.begin(self._key(identity) if can_resume else secrets.token_hex(16))
+            try:
+                report = self._convert(workers)
+            except BaseException as error:
+                failure = error
+            else:
+                report.seconds = time.perf_counter() - started
+                return report
+        if can_resume and self._is_worth_keeping(failure):
+            failure.add_note(
+                f"The work so far is kept in {self.build.root}. Run the same again to resume, or delete it."
+            )
+        else:
+            with suppress(OSError, StoreError):
+                self.build.discard()
+        raise failure
 
-    def _decode_tasks(self) -> Iterator[DecodeTask]:
+    def _key(self, identity: Any) -> str:
+        """Parts that skipped no row serve either `on_error`, so one bad image doesn't cost the work before it."""
+        options = self.options
+        limits = options.max_pixels, options.max_member_bytes, options.max_metadata_bytes
+        what = [identity, repr(self._fields), self._base.manifest.digest]
+        how = [{**options.identity(), "on_error": None}, limits, library_versions(), astuple(layout.SIZING)]
+        return digest_of([what, how])
+
+    def _is_worth_keeping(self, failure: BaseException) -> bool:
+        """A refusal that came early leaves nothing behind."""
+        if isinstance(failure, SpoiltScratch):
+            return False
+        done = sum(part.written_bytes for part in self._parts)
+        is_refusal = isinstance(failure, SourceError | UsageError | _NoRoom)
+        return self._resumed or not is_refusal or done >= layout.SIZING.shard_bytes
+
+    def _convert(self, workers: Threads) -> Report:
+        redo: set[int] = set()
+        while True:
+            self._decode(workers, redo)
+            recorded = self._recorded()
+            if self.base and self._base.manifest.options.get(_LAST_APPEND) == recorded[_LAST_APPEND]:
+                self.build.discard()
+                warning = "these are the rows that were last appended, so they were not added again"
+                return Report(
+                    self.build.destination, store_bytes=self._base.manifest.stored_bytes, warnings=[warning]
+                )
+            plan = self._plan(self._parts)
+            shards = [task for task in plan.tasks if isinstance(task, ShardTask)]
+            results: Results = finished(shards, self.build.scratch, self.build.store) if self._resumed else {}
+            # A shard may have been lost, or the source changed, after the parts for it were removed.
+            needed = {name for task in plan.tasks if task.name not in results for name in task.inputs}
+            if not (lacking := {part.number for part in self._parts if needed.intersection(part.spent)}):
+                break
+            redo |= lacking
+        kept_shards = len(results)
+        self._pack(workers, plan, results)
+        manifest = Manifest(plan.finish(results), recorded, self._decoders())
+        self._complete(manifest)
+        self.build.publish(json_bytes(manifest.zarr_metadata()))
+        return self._report(plan.report, manifest, kept_shards)
+
+    def _plan(self, parts: list[Summary]) -> Plan:
+        return Plan(self._fields, parts, self.options, self.build.scratch, self.build.store, self._base)
+
+    def _recorded(self) -> dict[str, Any]:
+        recorded = self._base.manifest.options or self.recorded or self.options.recorded()
+        if self.base is None:
+            return recorded
+        # After a crash nobody can tell whether an append got through, so repeating one must be safe.
+        added = digest_of([self.options.shuffle, [part.content() for part in self._parts]])
+        return {**recorded, _LAST_APPEND: added}
+
+    def _decoders(self) -> dict[str, str]:
+        decoders = dict(self._base.manifest.decoders)
+        for name, version in decoder_versions().items():
+            decoders[name] = ", ".join(
+                dict.fromkeys([*str(decoders.get(name, version)).split(", "), version])
+            )
+        return decoders
+
+    def _decode_tasks(self, workers: Threads, redo: set[int]) -> Iterator[DecodeTask]:
         members: dict[int, int] = {}
+        scratch, options = self.build.scratch, replace(self.options, metadata=None, token=None)
         for number, part in enumerate(self.source.parts(list(self.source.splits))):
             fields, member = self._fields[str(part.split)], members.setdefault(part.member, len(members))
-            yield DecodeTask(self.build.scratch, number, part, fields, self.options, member, self._resumable)
+            yield DecodeTask(
+                scratch,
+                number,
+                sendable(part, fields, scratch, number) if workers.is_afar else part,
+                fields,
+                options,
+                member,
+                is_vouched_for=self._is_vouched_for,
+                may_reuse=self._resumed,
+                may_be_spent=self.source.repeatable and number not in redo,
+            )
 
-    def _decode(self, pool: Executor) -> list[Summary]:
-        parts: list[Summary] = []
-        skipped = self.report.skipped
-        results = (part for _, part in run_in_order(pool, self._decode_tasks(), self.options.workers + 2))
-        for part in results:
-            parts.append(part)
-            if part.rows:
-                self._check_room(part)
-                break
-        with progress_bar(self._label, self._rows, show=self.options.progress) as bar:
-            bar.update(sum(part.rows + len(part.skipped) for part in parts))
-            for part in results:
+    def _decode(self, workers: Threads, redo: set[int]) -> None:
+        parts = self._parts = []
+        results = workers.run(self._decode_tasks(workers, redo), self._shared_folder())
+
+        def take() -> Iterator[Summary]:
+            for task, part in results:
                 parts.append(part)
+                if task.part.in_memory and workers.is_afar:
+                    self.build.scratch.remove([spool_file(task.number)])
+                yield part
+
+        first = next((part for part in take() if part.rows), None)
+        if first is not None and not redo:
+            self._check_room(first)
+            if self._base.splits:
+                self._plan([first])  # rows that don't fit are mostly refused here, and not hours later
+        with progress_bar(self.label, self._rows, show=self.options.progress) as bar:
+            bar.update(sum(part.rows + len(part.skipped) for part in parts))
+            for part in take():
                 bar.update(part.rows + len(part.skipped))
-        skipped += [row for part in parts for row in part.skipped]
-        if skipped and not any(part.rows for part in parts):
+        if first is None and (skipped := [row for part in parts for row in part.skipped]):
             raise SourceError(
                 f"none of the {counted(len(skipped), 'row')} can be read. The first: {skipped[0]}"
             )
-        if skipped:
-            self.report.warnings.append(f"skipped {counted(len(skipped), 'row')} with unreadable images")
-        return parts
+
+    def _shared_folder(self) -> str | None:
+        return self.build.scratch.passing if self.build.is_local else None
 
     def _check_room(self, first: Summary) -> None:
         estimate = None if self._rows is None else first.written_bytes * self._rows // first.rows
-        if self._announce is not None:
-            self._announce(estimate)
-        if estimate is None:
+        if self.announce is not None:
+            self.announce(estimate)
+        if estimate is None or not self.build.is_local:
             return
         # Packing deletes parts as it goes, unless it has to reorder their rows.
         reordered = self.options.shuffle is not None or (
@@ -121,32 +200,66 @@ class Job:
         needed = estimate + (
             estimate if reordered else min(estimate, self.options.workers * layout.SIZING.shard_bytes)
         )
-        free = shutil.disk_usage(self.build.root).free + first.written_bytes
+        free = self.build.free_bytes() + first.written_bytes
+        if needed > free and self._resumed:
+            free += sum(sum(folder.sizes().values()) for folder in (self.build.scratch, self.build.store))
         if needed > free:
-            raise StoreError(
+            raise _NoRoom(
                 f"{self.build.destination} would take about {format_bytes(estimate)}, and {format_bytes(needed)} "
                 f"while it is written, but its disk has {format_bytes(free)} free. "
                 "Make it smaller with resize= (--resize), or choose another disk."
             )
 
-    def _pack(self, pool: Executor, parts: list[Summary]) -> Manifest:
-        scratch = self.build.scratch
-        plan = Plan(
-            self._fields,
-            parts,
-            self.options,
-            scratch,
-            ArrayMaker(self.build.store, layout.SIZING),
-            self.report,
-        )
-        readers = Counter(name for task in plan.tasks for name in task.inputs)
-        results: Results = {}
-        with progress_bar("Packing", len(plan.tasks), show=self.options.progress, unit=" files") as bar:
-            for task, result in run_in_order(pool, plan.tasks, self.options.workers + 1):
+    def _pack(self, workers: Threads, plan: Plan, results: Results) -> None:
+        tasks = [task for task in plan.tasks if task.name not in results]
+        # Values are small, and stay to the end, so that packing them needs no receipt.
+        readers = Counter(name for task in tasks if isinstance(task, ShardTask) for name in task.inputs)
+        with progress_bar("Packing", len(tasks), show=self.options.progress, unit=" files") as bar:
+            for task, result in workers.run(tasks, self._shared_folder()):
                 results[task.name] = result
-                for name in task.inputs:
-                    readers[name] -= 1
-                    if not readers[name]:
-                        scratch.remove(name)
+                if isinstance(task, ShardTask):
+                    readers.subtract(task.inputs.keys())
+                    self.build.scratch.remove([name for name in task.inputs if not readers[name]])
                 bar.update()
-        return Manifest(plan.finish(results), self._recorded, decoder_versions())
+
+    def _complete(self, manifest: Manifest) -> None:
+        """Leaves the new store with every file that it needs but the root, and no other."""
+        store, sizes, inherited = self.build.store, manifest.data_files(), self._base.inherited(manifest)
+        written = {name: sizes[name] for name in sizes.keys() - inherited}
+        present = store.sizes()
+        if lost := written.items() - present.items():
+            raise StoreError(
+                f"{store.path(min(lost)[0])} was written, and is now missing or has another size"
+            )
+        store.remove(present.keys() - {ROOT, *written, *manifest.nodes()})
+        for name in inherited:
+            store.link(name, self._base.folder)
+        for name, metadata in manifest.nodes().items():
+            store.write_json(name, metadata)
+
+    def _report(self, report: Report, manifest: Manifest, kept_shards: int) -> Report:
+        report.path, report.store_bytes = self.build.destination, manifest.stored_bytes
+        report.splits = {
+            split.name: split.rows - self._base.rows(split.name)
+            for split in manifest.splits
+            if split.name in self._fields
+        }
+        report.source_bytes = sum(split.source_bytes or 0 for split in self.source.splits.values()) or None
+        report.skipped = [row for part in self._parts for row in part.skipped]
+        if report.skipped:
+            report.warnings.insert(0, f"skipped {counted(len(report.skipped), 'row')} with unreadable images")
+        if self._base.splits:
+            report.notes.append(
+                f"appended: it now has {', '.join(f'{s.name} {s.rows:,}' for s in manifest.splits)}"
+            )
+        if (kept_rows := sum(part.rows for part in self._parts if part.reused)) or kept_shards:
+            report.notes.append(
+                f"resumed: kept {counted(kept_rows, 'decoded row')} and {counted(kept_shards, 'finished shard')}"
+            )
+        report.notes[:0] = self.source.notes
+        report.warnings[:0] = self.source.warnings
+        return report
+
+
+class _NoRoom(StoreError):
+    pass

@@ -1,20 +1,26 @@
 """Packs images, arrays and originals: cuts them into shards, and copies each shard from the parts."""
 
+import itertools
+import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 
 import numpy as np
+import xxhash
 
 from fastimg.conversion.forms import Form
-from fastimg.conversion.items import PART, SHAPE, Items
-from fastimg.conversion.parts import part_file
+from fastimg.conversion.items import OFFSET, PART, SHAPE, Items
+from fastimg.conversion.parts import SpoiltScratch, part_file, sealed, unsealed
 from fastimg.conversion.pixels import conform
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
-from fastimg.format.writer import ArrayTarget, ShardWriter
+from fastimg.format.manifest import digest_of
+from fastimg.format.writer import ArrayTarget, ShardWriter, as_bytes
 from fastimg.store.indexing import Selection
 
+RECEIPTS = "receipts"
 _COPY_BYTES = 1 << 20  # read, checksummed and written while still in the cache
 
 
@@ -30,38 +36,72 @@ class ShardTask:
     target: ArrayTarget
     first_shard: int
     is_last: bool
+    inputs: dict[str, int]
+    """The checksum of each file that it reads."""
 
     @property
     def name(self) -> str:
         return f"{self.target.path}/{self.first_shard}"
 
-    @property
-    def inputs(self) -> list[str]:
-        return [part_file(part, self.role, self.column) for part in np.unique(self.runs[:, PART]).tolist()]
+    @cached_property
+    def receipt(self) -> str:
+        """The record that the task leaves when done. Its name follows from all that decides the shard's bytes."""
+        target, runs = self.target, xxhash.xxh3_128_hexdigest(as_bytes(self.runs))
+        place = [self.name, self.is_last, target.first_row, target.row_shape, astuple(target.grid)]
+        return f"{RECEIPTS}/{digest_of([place, astuple(self.form), runs, self.inputs])}"
 
     def __call__(self) -> str:
         """Returns the chunks' checksums, in hex."""
         with ShardWriter(self.target, self.first_shard) as writer:
             for content in self._contents():
                 writer.write(content)
+            # Each part is checked once, by the task that takes its first item.
+            for part in np.unique(self.runs[self.runs[:, OFFSET] == 0, PART]).tolist():
+                name = part_file(part, self.role, self.column)
+                if not self.scratch.is_intact(name, self.inputs[name]):
+                    raise SpoiltScratch(self.scratch.path(name))
             if self.is_last:
                 writer.end_array()
             else:
                 writer.fill_shard()
+        self.scratch.write(self.receipt, sealed(json.dumps([writer.checksums.hex(), writer.sizes])))
         return writer.checksums.hex()
 
     def _contents(self) -> Iterator[np.ndarray]:
+        wanted, forms = itertools.tee(self._pieces())
+        contents = self.scratch.read_each(place for place, _, _ in wanted)
+        for content, (_, dtype, shape) in zip(contents, forms, strict=True):
+            values = np.frombuffer(content, dtype)
+            if self.form.channels is not None:
+                values = conform(values.reshape(-1, shape[-1]), self.form.dtype, self.form.channels)
+            yield values
+
+    def _pieces(self) -> Iterator[tuple[tuple[str, int, int], np.dtype, list[int]]]:
         for run in self.runs:
             part, offset, count, code, *shape = run.tolist()
             dtype, name = np.dtype(DTYPES[code]), part_file(part, self.role, self.column)
             size = dtype.itemsize * math.prod(shape)
             step = max(1, _COPY_BYTES // max(size, 1))
             for done in range(0, count, step):
-                content = self.scratch.read(name, offset + done * size, min(step, count - done) * size)
-                values = np.frombuffer(content, dtype)
-                if self.form.channels is not None:
-                    values = conform(values.reshape(-1, shape[-1]), self.form.dtype, self.form.channels)
-                yield values
+                yield (name, offset + done * size, min(step, count - done) * size), dtype, shape
+
+
+def finished(tasks: list[ShardTask], scratch: Folder, store: Folder) -> dict[str, str]:
+    """What earlier runs did of `tasks`, by name.
+
+    All other receipts are removed for good, before their shards can be overwritten.
+    """
+    wanted, receipts = {task.receipt: task for task in tasks}, scratch.sizes(RECEIPTS)
+    found = [(name, 0, size) for name, size in receipts.items() if name in wanted]
+    sizes, results = store.sizes(), {}
+    for (name, _, _), content in zip(found, scratch.read_each(found), strict=True):
+        if (text := unsealed(content)) is not None:
+            checksums, written = json.loads(text)
+            if written.items() <= sizes.items():
+                results[wanted[name].name] = checksums
+                del receipts[name]
+    replace(scratch, durable=True).remove(receipts)
+    return results
 
 
 def common_shape(items: Items, form: Form) -> tuple[int | None, ...]:
@@ -72,13 +112,14 @@ def common_shape(items: Items, form: Form) -> tuple[int | None, ...]:
     return (None, None, form.channels) if (form.channels or 1) > 1 else (None,) * shapes.shape[1]
 
 
-def dense_cuts(count: int, shard_rows: int) -> list[tuple[int, int]]:
+def dense_cuts(count: int, target: ArrayTarget) -> list[tuple[int, int]]:
     """For each task, its first shard and first item."""
-    return list(enumerate(range(0, max(count, 1), shard_rows)))
+    size = target.grid.shard_rows
+    return list(enumerate([0, *range(size - target.first_row % size, count, size)], target.first_shard))
 
 
 def place_items(
-    items: Items, order: Selection, form: Form, shard_rows: int
+    items: Items, order: Selection, form: Form, target: ArrayTarget
 ) -> tuple[np.ndarray, list[tuple[int, int]], int]:
     """Lays items back to back, starting a new shard where one doesn't fit.
 
@@ -87,14 +128,13 @@ def place_items(
     blocks = [form.stored_shapes(lines[:, SHAPE:]).copy() for lines in (items.runs[:0], *items.lines(order))]
     index = np.column_stack([np.zeros(len(order), np.int64), np.concatenate(blocks)])
     ends = np.concatenate([[0], np.cumsum(index[:, 1:].prod(axis=1))])
-    shard, first, position, cuts = 0, 0, 0, []
+    shard_rows, first, position, cuts = target.grid.shard_rows, 0, target.first_row, []
     while True:
-        cuts.append((shard, first))
+        cuts.append((position // shard_rows, first))
         first_size = int(ends[first + 1] - ends[first]) if first < len(order) else 0
-        room = shard_rows * max(1, -(-first_size // shard_rows))
+        room = -position % shard_rows or shard_rows * max(1, -(-first_size // shard_rows))
         stop = int(np.searchsorted(ends, ends[first] + room, "right")) - 1
         index[first:stop, 0] = position + ends[first:stop] - ends[first]
         if stop == len(order):
             return index, cuts, position + int(ends[stop] - ends[first])
-        position += room
-        shard, first = position // shard_rows, stop
+        position, first = position + room, stop

@@ -1,17 +1,20 @@
 """Packs a column of Arrow values: as a Zarr array if they are plain numbers, else as Arrow batches."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from fastimg.conversion.arrays import ArrayMaker
 from fastimg.conversion.items import BLOCK
-from fastimg.conversion.parts import VALUES, Summary, ValueSlice, part_file, serialized
+from fastimg.conversion.parts import VALUES, SpoiltScratch, Summary, ValueSlice, part_file, serialized
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
+from fastimg.format.layout import ArraySpec
+from fastimg.format.manifest import ColumnSpec
+from fastimg.format.writer import ShardWriter
 from fastimg.store.array import groups
 
 _BATCH_BYTES = 1 << 18
@@ -28,6 +31,9 @@ class ValuesTask:
     """Number, row count and place of the values of each part."""
     type: pa.DataType
     order: np.ndarray | None
+    earlier: ColumnSpec | None
+    """The column that it goes on from."""
+    first_row: int
 
     @property
     def name(self) -> str:
@@ -39,7 +45,9 @@ class ValuesTask:
 
     @property
     def numeric_form(self) -> tuple[str, tuple[int, ...]] | None:
-        """The dtype and row shape, if the values fit a Zarr array."""
+        """The dtype and row shape, if the values go into a Zarr array."""
+        if self.earlier is not None and self.earlier.kind == "arrow":
+            return None
         kind, shape = self.type, list[int]()
         while pa.types.is_fixed_size_list(kind):
             kind, shape = kind.value_type, [*shape, kind.list_size]
@@ -48,25 +56,23 @@ class ValuesTask:
             return None
         return pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name, tuple(shape)
 
-    def __call__(self) -> dict[str, Any]:
-        """Returns the column's arrays, by role."""
+    def __call__(self) -> tuple[ArraySpec, ArraySpec | None, ArraySpec | None]:
+        """Returns the column's data, index and starts."""
         if (form := self.numeric_form) is not None:
-            data = self.maker.write(self.path, *form, map(_flattened, self._values()))
-            return {"data": asdict(data)}
+            return self.maker.write(self.path, *form, map(_flattened, self._values())), None, None
         index, lengths = [], []
-        with self.maker.writer(f"{self.path}/data", "uint8", (), packed=True) as writer:
+        target = self.maker.target(f"{self.path}/data", "uint8", (), packed=True)
+        with ShardWriter(target, target.first_shard) as writer:
             for batch in self._batches():
                 content = serialized(batch)
                 index.append((writer.write_item(content), len(content)))
                 lengths.append(len(batch))
-            data = writer.target.finish(writer.end_array(), bytes(writer.checksums))
-        return {
-            "data": asdict(data),
-            "index": asdict(
-                self.maker.write(f"{self.path}/index", "int64", (2,), [np.array(index, np.int64)])
-            ),
-            "starts": asdict(self.maker.write_starts(f"{self.path}/starts", np.array(lengths, np.int64))),
-        }
+            data = target.finish(writer.end_array(), bytes(writer.checksums))
+        return (
+            data,
+            self.maker.write(f"{self.path}/index", "int64", (2,), [np.array(index, np.int64)]),
+            self.maker.write_starts(f"{self.path}/starts", self.first_row, np.array(lengths, np.int64)),
+        )
 
     def _batches(self) -> Iterator[pa.Array]:
         empty = True
@@ -80,10 +86,9 @@ class ValuesTask:
 
     def _values(self) -> Iterator[pa.Array]:
         if self.order is None:
-            for part, _, piece in self.pieces:
-                yield self._cast(self._read(part, piece))
+            yield from map(self._cast, self._parts())
             return
-        parts = [self._read(part, piece) for part, _, piece in self.pieces]
+        parts = list(self._parts())
         firsts = np.cumsum([0, *map(len, parts)])
         row_bytes = sum(piece.size for _, _, piece in self.pieces) // max(len(self.order), 1)
         step = max(1, min(BLOCK, (64 << 20) // max(row_bytes, 1)))
@@ -93,16 +98,19 @@ class ValuesTask:
             taken = [self._cast(parts[part].take(rows[places] - firsts[part])) for part, places in found]
             yield pa.concat_arrays(taken).take(np.concatenate([places for _, places in found]).argsort())
 
-    def _read(self, part: int, piece: ValueSlice) -> pa.Array:
-        content = self.scratch.view(part_file(part, VALUES), piece.offset, piece.size)
-        return pa.ipc.open_stream(content).read_next_batch().column(0)
+    def _parts(self) -> Iterator[pa.Array]:
+        places = [(part_file(part, VALUES), piece.offset, piece.size) for part, _, piece in self.pieces]
+        for (part, _, piece), content in zip(self.pieces, self.scratch.view_each(places), strict=True):
+            if xxhash.xxh3_64_intdigest(memoryview(content)) != piece.checksum:
+                raise SpoiltScratch(self.scratch.path(part_file(part, VALUES)))
+            yield pa.ipc.open_stream(content).read_next_batch().column(0)
 
     def _cast(self, values: pa.Array) -> pa.Array:
         try:
             return values if values.type == self.type else values.cast(self.type)
         except pa.ArrowException as error:
             raise SourceError(
-                f"the values of column {self.column_name!r} have no common type: {error}"
+                f"the values of column {self.column_name!r} don't all fit its type, {self.type}: {error}"
             ) from error
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -14,7 +14,6 @@ from fastimg.errors import SourceError
 from fastimg.format.folder import Buffer, Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.writer import as_bytes
-from fastimg.store.files import map_file
 
 PIXELS, ORIGINALS, VALUES = "pixels", "originals", "values"
 _DTYPE_CODES = {np.dtype(name): code for code, name in enumerate(DTYPES)}
@@ -32,6 +31,7 @@ class ValueSlice:
     size: int
     schema: str
     has_nulls: bool
+    checksum: int
 
     @property
     def type(self) -> pa.DataType:
@@ -59,6 +59,18 @@ class Summary:
     seen: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How often each (column, event) came up while decoding."""
     skipped: list[str] = field(default_factory=list)
+    source_digest: str | None = None
+    """Of the rows as they were read, where nothing else shows that the source is unchanged."""
+    reused: bool = False
+    """An earlier run decoded it."""
+    spent: list[str] = field(default_factory=list)
+    """Its files that an earlier run has packed and removed."""
+
+    def content(self) -> Any:
+        """JSON that stands for its rows."""
+        tables = [*self.runs.values(), *self.list_lengths.values(), self.positions]
+        hashes = [xxhash.xxh3_64_intdigest(as_bytes(own)) for own in tables if own is not None]
+        return [self.split, self.checksums, hashes]
 
     def to_json(self) -> str:
         plain = {
@@ -82,26 +94,38 @@ class Summary:
         return cls(**plain)
 
 
+class SpoiltScratch(OSError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} doesn't read back as it was written, so the disk may be failing"
+
+
+def sealed(text: str) -> bytes:
+    """Scratch files aren't synced, so a record carries a checksum."""
+    return xxhash.xxh3_64_digest(content := text.encode()) + content
+
+
+def unsealed(content: bytes) -> str | None:
+    return content[8:].decode() if xxhash.xxh3_64_digest(content[8:]) == content[:8] else None
+
+
 def save_summary(folder: Folder, summary: Summary) -> None:
-    text = summary.to_json().encode()
-    folder.write(part_file(summary.number, "summary"), xxhash.xxh3_64_digest(text) + text)
+    folder.write(part_file(summary.number, "summary"), sealed(summary.to_json()))
 
 
 def saved_summary(folder: Folder, number: int) -> Summary | None:
-    """The summary of a finished part. Scratch files aren't synced, so each is checked before it is trusted."""
-    try:
-        content = folder.read(part_file(number, "summary"))
-        if xxhash.xxh3_64_digest(content[8:]) != content[:8]:
-            return None
-        summary = Summary.from_json(content[8:].decode())
-        files = summary.checksums.items()
-        return (
-            summary
-            if all(xxhash.xxh3_64_intdigest(map_file(folder.path(name)).data) == own for name, own in files)
-            else None
-        )
-    except OSError:
-        return None
+    """The summary of a finished part, if those of its files that are still there are intact."""
+    with suppress(OSError):
+        if (text := unsealed(folder.read(part_file(number, "summary")))) is not None:
+            summary = Summary.from_json(text)
+            for name, checksum in summary.checksums.items():
+                try:
+                    if not folder.is_intact(name, checksum):
+                        return None
+                except FileNotFoundError:
+                    summary.spent.append(name)
+            summary.reused = True
+            return summary
+    return None
 
 
 class PartWriter:
@@ -150,7 +174,9 @@ class PartWriter:
                 raise SourceError(f"{summary.where} and after: a column changes type: {error}") from error
             content = serialized(values)
             schema = pa.schema([("values", values.type)]).serialize().to_pybytes().hex()
-            summary.values[column] = ValueSlice(offset, len(content), schema, _has_nulls(values))
+            summary.values[column] = ValueSlice(
+                offset, len(content), schema, _has_nulls(values), xxhash.xxh3_64_intdigest(content)
+            )
             self._write(part_file(summary.number, VALUES), content)
             offset += len(content)
         self._stack.close()

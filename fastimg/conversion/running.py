@@ -2,20 +2,22 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 Task = TypeVar("Task", bound=Callable[[], Any])
 
 
-def run_in_order(pool: Executor, tasks: Iterable[Task], ahead: int) -> Iterator[tuple[Task, Any]]:
+def run_in_order(
+    submit: Callable[[Task], Future[Any]], tasks: Iterable[Task], ahead: Callable[[], int]
+) -> Iterator[tuple[Task, Any]]:
     """Each task with its result. Of several failures, the earliest is raised, whatever the timing."""
     running: deque[tuple[Task, Future[Any]]] = deque()
     source = iter(tasks)
     failure: Exception | None = None
     try:
         while True:
-            while failure is None and len(running) < ahead:
+            while failure is None and len(running) < ahead():
                 try:
                     task = next(source)
                 except StopIteration:
@@ -23,7 +25,7 @@ def run_in_order(pool: Executor, tasks: Iterable[Task], ahead: int) -> Iterator[
                 except Exception as error:
                     failure = error
                 else:
-                    running.append((task, pool.submit(task)))
+                    running.append((task, submit(task)))
             if not running:
                 break
             task, future = running.popleft()

@@ -2,10 +2,13 @@
 
 import ctypes
 import io
+import itertools
 import json
 import os
+import secrets
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,10 +16,12 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 Buffer = bytes | memoryview | np.ndarray
 _SYNC_FILE_RANGE_WRITE = 2
 _LEAST_MAPPED_BYTES = 1 << 17
+_BLOCK_BYTES = 1 << 18
 
 
 def sync_folder(path: str) -> None:
@@ -43,9 +48,17 @@ def start_writing_back(file: IO[bytes]) -> None:
         function(file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=1, sort_keys=True).encode() + b"\n"
+
+
 @dataclass(frozen=True)
 class Folder:
+    """A file appears under its name only when it is whole, so a task may be killed, or run twice at once."""
+
     root: str
+    passing: str = ""
+    """Where files lie while they are written. Once it is gone, a worker left from an old run can do no harm."""
     durable: bool = True
     """Sync each file as it is closed. Scratch files, which carry checksums, go without."""
 
@@ -54,20 +67,37 @@ class Folder:
 
     @contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
-        self.remove(name)  # a leftover may be a hard link into a live store
-        with open(self.path(name), "xb", buffering=1 << 18) as file:
-            yield file
-            if self.durable:
-                file.flush()
-                os.fsync(file.fileno())
+        passing, folder = os.path.join(self.passing, secrets.token_hex(8)), os.path.dirname(self.path(name))
+        try:
+            with open(passing, "xb", buffering=1 << 18) as file:
+                yield file
+                if self.durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.makedirs(folder, exist_ok=True)
+            os.replace(passing, self.path(name))
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(passing)
+            raise
+        if self.durable:
+            sync_folder(folder)
 
     def write(self, name: str, content: bytes) -> None:
         with self.create(name) as file:
             file.write(content)
 
     def write_json(self, name: str, value: Any) -> None:
-        self.write(name, json.dumps(value, indent=1, sort_keys=True).encode() + b"\n")
+        self.write(name, json_bytes(value))
+
+    def link(self, name: str, source: "Folder") -> None:
+        """Takes over a file of `source`: at no cost, unless the filesystem has no hard links."""
+        os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+        try:
+            os.link(os.path.realpath(source.path(name)), self.path(name))
+        except OSError:
+            with open(source.path(name), "rb") as original, self.create(name) as copy:
+                shutil.copyfileobj(original, copy, _BLOCK_BYTES)
 
     def read(self, name: str, start: int = 0, size: int = -1) -> bytes:
         with open(self.path(name), "rb") as file:
@@ -77,17 +107,55 @@ class Folder:
             raise OSError(f"{self.path(name)} ends before byte {start + size:,}")
         return content
 
-    def view(self, name: str, start: int, size: int) -> pa.Buffer:
-        """Like `read`, but large content is mapped, and so takes no memory of its own."""
-        if size < _LEAST_MAPPED_BYTES:
-            return pa.py_buffer(self.read(name, start, size))
-        with pa.memory_map(self.path(name)) as file:
-            return file.read_buffer()[start : start + size]
+    def read_each(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+        return itertools.starmap(self.read, ranges)
 
-    def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self.path(name))
+    def view_each(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[pa.Buffer]:
+        """Like `read_each`, but large content is mapped, and so takes no memory of its own."""
+        for name, start, size in ranges:
+            if size < _LEAST_MAPPED_BYTES:
+                yield pa.py_buffer(self.read(name, start, size))
+            else:
+                with pa.memory_map(self.path(name)) as file:
+                    content = file.read_buffer()
+                yield content[start : start + size]
 
-    def sync(self) -> None:
-        for folder, _, _ in os.walk(self.root, topdown=False):
+    def is_intact(self, name: str, checksum: int) -> bool:
+        """Raises FileNotFoundError if there is no such file."""
+        own, block = xxhash.xxh3_64(), memoryview(bytearray(_BLOCK_BYTES))
+        with open(self.path(name), "rb", buffering=0) as file:
+            while size := file.readinto(block):
+                own.update(block[:size])
+        return own.intdigest() == checksum
+
+    def sizes(self, below: str = "") -> dict[str, int]:
+        """Of every file, by name."""
+        sizes, prefix = {}, f"{below}/" if below else ""
+        try:
+            entries = list(os.scandir(self.path(below)))
+        except FileNotFoundError:
+            return {}
+        for entry in entries:
+            name = prefix + entry.name
+            sizes.update(self.sizes(name) if entry.is_dir() else {name: entry.stat().st_size})
+        return sizes
+
+    def remove(self, names: Iterable[str]) -> None:
+        folders = set()
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.unlink(self.path(name))
+                folders.add(os.path.dirname(self.path(name)))
+        for folder in folders if self.durable else ():
             sync_folder(folder)
+
+    def sync(self, below: str = "") -> None:
+        """Makes the folders durable, and drops the empty ones."""
+        with os.scandir(self.path(below)) as entries:
+            folders = [os.path.join(below, entry.name) for entry in entries if entry.is_dir()]
+        for folder in folders:
+            self.sync(folder)
+        if os.listdir(self.path(below)):
+            sync_folder(self.path(below))
+        else:
+            os.rmdir(self.path(below))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 DTYPES = (
     *("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
@@ -82,6 +83,10 @@ class ArraySpec:
         return self.chunk_rows * self.row_bytes
 
     @property
+    def grid(self) -> Grid:
+        return Grid(self.chunk_rows, self.shard_chunks)
+
+    @property
     def shard_rows(self) -> int:
         return self.chunk_rows * self.shard_chunks
 
@@ -108,6 +113,14 @@ class ArraySpec:
 
     def shard_index(self, shard: int) -> bytes:
         return shard_index(self.chunks_in(shard), self.chunk_bytes, self.shard_chunks)
+
+    def files(self) -> dict[str, int]:
+        shards = {self.shard_name(shard): self.shard_bytes(shard) for shard in range(self.shards)}
+        return {f"{self.path}/{CHECKSUMS}": 8 * self.chunks, **shards}
+
+    def owns(self, checksums: Any) -> bool:
+        """Whether this is the content of the array's `checksums` file."""
+        return len(checksums) == 8 * self.chunks and xxhash.xxh3_128_hexdigest(checksums) == self.digest
 
     def zarr_metadata(self) -> dict[str, Any]:
         raw = [{"name": "bytes", "configuration": {"endian": "little"}}]

@@ -65,6 +65,9 @@ class SplitSpec:
     rows: int
     columns: tuple[ColumnSpec, ...]
 
+    def with_originals(self) -> list[ColumnSpec]:
+        return [own for column in self.columns for own in (column, column.encoded) if own]
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -82,6 +85,16 @@ class Manifest:
 
     def arrays(self) -> Iterator[ArraySpec]:
         return (array for split in self.splits for column in split.columns for array in column.arrays())
+
+    def nodes(self) -> dict[str, dict[str, Any]]:
+        """The Zarr metadata below the root, by file name. Only other programs read it."""
+        groups = [own.path for split in self.splits for own in split.with_originals()]
+        nodes = {f"{path}/{ROOT}": group_metadata() for path in (*groups, *(own.path for own in self.splits))}
+        return nodes | {f"{array.path}/{ROOT}": array.zarr_metadata() for array in self.arrays()}
+
+    def data_files(self) -> dict[str, int]:
+        """The size of every shard and list of checksums, by file name."""
+        return {name: size for array in self.arrays() for name, size in array.files().items()}
 
     def zarr_metadata(self) -> dict[str, Any]:
         return group_metadata({"fastimg": {**self._body(), "digest": self.digest}})

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import secrets
 import shutil
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,10 @@ from contextlib import contextmanager, suppress
 
 from fastimg.errors import StoreError
 from fastimg.format.folder import Folder, sync_folder
+from fastimg.format.manifest import ROOT
 
+_LAST_TO_GO = {"lock", "publishing"}
+_MOST_TRIES = 1000
 _AT_FDCWD = -100
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
 
@@ -20,26 +24,38 @@ def build_folder(destination: str) -> str:
 
 
 class Build:
-    """A hidden sibling of `destination`, held by one writer at a time."""
+    """A hidden sibling of `destination`, held by one writer at a time. In it:
+
+    lock
+    run-KEY-RANDOM/   store/, scratch/ and passing/: the work so far
+    publishing        a copy of the new root, from just before the swap until all else is removed
+    swap-RANDOM/      the new store just before the swap, and the old one after it
+    old/              the old store, between two renames where the system can't swap in one step
+    """
+
+    store: Folder
+    scratch: Folder
+    is_local = True
 
     def __init__(self, destination: str) -> None:
         self.destination = destination
         self.root = build_folder(destination)
-        self.store = Folder(os.path.join(self.root, "store"))
-        self.scratch = Folder(os.path.join(self.root, "scratch"), durable=False)
-        self._set_aside = os.path.join(self.root, "old")
-        self._lock_path = os.path.join(self.root, "lock")
+        self._lock_path, self._publishing, self._set_aside = (
+            os.path.join(self.root, name) for name in ("lock", "publishing", "old")
+        )
 
     @contextmanager
     def locked(self, *, wait: bool) -> Iterator[None]:
         from filelock import FileLock, Timeout
 
+        tries = 0
         while True:
             try:
+                _make_folder(os.path.dirname(self.root))
                 os.makedirs(self.root, exist_ok=True)
                 witness = os.open(self._lock_path, os.O_CREAT | os.O_RDWR, 0o666)
             except (FileNotFoundError, FileExistsError):  # the last holder is removing the folder
-                if os.path.isfile(self.root) or os.path.isfile(os.path.dirname(self.root)):
+                if (tries := tries + 1) > _MOST_TRIES:  # or else it can never be made
                     raise
                 continue
             lock = FileLock(self._lock_path)
@@ -67,28 +83,112 @@ class Build:
                     os.rmdir(self.root)
             lock.release()
 
-    def discard(self, *, keep_scratch: bool = False) -> None:
-        self._recover()
-        for folder in (self.store.root, self._set_aside, *([] if keep_scratch else [self.scratch.root])):
-            shutil.rmtree(folder, ignore_errors=True)
+    def begin(self, key: str) -> bool:
+        """Takes over the unfinished work that has this key, and drops any other. Returns whether there was some.
 
-    def publish(self) -> None:
+        The work gets a new path, which shuts out whatever may still be running from the last attempt.
+        """
+        run, resumed = self._fresh(f"run-{key}"), False
+        for earlier in self._all("run"):
+            if not resumed and os.path.basename(earlier).startswith(f"run-{key}-"):
+                os.rename(earlier, run)
+                resumed = True
+            else:
+                _remove(earlier)
+        passing = os.path.join(run, "passing")
+        _remove(passing)
+        os.makedirs(passing, exist_ok=True)
+        self.store = Folder(os.path.join(run, "store"), passing)
+        self.scratch = Folder(os.path.join(run, "scratch"), passing, durable=False)
+        return resumed
+
+    def free_bytes(self) -> float:
+        return shutil.disk_usage(self.root).free
+
+    def discard(self) -> None:
+        """What can't be removed now, as on NFS while a reader has it open, is left for the next writer."""
+        self._restore()
+        for name in set(os.listdir(self.root)) - _LAST_TO_GO:
+            _remove(os.path.join(self.root, name))
+        if set(os.listdir(self.root)) == _LAST_TO_GO:
+            os.unlink(self._publishing)
+
+    def publish(self, root: bytes | None = None) -> None:
+        """`root` is the store's `zarr.json`, which is written last."""
+        if root is not None:
+            self.store.write(ROOT, root)
+            Folder(self.root, self.store.passing).write("publishing", root)
         self.store.sync()
+        # In two steps, so that the old store never lies where a resume would take it for finished work.
+        os.rename(self.store.root, swap := self._fresh("swap"))
+        sync_folder(os.path.dirname(self.store.root))
         if not os.path.lexists(self.destination):
-            os.rename(self.store.root, self.destination)
-        elif not _exchange(self.store.root, self.destination):
+            os.rename(swap, self.destination)
+        elif not _exchange(swap, self.destination):
             os.rename(self.destination, self._set_aside)
             try:
-                os.rename(self.store.root, self.destination)
+                os.rename(swap, self.destination)
             finally:
-                self._recover()
+                self._restore()
         sync_folder(os.path.dirname(self.destination))
-        self.discard()
+        with suppress(OSError):  # the store is in place, and the next writer removes what is left
+            self.discard()
+
+    def _fresh(self, kind: str) -> str:
+        return os.path.join(self.root, f"{kind}-{secrets.token_hex(4)}")
+
+    def _all(self, kind: str) -> list[str]:
+        return [
+            os.path.join(self.root, name) for name in os.listdir(self.root) if name.startswith(f"{kind}-")
+        ]
+
+    def _restore(self) -> None:
+        """Puts the old store back if the new one never arrived, and else takes it out of reach."""
+        if os.path.exists(self._set_aside):
+            os.rename(
+                self._set_aside,
+                self._fresh("gone") if os.path.lexists(self.destination) else self.destination,
+            )
 
     def _recover(self) -> None:
-        """Puts the old store back after a crash between the two renames."""
-        if os.path.exists(self._set_aside) and not os.path.lexists(self.destination):
-            os.rename(self._set_aside, self.destination)
+        """Finishes or undoes a `publish` that was cut short."""
+        self._restore()
+        if (root := _content(self._publishing)) is None:
+            return
+        if _content(os.path.join(self.destination, ROOT)) == root:
+            sync_folder(os.path.dirname(self.destination))
+            self.discard()
+        for swap in self._all("swap"):
+            stores = [os.path.join(run, "store") for run in self._all("run")]
+            if (
+                len(stores) == 1
+                and not os.path.exists(stores[0])
+                and _content(os.path.join(swap, ROOT)) == root
+            ):
+                os.rename(swap, stores[0])
+            _remove(swap)
+        _remove(self._publishing)
+
+
+def _content(path: str) -> bytes | None:
+    with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
+        return file.read()
+    return None
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def _make_folder(path: str) -> None:
+    """A store is durable only if the folders above it are."""
+    if not os.path.isdir(path) and (parent := os.path.dirname(path)) != path:
+        _make_folder(parent)
+        os.makedirs(path, exist_ok=True)
+        sync_folder(parent)
 
 
 def _exchange(first: str, second: str) -> bool:

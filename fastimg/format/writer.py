@@ -1,6 +1,7 @@
 """Streams bytes into the shard files of one array."""
 
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any
@@ -8,9 +9,9 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from fastimg.errors import StoreError
 from fastimg.format.folder import Buffer, Folder, start_writing_back
 from fastimg.format.layout import CHECKSUMS, ArraySpec, Grid, shard_index, shard_name
-from fastimg.format.manifest import ROOT
 
 _WRITE_BACK_BYTES = 8 << 20
 
@@ -22,6 +23,35 @@ def as_bytes(content: Buffer) -> memoryview:
 
 
 @dataclass(frozen=True)
+class Head:
+    """The rows that an array already has, in the store that is appended to."""
+
+    folder: Folder
+    spec: ArraySpec
+
+    def checksums(self) -> bytes:
+        name = f"{self.spec.path}/{CHECKSUMS}"
+        if not self.spec.owns(content := self.folder.read(name)):
+            raise self._damaged(name)
+        return content
+
+    def rows_from(self, first_shard: int) -> Iterator[bytes]:
+        """Checked, as a copy would give damaged rows new checksums."""
+        spec, checksums = self.spec, np.frombuffer(self.checksums(), "<u8").tolist()
+        for chunk in range(first_shard * spec.shard_chunks, spec.chunks):
+            shard, place = divmod(chunk, spec.shard_chunks)
+            content = self.folder.read(spec.shard_name(shard), place * spec.chunk_bytes, spec.chunk_bytes)
+            if xxhash.xxh3_64_intdigest(content) != checksums[chunk]:
+                raise self._damaged(spec.shard_name(shard))
+            yield content[: (spec.rows - chunk * spec.chunk_rows) * spec.row_bytes]
+
+    def _damaged(self, name: str) -> StoreError:
+        return StoreError(
+            f"{self.folder.path(name)} is damaged, so nothing was appended. `fastimg verify` names the rows."
+        )
+
+
+@dataclass(frozen=True)
 class ArrayTarget:
     """An array that is about to be written, by one writer or by several that each take whole shards."""
 
@@ -30,34 +60,55 @@ class ArrayTarget:
     dtype: str
     row_shape: tuple[int, ...]
     grid: Grid
+    head: Head | None = None
 
     @property
     def row_bytes(self) -> int:
         return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
 
+    @property
+    def first_row(self) -> int:
+        return self.head.spec.rows if self.head else 0
+
+    @property
+    def first_shard(self) -> int:
+        """The shards before it are full, and are taken over as they are."""
+        return self.first_row // self.grid.shard_rows
+
     def finish(self, rows: int, checksums: bytes) -> ArraySpec:
-        """Writes the array's metadata, once all its shards are there."""
+        """Once all shards from `first_shard` on are written, with the checksums of those."""
+        if self.head:
+            checksums = self.head.checksums()[: 8 * self.first_shard * self.grid.shard_chunks] + checksums
         grid, digest = self.grid.shrunk_to(rows), xxhash.xxh3_128_hexdigest(checksums)
         shape = (rows, *self.row_shape)
         spec = ArraySpec(self.path, self.dtype, shape, grid.chunk_rows, grid.shard_chunks, digest)
-        assert len(checksums) == 8 * spec.chunks
+        assert spec.owns(checksums)
         self.folder.write(f"{self.path}/{CHECKSUMS}", checksums)
-        self.folder.write_json(f"{self.path}/{ROOT}", spec.zarr_metadata())
         return spec
 
 
 class ShardWriter:
-    def __init__(self, target: ArrayTarget, first_shard: int = 0) -> None:
+    def __init__(self, target: ArrayTarget, first_shard: int) -> None:
         self.target = target
         self.checksums = bytearray()
+        self.sizes: dict[str, int] = {}
+        """Of the finished files, by name."""
         self._chunk_bytes = target.grid.chunk_rows * target.row_bytes
         self._shard_bytes = self._chunk_bytes * target.grid.shard_chunks
+        self._first_shard = first_shard
         self._position = first_shard * self._shard_bytes
         self._hash = xxhash.xxh3_64()
         self._open_files = ExitStack()
         self._file: IO[bytes] | None = None
+        self._name = ""
 
     def __enter__(self) -> "ShardWriter":
+        if self.target.head and self._first_shard == self.target.first_shard:
+            with ExitStack() as unless_it_fails:
+                unless_it_fails.push(self)
+                for content in self.target.head.rows_from(self._first_shard):
+                    self.write(content)
+                unless_it_fails.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -73,8 +124,8 @@ class ShardWriter:
         while len(rest):
             if self._file is None:
                 target, shard = self.target, self._position // self._shard_bytes
-                name = shard_name(target.path, shard, 1 + len(target.row_shape))
-                self._file = self._open_files.enter_context(target.folder.create(name))
+                self._name = shard_name(target.path, shard, 1 + len(target.row_shape))
+                self._file = self._open_files.enter_context(target.folder.create(self._name))
             room = self._chunk_bytes - self._position % self._chunk_bytes
             piece, rest = rest[:room], rest[room:]
             self._file.write(piece)
@@ -119,5 +170,6 @@ class ShardWriter:
     def _end_shard(self, chunks: int, grid: Grid) -> None:
         assert self._file is not None
         self._file.write(shard_index(chunks, grid.chunk_rows * self.target.row_bytes, grid.shard_chunks))
+        self.sizes[self._name] = self._file.tell()
         self._file = None
         self._open_files.close()

@@ -4,14 +4,16 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
+from fastimg.sources.features import part_sized
 from fastimg.sources.files import File, FileSet, open_file, read_file, reading
-from fastimg.sources.rows import Field, Part, Source
+from fastimg.sources.rows import Field, Part, Rows, Source
 from fastimg.sources.signatures import extension
 from fastimg.sources.tables import TableFile, read_tables
 
@@ -79,9 +81,22 @@ class _Arrow(TableFile):
 
     def parts(self, split: str | None, fields: list[Field]) -> Iterator[Part]:
         with reading(self.path, self.format_name), self._open() as (_, batches):
-            names = [field.name for field in fields]
-            for rows in self.rows_of((batch.select(names) for batch in batches), fields, 0):
-                yield Part.holding(split, rows)
+            names, first = [field.name for field in fields], 0
+            for table in part_sized(batch.select(names) for batch in batches):
+                afar = None if self.rows is None else partial(self._read, fields, first, first + len(table))
+                yield Part(split, partial(self.rows_of, table.to_batches(), fields, first), True, afar)
+                first += len(table)
+
+    def _read(self, fields: list[Field], start: int, stop: int) -> Iterator[Rows]:
+        wanted, passed = [], 0
+        with reading(self.path, self.format_name), self._open() as (_, batches):
+            for batch in batches:
+                if passed + len(batch) > start:
+                    wanted.append(batch[max(start - passed, 0) : stop - passed])
+                if (passed := passed + len(batch)) >= stop:
+                    break
+        names = [field.name for field in fields]
+        return self.rows_of((batch.select(names) for batch in wanted), fields, start)
 
     @contextmanager
     def _open(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:

@@ -68,14 +68,24 @@ def with_classes(source: Source, classes: tuple[str, ...]) -> Source:
     column = choose(candidates, LABEL_NAMES[:2], "labels", "columns=")
     if column is None:
         raise UsageError(f"classes= needs a label column, and {source.name} has only {listing(fields)}")
+    warnings = [warning for warning in source.warnings if "classes=" not in warning]
+    return replace(relabelled(source, column, classes), warnings=warnings)
+
+
+def relabelled(
+    source: Source, column: str, classes: tuple[str, ...], whose: str = "the given classes"
+) -> Source:
     before = {
         name: field for name, split in source.splits.items() for field in split.fields if field.name == column
     }
 
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for part in source.parts(wanted):
-            old = before.get(part.split)
-            yield part if old is None else replace(part, read=partial(_relabelled, part.read, old, classes))
+            if (old := before.get(part.split)) is not None:
+                change = partial(_relabelled, field=old, classes=classes, whose=whose)
+                afar = part.read_afar and partial(change, part.read_afar)
+                part = replace(part, read=partial(change, part.read), read_afar=afar)
+            yield part
 
     splits = {
         name: replace(
@@ -83,11 +93,20 @@ def with_classes(source: Source, classes: tuple[str, ...]) -> Source:
         )
         for name, split in source.splits.items()
     }
-    warnings = [warning for warning in source.warnings if "classes=" not in warning]
-    return replace(source, splits=splits, parts=parts, warnings=warnings)
+    return replace(source, splits=splits, parts=parts)
 
 
-def _relabelled(read: Callable[[], Iterable[Rows]], field: Field, classes: tuple[str, ...]) -> Iterator[Rows]:
+def with_split_names(source: Source, names: dict[str | None, str]) -> Source:
+    def parts(wanted: Collection[str | None]) -> Iterator[Part]:
+        own = [split for split in source.splits if names[split] in wanted]
+        return (replace(part, split=names[part.split]) for part in source.parts(own))
+
+    return replace(source, splits={names[name]: split for name, split in source.splits.items()}, parts=parts)
+
+
+def _relabelled(
+    read: Callable[[], Iterable[Rows]], field: Field, classes: tuple[str, ...], whose: str
+) -> Iterator[Rows]:
     numbers = {name: number for number, name in enumerate(classes)}
     for rows in read():
         labels = rows.columns[field.name]
@@ -111,9 +130,7 @@ def _relabelled(read: Callable[[], Iterable[Rows]], field: Field, classes: tuple
             )
             if name not in numbers:
                 where = rows.where(labels.to_pylist().index(label))
-                raise SourceError(
-                    f"{where}: its label {name!r} is not among the given classes, {listing(classes)}"
-                )
+                raise SourceError(f"{where}: its label {name!r} is not among {whose}, {listing(classes)}")
             new[label] = numbers[name]
         renumbered = pa.array([new[label] for label in labels.to_pylist()], pa.int64())
         yield replace(rows, columns={**rows.columns, field.name: renumbered})

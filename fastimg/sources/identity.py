@@ -11,8 +11,9 @@ import xxhash
 from PIL import Image
 
 from fastimg.format.manifest import digest_of
-from fastimg.sources.files import File, file_at, is_folder, open_file, reading, walk
-from fastimg.sources.rows import ImageFile, Source, WithOriginal
+from fastimg.sources.files import File, file_at, is_folder, is_url, open_file, reading, walk
+from fastimg.sources.rows import ImageFile, Rows, Source, WithOriginal
+from fastimg.sources.settling import image_state
 
 MOST_HASHED_BYTES = 1 << 30
 """Beyond this, reading a source only to hash it would take longer than users wait for a start."""
@@ -74,45 +75,65 @@ def content_of(files: list[File]) -> str | None:
 
 def rows_digest(source: Source) -> tuple[str, list[str]]:
     """A hash of everything that the source yields, and the image files that its rows point to."""
-    digest, linked = xxhash.xxh3_128(), []
+    digest = _RowHash()
+    digest.add([(name, split.fields) for name, split in source.splits.items()])
+    for part in source.parts(list(source.splits)):
+        digest.add_rows(part.split, part.read())
+    return digest.hash.hexdigest(), digest.linked
 
-    def add(value: Any) -> None:
-        if isinstance(value, list | tuple):
-            digest.update(b"[%d" % len(value))
+
+def part_digest(split: str | None, pieces: Iterable[Rows]) -> str:
+    """Of some rows, and the stamps of the files that they point to."""
+    digest = _RowHash()
+    digest.add_rows(split, pieces)
+    digest.add(stamp_of(list(map(file_at, digest.linked))))
+    return digest.hash.hexdigest()
+
+
+def known_as(source: Source) -> tuple[Any, bool]:
+    """JSON for what can be told of a source without reading it, or None; and whether that covers all of it."""
+    identity = source.identity()
+    if identity is None and not source.is_only_files:
+        return None, False
+    is_covered = identity is not None and source.is_only_files
+    files = files_under(path for path in source.paths if is_url(path) or not is_covered)
+    is_whole = identity is not None and not source.links_files and all(file.stamp for file in files)
+    return [identity, stamp_of(files)], is_whole
+
+
+class _RowHash:
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+        self.linked: list[str] = []
+
+    def add_rows(self, split: str | None, pieces: Iterable[Rows]) -> None:
+        for rows in pieces:
+            self.add((split, *rows.columns.items(), rows.positions))
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, bytes):
+            self.hash.update(b"%d:" % len(value))
+            self.hash.update(value)
+        elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+            self.hash.update(b"[%d" % len(value))
             for item in value:
-                add(item)
+                self.add(item)
         elif isinstance(value, pa.Array):
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, pa.schema([("values", value.type)])) as stream:
                 stream.write_batch(pa.record_batch([pa.concat_arrays([value])], ["values"]))
-            add(sink.getvalue().to_pybytes())
-        elif isinstance(value, np.ndarray) and value.dtype != object:
-            add((value.dtype.str, value.shape))
-            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            self.add(sink.getvalue().to_pybytes())
+        elif isinstance(value, np.ndarray):
+            self.add(f"{value.dtype.str}{value.shape}".encode())
+            self.hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
         elif isinstance(value, Image.Image):
             with reading("an image in memory"):
-                add(
-                    (
-                        value.mode,
-                        value.size,
-                        value.tobytes(),
-                        value.getpalette(None),
-                        value.info.get("transparency"),
-                    )
-                )
+                self.add(image_state(value))
         elif isinstance(value, WithOriginal):
-            add((value.pixels, value.original))
+            self.add((value.pixels, value.original))
         else:
-            linked.extend([value.path] if isinstance(value, ImageFile) else [])
-            content = value if isinstance(value, bytes) else repr(value).encode()
-            digest.update(b"%d:" % len(content))
-            digest.update(content)
-
-    add([(name, split.fields) for name, split in source.splits.items()])
-    for part in source.parts(list(source.splits)):
-        for rows in part.read():
-            add((part.split, *rows.columns.items(), rows.positions))
-    return digest.hexdigest(), linked
+            self.linked += [value.path] if isinstance(value, ImageFile) else []
+            self.add(repr(value).encode())
 
 
 def _hash_file(file: File) -> str:

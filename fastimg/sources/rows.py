@@ -78,6 +78,8 @@ class Part:
     read: Callable[[], Iterable[Rows]]
     in_memory: bool = False
     """The rows are held in `read` itself, as their stream has only one reader."""
+    read_afar: Callable[[], Iterable[Rows]] | None = None
+    """For rows in memory: a slower way to the same rows, which another process can take by itself."""
     member: int = 0
     """Tells apart the sources that were joined into one. Each numbers its rows' positions for itself."""
 

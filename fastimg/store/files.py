@@ -1,7 +1,9 @@
 """The files of one store on a local disk, mapped on demand."""
 
 import os
+import threading
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +66,17 @@ class Files(ABC):
     def read_block(self, spec: ArraySpec, block: int) -> np.ndarray:
         """The block's bytes, perhaps with padding after them."""
 
+    @abstractmethod
+    def read_bytes(self, name: str, start: int, stop: int) -> Any:
+        """Unchecked, and past any cache of ours. The result is valid until this thread's next call."""
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def check_root(self) -> None:
+        """Raises if the location now has another store."""
+
     def replaced(self) -> StoreError:
         return StoreError(
             f"{self.location} was replaced or appended to after it was opened. Open it again to go on."
@@ -76,6 +89,7 @@ class LocalFiles(Files):
         self.digest = digest
         self._checked_root = b""
         self._hold = Hold(location)
+        self._buffers = threading.local()
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
         return type(self), (self.location, self.digest)
@@ -86,18 +100,32 @@ class LocalFiles(Files):
     def read_block(self, spec: ArraySpec, block: int) -> np.ndarray:
         path = os.path.join(self.location, spec.shard_name(block))
         # On both sides of the mapping, so that it can't have come from a store swapped in between.
-        self._check_root()
+        self.check_root()
         try:
             content = map_file(path)
         except OSError as error:
-            self._check_root()
+            self.check_root()
             cause = "is missing" if isinstance(error, FileNotFoundError) else f"can't be read ({error})"
             raise StoreError(f"{path} {cause}. Copy or convert the store again.") from error
-        self._check_root()
+        self.check_root()
         check_shard(spec, block, content, self.location)
         return content
 
-    def _check_root(self) -> None:
+    def read_bytes(self, name: str, start: int, stop: int) -> memoryview:
+        if len(getattr(self._buffers, "own", b"")) < stop - start:  # fresh memory costs more than the read
+            self._buffers.own = memoryview(bytearray(stop - start))
+        with open(os.path.join(self.location, name), "rb") as file:
+            file.seek(start)
+            return (
+                self._buffers.own[: file.readinto(self._buffers.own[: stop - start])]
+                if start < stop
+                else memoryview(b"")
+            )
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(os.path.join(self.location, name))
+
+    def check_root(self) -> None:
         root = read_root(self.location)
         if root != self._checked_root:
             if fastimg_attributes(root, self.location).get("digest") != self.digest:

@@ -35,19 +35,22 @@ class Connection:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return type(self), (self.url, self.options)
 
-    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
-        if os.getpid() not in self._systems:  # a parent's connections don't work in a forked child
-            self._systems[os.getpid()] = self._connect()
-        system, root = self._systems[os.getpid()]
-        return system.cat_file(f"{root}/{name}", start=start, end=stop)
+    def system(self) -> Any:
+        return self._connected()[0]
 
-    def retried(self, name: str, attempt: Callable[[], Result]) -> Result:
+    def key(self, name: str) -> str:
+        return f"{self._connected()[1]}/{name}"
+
+    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
+        return self.system().cat_file(self.key(name), start=start, end=stop)
+
+    def retried(self, name: str, attempt: Callable[[], Result], verb: str = "fetch") -> Result:
         """Raises FileNotFoundError and PermissionError at once, and StoreError when it gives up."""
         deadline = time.monotonic() + _GIVE_UP_SECONDS
         for number in range(1, _ATTEMPTS + 1):
             try:
                 return attempt()
-            except (FileNotFoundError, NotADirectoryError, PermissionError, StoreError):
+            except (FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError, StoreError):
                 raise
             except Exception as error:  # every backend has errors of its own
                 if getattr(error, "status", None) in (401, 403):
@@ -55,7 +58,7 @@ class Connection:
                 if number == _ATTEMPTS or time.monotonic() > deadline:
                     cause = str(error) or type(error).__name__
                     raise StoreError(
-                        f"can't fetch {self.url}/{name}, after {number} attempts: {cause}"
+                        f"can't {verb} {self.url}/{name}, after {number} attempts: {cause}"
                     ) from error
             time.sleep(_FIRST_PAUSE_SECONDS * 2**number * random.SystemRandom().uniform(0.25, 0.5))
         raise AssertionError
@@ -69,6 +72,11 @@ class Connection:
             raise NoStore(
                 f"access to {self.url} was refused: {error}. storage_options= takes credentials."
             ) from error
+
+    def _connected(self) -> tuple[Any, str]:
+        if os.getpid() not in self._systems:  # a parent's connections don't work in a forked child
+            self._systems[os.getpid()] = self._connect()
+        return self._systems[os.getpid()]
 
     def _connect(self) -> tuple[Any, str]:
         import fsspec
@@ -174,12 +182,8 @@ class RemoteFiles(Files):
 
     def checksums(self, spec: ArraySpec) -> np.ndarray:
         if spec.path not in self._checksums:
-
-            def is_right(content: Any) -> bool:
-                return len(content) == 8 * spec.chunks and xxhash.xxh3_128_hexdigest(content) == spec.digest
-
             key, name = _cache_name(spec, CHECKSUMS), f"{spec.path}/{CHECKSUMS}"
-            content = self._fetched(key, name, key, lambda: self._connection.read(name), is_right)
+            content = self._fetched(key, name, key, lambda: self._connection.read(name), spec.owns)
             self._checksums[spec.path] = content.view("<u8")
         return self._checksums[spec.path]
 
@@ -188,7 +192,7 @@ class RemoteFiles(Files):
     ) -> np.ndarray:
         def attempt() -> Any:
             if not is_right(content := download()):
-                self._check_root()
+                self.check_root()
                 raise ValueError("what arrives doesn't match its checksum, so the store may be damaged")
             return content
 
@@ -200,11 +204,21 @@ class RemoteFiles(Files):
             try:
                 return self._cache.put(key, self._connection.retried(name, attempt))
             except OSError as error:
-                self._check_root()
+                self.check_root()
                 cause = "is missing" if isinstance(error, FileNotFoundError) else f"can't be read ({error})"
                 raise StoreError(f"{self.location}/{name} {cause}") from error
 
-    def _check_root(self) -> None:
+    def read_bytes(self, name: str, start: int, stop: int) -> bytes:
+        if start == stop:
+            return b""
+        content = self._connection.retried(name, lambda: self._connection.read(name, start, stop))
+        return content[start:stop] if len(content) > stop - start else content  # a server may ignore ranges
+
+    def size(self, name: str) -> int:
+        connection = self._connection
+        return int(connection.retried(name, lambda: connection.system().size(connection.key(name))))
+
+    def check_root(self) -> None:
         if fastimg_attributes(self._connection.root(), self.location).get("digest") != self.digest:
             raise self.replaced()
 

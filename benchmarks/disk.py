@@ -1,0 +1,54 @@
+"""Putting files out of the page cache, and the disk's own rate. Linux only."""
+
+import ctypes
+import gc
+import mmap
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fastimg.store.files import map_file
+
+_LEFT_BYTES = 2 << 20
+
+
+def files_at(path):
+    return [
+        own for own in (Path(path), *sorted(Path(path).rglob("*"))) if own.is_file() and own.stat().st_size
+    ]
+
+
+def evict(path):
+    gc.collect()  # pages that are still mapped can't be dropped
+    for _ in range(20):
+        for own in files_at(path):
+            with open(own, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if (left := resident_bytes(path)) < _LEFT_BYTES:
+            return
+        time.sleep(0.05)  # nor can those that are still being read
+    sys.exit(f"{left:,} bytes of {path} can't be evicted")
+
+
+def resident_bytes(path):
+    total = 0
+    for content in map(map_file, map(str, files_at(path))):
+        pages = np.zeros(-(-len(content) // mmap.PAGESIZE), np.uint8)
+        ctypes.CDLL(None).mincore(
+            ctypes.c_void_p(content.ctypes.data), ctypes.c_size_t(len(content)), pages.ctypes
+        )
+        total += int((pages & 1).sum()) * mmap.PAGESIZE
+    return total
+
+
+def read_in_order(path):
+    """The disk's sequential rate: large direct reads, so that no copy or cache is in the way."""
+    buffer = mmap.mmap(-1, 16 << 20)
+    for own in files_at(path):
+        descriptor = os.open(own, os.O_RDONLY | os.O_DIRECT)
+        while os.readv(descriptor, [buffer]) == len(buffer):
+            pass
+        os.close(descriptor)
