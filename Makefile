@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test faults lint bench
 
 demo: .venv/.core
 	$(BIN)/fastimg demo
 
 test: .venv/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+faults: .venv/.test
+	FASTIMG_ALL_FAULTS=1 $(BIN)/pytest -q -n auto tests/test_crashes.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -74,9 +74,8 @@ def append_and_verify(corpus, work, rounds):
         )
     cases = {"disk": partial(read_in_order, path), "verify": lambda: find_damage(*connect(path))}
     times, size = interleaved(cases, rounds, partial(evict, path)), connect(path)[1].stored_bytes
-    print(
-        f"\nVerifying {size / 2**30:.1f} GiB from a cold disk: {size / statistics.median(times['verify']) / 1e6:,.0f} MB/s"
-    )
+    rate = size / statistics.median(times["verify"]) / 1e6
+    print(f"\nVerifying {size / 2**30:.1f} GiB from a cold disk: {rate:,.0f} MB/s")
     print_target("share of the disk's rate", ratio(times, "disk", "verify")[0], least=0.8)
 
 

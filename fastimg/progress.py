@@ -16,8 +16,8 @@ def progress_bar(label: str, total: int | None, *, show: bool, unit: str = " row
         desc=label,
         total=total,
         unit=unit,
-        unit_scale=unit != " files",
-        unit_divisor=1024 if unit == "B" else 1000,
+        unit_scale=unit == "B",
+        unit_divisor=1024,
         disable=not show,
         leave=not interactive,
         mininterval=0.1 if interactive else 10,  # a log file gets a line now and then

@@ -28,3 +28,10 @@ def test_links(page):
             for line in re.findall(r"^#+ (.*)", text, re.M)
         ]
         assert not anchor or anchor in headings
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    named = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", (REPO / "docs" / "guarantees.md").read_text())
+    assert len(named) > 10
+    for file, test in named:
+        assert f"def {test or 'test_'}" in (REPO / "tests" / file).read_text()
