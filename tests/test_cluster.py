@@ -157,7 +157,7 @@ def test_no_scheduler_and_no_dask(tmp_path, monkeypatch):
 fastimg.convert({{"n": [1]}}, {str(tmp_path / "s")!r})
 try: fastimg.convert({{"n": [1]}}, {str(tmp_path / "t")!r}, executor="tcp://127.0.0.1:1")
 except fastimg.Error as error: print(error)"""
-    assert 'pip install ".[dask]"' in python(code, without=["distributed", "dask"])
+    assert 'pip install "distributed>=' in python(code, without=["distributed", "dask"])
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])

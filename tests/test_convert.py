@@ -216,7 +216,7 @@ def test_demo_needs_neither_torch_nor_datasets():
 
 def test_a_missing_extra_names_its_install_command():
     code = "import fastimg\ntry: {}\nexcept fastimg.Error as error: print(error)"
-    assert 'pip install ".[torch]"' in python(code.format("fastimg.FastImageDataset"), without=["torch"])
-    assert 'pip install ".[hub]"' in python(
+    assert 'pip install "torch>=' in python(code.format("fastimg.FastImageDataset"), without=["torch"])
+    assert 'pip install "huggingface' in python(
         code.format("fastimg.convert('a/b', 'c')"), without=["huggingface_hub"]
     )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from fastimg.errors import Error, SourceError
+from fastimg.errors import Error, SourceError, remote_hint
 from fastimg.store.files import is_store
 
 _REMOTE_STAMPS = (
@@ -77,7 +77,10 @@ def is_url(path: str) -> bool:
 def _remote(path: str) -> tuple[Any, str]:
     import fsspec
 
-    return fsspec.core.url_to_fs(path)
+    try:
+        return fsspec.core.url_to_fs(path)
+    except ImportError as error:
+        raise SourceError(f"can't read {path}: {error}{remote_hint(path)}") from error
 
 
 def open_file(path: str) -> IO[bytes]:

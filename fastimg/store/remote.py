@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from fastimg.errors import StoreError
+from fastimg.errors import StoreError, remote_hint
 from fastimg.format.layout import CHECKSUMS, ArraySpec
 from fastimg.format.manifest import ROOT, Manifest
 from fastimg.format.validate import fastimg_attributes, parse_manifest
@@ -95,9 +95,7 @@ class Connection:
                 options["config_kwargs"] = {**limits, **options.get("config_kwargs", {})}
             system, root = fsspec.core.url_to_fs(self.url, **options)
         except (ImportError, ValueError, TypeError) as error:
-            remedy = '. In the fastimg checkout, run: pip install ".[remote]"' * isinstance(
-                error, ImportError
-            )
+            remedy = remote_hint(self.url) if isinstance(error, ImportError) else ""
             raise StoreError(f"can't open {self.url}: {error}{remedy}") from error
         if protocol in ("s3", "s3a"):
             system.retries = 1
