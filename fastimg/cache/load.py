@@ -173,7 +173,7 @@ class _Shortcut:
         """`revision` is the Hub's current commit, or None where there is no Hub or it can't be reached."""
         with (
             suppress(OSError, ValueError, KeyError, TypeError, StoreError, SourceError),
-            open(self.path) as file,
+            open(self.path, encoding="utf-8") as file,
         ):
             saved = json.load(file)
             entry = Entry.named("load", saved["entry"])

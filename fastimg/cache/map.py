@@ -113,7 +113,7 @@ def _keeps(function: Callable[[Any], Any], batched: bool, rows: dict[str, Any]) 
 def _say_why(name: str, parts: dict[str, str], entry: Entry, refresh: bool, progress: bool) -> None:
     """Compares with the closest of the last few calls of a function of this name."""
     path, earlier = Entry.named("history", digest_of(name)).note_path, []
-    with suppress(OSError, ValueError, TypeError), open(path) as file:
+    with suppress(OSError, ValueError, TypeError), open(path, encoding="utf-8") as file:
         earlier = list(map(dict, json.load(file)))
     changes = [[label for label in parts if before.get(label) != parts[label]] for before in earlier]
     if refresh or not changes:
@@ -150,7 +150,7 @@ def _compute(outputs: Outputs, options: Options, build: Build, *, restart: bool)
 def _saved_shape(build: Build) -> Shape | None:
     with (
         suppress(OSError, ValueError, TypeError, KeyError),
-        open(os.path.join(build.root, _SHAPE_FILE)) as file,
+        open(os.path.join(build.root, _SHAPE_FILE), encoding="utf-8") as file,
     ):
         saved = Shape(**json.load(file))
         return replace(saved, fields=[Field(**field) for field in saved.fields])  # type: ignore[arg-type]

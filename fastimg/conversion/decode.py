@@ -9,13 +9,17 @@ from typing import Any
 
 import imagecodecs
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from fastimg.conversion import png
 from fastimg.conversion.pixels import to_mode
 from fastimg.conversion.resizing import new_size, resized
 from fastimg.sources.files import not_data
+
+try:
+    import simplejpeg
+except ModuleNotFoundError:  # it has no wheel for Python 3.15, where Pillow decodes every JPEG
+    simplejpeg = None
 
 # Not Pillow's whole list: some of its plugins start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -119,6 +123,8 @@ class Decoder:
 
     def _decode_plain_jpeg(self, data: bytes) -> np.ndarray | None:
         """Grey and YCbCr files with nothing wrong in them. At the least complaint, Pillow decides."""
+        if simplejpeg is None:
+            return None
         try:
             height, width, colours, subsampling = simplejpeg.decode_jpeg_header(data)
             plain = colours == "Gray" or (colours == "YCbCr" and subsampling in ("444", "422", "420"))
@@ -156,7 +162,7 @@ def decoder_versions() -> dict[str, str]:
     return {
         "imagecodecs": imagecodecs.__version__,
         "pillow": Image.__version__,
-        "simplejpeg": simplejpeg.__version__,
+        "simplejpeg": simplejpeg.__version__ if simplejpeg else "none",
     }
 
 

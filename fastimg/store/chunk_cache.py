@@ -48,7 +48,7 @@ class ChunkCache:
             if used is None or used + len(content) > self.limit:
                 used = self._make_room(len(content))
             # Counted first: a crash then leaves the count too high, which the next eviction mends.
-            with open(os.path.join(self.folder, "used"), "w") as file:
+            with open(os.path.join(self.folder, "used"), "w", encoding="ascii") as file:
                 file.write(str(used + len(content)))
             try:
                 with open(passing, "wb") as file:
@@ -97,7 +97,7 @@ class ChunkCache:
 
     def _used(self) -> int | None:
         try:
-            with open(os.path.join(self.folder, "used")) as file:
+            with open(os.path.join(self.folder, "used"), encoding="ascii") as file:
                 return int(file.read())
         except (FileNotFoundError, ValueError):
             return None
