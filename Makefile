@@ -1,13 +1,50 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test faults lint bench
+# The other checks make their environments afresh, here.
+ENVS ?= build/envs
+OLDEST_PYTHON ?= python3.11
+TORCH_TESTS := tests/test_dataset.py tests/test_fusion.py tests/test_loader.py
+
+.PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch package notebooks faults lint bench
 
 demo: .venv/.core
 	$(BIN)/fastimg demo
 
 test: .venv/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+# With no extra installed. For another Python: make test-core PYTHON=python3.15
+test-core:
+	$(PYTHON) -m venv --clear $(ENVS)/core
+	$(ENVS)/core/bin/pip install -q --only-binary :all: -e . pytest
+	$(ENVS)/core/bin/pytest -q --skip-absent $(ARGS)
+
+test-oldest: test-oldest-core test-oldest-torch
+
+# $(call oldest,NAME,EXTRAS,PACKAGES): an environment in which each ">=" of pyproject.toml is "==".
+define oldest
+$(OLDEST_PYTHON) -m venv --clear $(ENVS)/$1
+$(ENVS)/$1/bin/pip install -q uv
+grep -oE '[A-Za-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(ENVS)/$1/oldest.txt
+$(ENVS)/$1/bin/uv pip install -q -p $(ENVS)/$1 -c $(ENVS)/$1/oldest.txt -e ".[$2]" pytest $3
+endef
+SERVERS := hub,remote,dask
+
+test-oldest-core:
+	$(call oldest,oldest-core,$(SERVERS),psutil "moto[s3]" flask flask-cors)
+	$(ENVS)/oldest-core/bin/pytest -q --skip-absent $(ARGS)
+
+# Downloads several GB.
+test-oldest-torch:
+	$(call oldest,oldest-torch,torch)
+	$(ENVS)/oldest-torch/bin/pytest -q $(TORCH_TESTS) $(ARGS)
+
+package:
+	$(PYTHON) scripts/check_package.py $(ARGS)
+
+notebooks: .venv/.test
+	$(BIN)/python notebooks/run.py
 
 faults: .venv/.test
 	FASTIMG_ALL_FAULTS=1 $(BIN)/pytest -q -n auto tests/test_crashes.py

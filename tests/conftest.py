@@ -1,5 +1,8 @@
+import builtins
 import os
+import re
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 
@@ -17,6 +20,75 @@ os.environ.setdefault(
 
 import fastimg  # noqa: E402
 from fastimg.format import layout  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-absent",
+        action="store_true",
+        help="skip the tests that need an optional package that is not installed; by default they fail",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--skip-absent"):
+        config.pluginmanager.register(SkipAbsent())
+
+
+class StandIn:
+    """Takes the place of whatever a test module imports from an absent package, and skips where it is used."""
+
+    def __init__(self, package):
+        self._package = package
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *_, **__):
+        pytest.skip(f"needs {self._package}", allow_module_level=True)
+
+    __mro_entries__ = __getitem__ = __call__
+
+
+class SkipAbsent:
+    """Skips single tests rather than whole files, as most files use torch or datasets in only a few."""
+
+    OPTIONAL = """accelerate aiohttp dask datasets distributed hatchling huggingface_hub lightning matplotlib moto
+        nbclient nbformat pandas psutil s3fs tensorstore timm torch torchdata torchvision transformers zarr"""
+
+    def __init__(self):
+        self.absent = {name for name in self.OPTIONAL.split() if find_spec(name) is None}
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self):
+        real_import = builtins.__import__
+
+        def importing(name, globals=None, *rest, **options):
+            try:
+                return real_import(name, globals, *rest, **options)
+            except ImportError as error:
+                # Only test modules get stand-ins: fastimg must see that the package is missing.
+                package = getattr(error.__cause__ or error, "name", None)
+                if package not in self.absent or not (globals or {}).get("__name__", "").startswith("test_"):
+                    raise
+                return StandIn(package)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(builtins, "__import__", importing)
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item, call):
+        report = yield
+        if report.failed and call.excinfo:  # by its text, as the import may have failed in a subprocess
+            error = call.excinfo.value
+            named = re.findall(r"No module named '(\w+)'", f"{error} {error.__cause__}")
+            if missing := self.absent.intersection(named):
+                report.outcome = "skipped"
+                report.longrepr = str(item.path), item.location[1] + 1, f"Skipped: needs {min(missing)}"
+        return report
 
 
 def pytest_unconfigure():
