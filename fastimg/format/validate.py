@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,29 @@ from fastimg.format.names import is_safe_path
 MOST_ROOT_BYTES = 256 << 20
 _MOST_ARRAY_BYTES = 1 << 60
 _MOST_DIMENSIONS = 32
+_MOST_JSON_DEPTH = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Invalid(Exception):
     pass
+
+
+def is_text(value: Any) -> bool:
+    """JSON can spell half a character, which can be neither printed nor given to Arrow."""
+    return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
+
+
+def is_shallow(value: Any) -> bool:
+    """Whether JSON is safe for what recurses into it, such as pickling and writing it out."""
+    level = [value]
+    for _ in range(_MOST_JSON_DEPTH):
+        holders = (
+            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)
+        )
+        if not (level := [item for holder in holders for item in holder]):
+            return True
+    return False
 
 
 def fastimg_attributes(text: bytes, location: str) -> dict[str, Any]:
@@ -92,6 +112,12 @@ def _get(entry: Any, key: str, kind: type, *, optional: bool = False) -> Any:
     return value
 
 
+def _name(entry: Any) -> str:
+    name = _get(entry, "name", str)
+    _require(is_text(name), f"the name {name!r:.60} is not valid text")
+    return name
+
+
 def _path(entry: Any) -> str:
     path = _get(entry, "path", str)
     _require(is_safe_path(path), f"the path {path!r:.60} is not allowed")
@@ -99,7 +125,7 @@ def _path(entry: Any) -> str:
 
 
 def _split(entry: Any) -> SplitSpec:
-    name, rows = _get(entry, "name", str), _get(entry, "rows", int)
+    name, rows = _name(entry), _get(entry, "rows", int)
     _require(0 <= rows < _MOST_ARRAY_BYTES, f"split {name!r} has {rows} rows")
     columns = tuple(_column(column, rows) for column in _get(entry, "columns", list))
     names = {column.name for column in columns}
@@ -107,12 +133,14 @@ def _split(entry: Any) -> SplitSpec:
     return SplitSpec(name, _path(entry), rows, columns)
 
 
-def _column(entry: Any, rows: int) -> ColumnSpec:
-    name, kind = _get(entry, "name", str), _get(entry, "kind", str)
+def _column(entry: Any, rows: int, *, are_originals: bool = False) -> ColumnSpec:
+    name, kind = _name(entry), _get(entry, "kind", str)
     _require(kind in KINDS, f"column {name!r} has the unknown kind {kind!r:.60}")
+    _require((kind == "bytes") == are_originals, f"column {name!r} can't have the kind {kind!r} in its place")
     index, starts, encoded = (_get(entry, key, dict, optional=True) for key in ("index", "starts", "encoded"))
     classes = _get(entry, "classes", list, optional=True)
-    _require(all(type(value) is str for value in classes or ()), f"column {name!r} has bad class names")
+    _require(all(map(is_text, classes or ())), f"column {name!r} has bad class names")
+    _require(is_shallow(entry.get("feature")), f"the feature of column {name!r} is nested too deeply")
     column = ColumnSpec(
         name=name,
         kind=kind,
@@ -123,7 +151,7 @@ def _column(entry: Any, rows: int) -> ColumnSpec:
         starts=None if starts is None else _array(starts),
         classes=None if classes is None else tuple(classes),
         feature=entry.get("feature"),
-        encoded=None if encoded is None else _column(encoded, rows),
+        encoded=None if encoded is None else _column(encoded, rows, are_originals=True),
     )
     _require(_arrays_agree(column, rows), f"the arrays of column {name!r} don't fit its {rows} rows or kind")
     return column
@@ -131,23 +159,33 @@ def _column(entry: Any, rows: int) -> ColumnSpec:
 
 def _arrays_agree(column: ColumnSpec, rows: int) -> bool:
     data, index, starts, shape = column.data, column.index, column.starts, column.item_shape
-    if len(shape) > _MOST_DIMENSIONS or not all(n is None or (type(n) is int and n >= 0) for n in shape):
+    if len(shape) > _MOST_DIMENSIONS or not all(
+        n is None or (type(n) is int and 0 <= n < _MOST_ARRAY_BYTES) for n in shape
+    ):
         return False
     if index is None:
         if data.shape[1:] != shape:
             return False
-    elif len(data.shape) != 1 or index.dtype != "int64" or index.shape[1:] != (1 + len(shape),):
+    elif (
+        len(data.shape) != 1
+        or index.dtype != "int64"
+        or index.shape[1:] != (1 + len(shape),)
+        or None not in shape
+    ):
         return False
-    if column.kind in PIXEL_KINDS and not (len(shape) >= 2 and shape[2:] in ((), (2,), (3,), (4,))):
+    is_pixels = column.kind in PIXEL_KINDS
+    if is_pixels and (len(shape) < 2 or shape[2:] not in ((), (2,), (3,), (4,)) or "complex" in data.dtype):
         return False
     if column.kind in ("arrow", "bytes") and not (index and data.dtype == "uint8" and len(shape) == 1):
         return False
-    if column.encoded and column.encoded.kind != "bytes":
+    if (own := column.encoded) and not (
+        is_pixels and own.items == column.items and (own.starts is None) == (starts is None)
+    ):
         return False
     if starts is None:
         return column.kind != "arrow" and column.items == rows
     groups = column.items if column.kind == "arrow" else rows
-    return starts.dtype == "int64" and starts.shape == (groups + 1,)
+    return column.kind != "array" and starts.dtype == "int64" and starts.shape == (groups + 1,)
 
 
 def _array(entry: Any) -> ArraySpec:
