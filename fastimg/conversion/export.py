@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
@@ -31,6 +32,7 @@ from fastimg.units import usable_cores
 
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _PIXEL_BYTES_PER_FILE = 1 << 30
+_MOST_EMPTY_LISTS = 1 << 20
 
 
 def export(path: str, destination: str, split: str | None = None, *, progress: bool = True) -> dict[str, int]:
@@ -57,6 +59,8 @@ def export(path: str, destination: str, split: str | None = None, *, progress: b
             card = f"---\n{yaml.safe_dump(configs, sort_keys=False)}---\n"
             build.store.write("README.md", card.encode())
             build.publish()
+        except pa.ArrowNotImplementedError as error:
+            raise UsageError(f"{files.location} has values that parquet can't hold: {error}") from None
         finally:
             build.discard()
     return {spec.name: spec.rows for spec in splits}
@@ -100,12 +104,19 @@ def _table(store: Store) -> pa.Table:
             kind = pa.from_numpy_dtype(column.dtype)
             for _ in column.spec.item_shape:
                 kind = pa.list_(kind)
-            columns[name] = pa.array([value.tolist() for value in column], kind)
+            columns[name] = pa.array([_nested_lists(value, name) for value in column], kind)
         else:
             columns[name] = pa.array(column[:].ravel())
             for size in reversed(column.spec.item_shape):
                 columns[name] = pa.FixedSizeListArray.from_arrays(columns[name], size)
     return pa.table(columns)
+
+
+def _nested_lists(value: np.ndarray, name: str) -> Any:
+    # An empty array takes no room in a store, whatever its other axes claim.
+    if not value.size and math.prod(value.shape[: value.shape.index(0)]) > _MOST_EMPTY_LISTS:
+        raise UsageError(f"column {name!r} has an empty array of shape {value.shape}, too long for parquet")
+    return value.tolist()
 
 
 def _image(value: Any, is_original: bool) -> Any:

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from fastimg.format.manifest import PIXEL_KINDS
 from fastimg.options import Options
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, WithOriginal, rows_per_part, wanted_fields
+from fastimg.sources.values import arrow_column
 from fastimg.store.arrow_column import arrow_values
 from fastimg.store.columns import row_bytes
 from fastimg.store.opening import build_store, connect
@@ -66,7 +66,7 @@ def _read(store: Store, fields: list[Field], first_row: int, keep_encoded: bool)
         if column.spec.kind == "arrow":
             rows.columns[field.name] = arrow_values(column, np.arange(len(store)))
         elif field.kind == "value":
-            rows.columns[field.name] = pa.array(column[:])
+            rows.columns[field.name] = arrow_column(column[:], field.name, store.path, first_row)
         elif keep_encoded and (originals := originals_of(store, field.name)) is not None:
             rows.columns[field.name] = list(map(_paired, column, originals))
         else:

@@ -21,6 +21,7 @@ class ArrowColumn(Column):
         self.blobs = PackedColumn(files, spec)
         self._starts: np.ndarray | None = None
         self._batches: dict[int, pa.Array] = {}
+        self._type: pa.DataType | None = None
 
     def __reduce__(self) -> tuple[type, tuple[Files, ColumnSpec, int]]:
         return type(self), (self.files, self.spec, len(self))
@@ -47,10 +48,15 @@ class ArrowColumn(Column):
             try:
                 values = pa.ipc.open_stream(blob).read_next_batch().column(0)
                 values.validate(full=True)
+                _check_names(values.type)
             except (*_BAD_VALUE, StopIteration) as error:
                 raise self.damaged(f"batch {number} is not valid Arrow ({error})") from None
             if len(values) != self.starts[number + 1] - self.starts[number]:
                 raise self.damaged(f"batch {number} has {len(values):,} rows, against its index")
+            if self._type is None:
+                self._type = values.type
+            if values.type != self._type:
+                raise self.damaged(f"batch {number} holds {values.type}, and another holds {self._type}")
             if len(self._batches) >= self.files.most_blocks(self.spec.data):
                 self._batches = {}
             self._batches[number] = values
@@ -78,6 +84,13 @@ class ArrowColumn(Column):
         return (
             pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces).take(np.concatenate(order).argsort())
         )
+
+
+def _check_names(kind: pa.DataType) -> None:
+    """Arrow validates text in values, but not in the names of fields."""
+    for number in range(kind.num_fields):
+        kind.field(number).name.encode()
+        _check_names(kind.field(number).type)
 
 
 def arrow_values(column: Column, rows: np.ndarray) -> pa.Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastimg.errors import StoreError, UsageError
-from fastimg.format.manifest import ColumnSpec
+from fastimg.format.manifest import PIXEL_KINDS, ColumnSpec
 from fastimg.store.array import BlockArray
 from fastimg.store.files import Files
 from fastimg.store.indexing import Selection, as_array, compose, resolve
@@ -156,13 +156,14 @@ class PackedColumn(Column):
         self.data = BlockArray(files, spec.data)
         self.index = BlockArray(files, spec.index)
         self._fixed_axes = [(axis, size) for axis, size in enumerate(spec.item_shape) if size is not None]
+        self._least_size = 1 if spec.kind in PIXEL_KINDS else 0  # an array may be empty, but no image is
 
     def item(self, row: int) -> np.ndarray:
         offset, *shape = self.index.row(row).tolist()
         stop, limit = offset + math.prod(shape), self.spec.data.rows
         if offset >= 0 and stop <= limit and all(shape[axis] == size for axis, size in self._fixed_axes):
             try:
-                if min(shape, default=0) >= 0:
+                if min(shape) >= self._least_size:
                     return self.data.span(offset, stop).reshape(shape)
             except ValueError:  # an empty item with an absurd shape
                 pass
