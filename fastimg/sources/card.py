@@ -10,7 +10,10 @@ from fastimg.sources.splits import group_by_split
 from fastimg.units import listing
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
-_GLOB_PIECES = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_GLOB_PIECES = {"**/": "(?:.*/)?", "**": ".*", "?": "[^/]"}
+_MOST_DOUBLE_STARS = 4
+_MOST_DEPTH = 100
+_MOST_ALIAS_GROWTH = 1 << 24
 
 
 class Card:
@@ -18,10 +21,8 @@ class Card:
         self._path = readme.path if readme else ""
         self._yaml: dict[str, Any] = {}
         if readme and (match := _FRONT_MATTER.match(read_file(readme.path).decode("utf-8-sig", "replace"))):
-            import yaml
-
             with reading(readme.path, "a dataset card"):
-                loaded = yaml.load(match[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+                loaded = _load_yaml(match[1])
             self._yaml = loaded if isinstance(loaded, dict) else {}
 
     def choose_config(self, wanted: str | None, source: str) -> dict[str, Any] | None:
@@ -85,6 +86,30 @@ class Card:
         ]
 
 
+def _load_yaml(text: str) -> Any:
+    """Measures it first: the C loader recurses for each level, and aliases of aliases can stand for gigabytes."""
+    import yaml
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    size, sizes = 0, dict[str | None, int]()
+    unclosed: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unclosed.pop()
+            sizes[anchor] = size - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value)
+            size += sizes[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            size += sizes.get(event.anchor, 1)
+        if len(unclosed) > _MOST_DEPTH or size > 2 * len(text) + _MOST_ALIAS_GROWTH:
+            raise ValueError("its YAML is nested too deeply, or its aliases repeat too much")
+    return yaml.load(text, loader)
+
+
 def _feature(dtype: Any) -> dict[str, Any] | None:
     if dtype == "image":
         return {"_type": "Image"}
@@ -98,8 +123,16 @@ def _feature(dtype: Any) -> dict[str, Any] | None:
 
 def _matching(files: list[File], folder: str, pattern: str) -> list[File]:
     pieces = re.findall(r"\*\*/|\*\*|\[[^\]]+\]|.", posixpath.normpath(posixpath.join(folder, pattern)))
-    regex = "".join(
-        _GLOB_PIECES.get(piece) or (piece.replace("[!", "[^") if len(piece) > 1 else re.escape(piece))
-        for piece in pieces
-    )
+    if sum(piece.startswith("**") for piece in pieces) > _MOST_DOUBLE_STARS:
+        raise ValueError(f"the pattern {pattern!r:.80} has more than {_MOST_DOUBLE_STARS} of **")
+    regex, run, after_star = "", "", False
+    for piece in [*pieces, ""]:
+        if piece not in ("*", "**", "**/", ""):
+            run += _GLOB_PIECES.get(piece) or (
+                piece.replace("[!", "[^") if len(piece) > 1 else re.escape(piece)
+            )
+            continue
+        # Between two stars the first fit will do, and trying the others takes exponential time.
+        regex += run if not after_star else f"(?>[^/]*?{run})" if piece == "*" else f"[^/]*{run}"
+        regex, run, after_star = regex + _GLOB_PIECES.get(piece, ""), "", piece == "*"
     return in_natural_order(file for file in files if re.fullmatch(regex, file.name))

@@ -23,6 +23,7 @@ _MOST_HEADER_BYTES = 16 << 20
 _MOST_KEPT_BYTES = 256 << 20
 _MOST_KEPT_SMALL_FILES = 20_000
 _MOST_LINK_STEPS = 8
+_MOST_LINK_GROWTH = 100
 
 
 def accepts(head: bytes) -> bool:
@@ -175,6 +176,7 @@ class Tar(Container):
 
     def _with_links(self, members: list[Member], links: list[tuple[str, str]]) -> list[Member]:
         by_name = {member.name: member for member in members}
+        most = _MOST_LINK_GROWTH * (len(members) + len(links))
         for _ in range(_MOST_LINK_STEPS):
             waiting = []
             for name, target in links:
@@ -188,6 +190,11 @@ class Tar(Container):
                 for alias, member in found.items():
                     by_name[alias] = Member(alias, member.size, self, member.place)
                     members.append(by_name[alias])
+                if len(members) > most:  # folders that link to each other double with every link
+                    raise SourceError(
+                        f"{self.path}: its links to folders, such as {name} -> {target}, "
+                        f"repeat its files over {_MOST_LINK_GROWTH} times"
+                    )
                 waiting += [] if found else [(name, target)]
             links = waiting
         if links:

@@ -1,5 +1,7 @@
 """Zip archives."""
 
+import bz2
+import lzma
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -62,14 +64,25 @@ def _extract(raw: IO[bytes], member: Member) -> bytes:
     if signature != _SIGNATURE:
         raise ValueError("it has no header")
     raw.seek(name_bytes + extra_bytes, 1)
-    if entry.compress_type == zipfile.ZIP_DEFLATED and entry.compress_size <= 2 * member.size + 1024:
-        from zlib_ng import zlib_ng  # twice as fast as the zlib that zipfile uses
+    method, most_packed = entry.compress_type, 2 * member.size + 1024
+    if method not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA) and (
+        method != zipfile.ZIP_DEFLATED or entry.compress_size > most_packed
+    ):
+        return zipfile.ZipExtFile(raw, "r", entry).read(member.size + 1)  # type: ignore[call-overload]
+    from zlib_ng import zlib_ng  # twice as fast as the zlib that zipfile uses
 
-        content = zlib_ng.decompressobj(-15).decompress(raw.read(entry.compress_size), member.size + 1)
-        if (len(content), zlib_ng.crc32(content)) != (member.size, entry.CRC):
-            raise ValueError("its checksum is wrong")
-        return content
-    return zipfile.ZipExtFile(raw, "r", entry).read(member.size + 1)  # type: ignore[call-overload]
+    # zipfile puts no limit on what bzip2 and LZMA unpack to, whatever size the entry states.
+    packed = raw.read(min(entry.compress_size, most_packed))
+    if method == zipfile.ZIP_DEFLATED:
+        content = zlib_ng.decompressobj(-15).decompress(packed, member.size + 1)
+    elif method == zipfile.ZIP_BZIP2:
+        content = bz2.BZ2Decompressor().decompress(packed, member.size + 1)
+    else:  # as a .lzma file: the properties, a dictionary no larger than needed, and an unknown size
+        header = struct.pack("<BIq", packed[4], min(int.from_bytes(packed[5:9], "little"), member.size), -1)
+        content = lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(header + packed[9:], member.size)
+    if (len(content), zlib_ng.crc32(content)) != (member.size, entry.CRC):
+        raise ValueError("its checksum is wrong")
+    return content
 
 
 def _name(entry: zipfile.ZipInfo) -> str:
