@@ -1,6 +1,7 @@
 """Hugging Face's Arrow tables and their features, read without the `datasets` library."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from fastimg.errors import SourceError
+from fastimg.format.validate import is_shallow
 from fastimg.options import MODES
 from fastimg.sources.files import is_url
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, ImageFile, Rows, Unreadable, rows_per_part
@@ -16,10 +18,20 @@ from fastimg.sources.signatures import looks_like_image
 from fastimg.units import listing
 
 _LIST_FEATURES = ("Sequence", "List", "LargeList")
+_MOST_LEVELS = 31  # with its rows, an array in a store has at most 32 axes; Arrow's own limit is 64
+_MOST_FILLED_VALUES = 1 << 30
 
 
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def require_shallow(kind: pa.DataType, column: str) -> None:
+    level = [kind]
+    for _ in range(_MOST_LEVELS + 1):
+        if not (level := [own.field(number).type for own in level for number in range(own.num_fields)]):
+            return
+    raise SourceError(f"{column} has values that are nested more than {_MOST_LEVELS} levels deep")
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -55,7 +67,9 @@ def fields_of(schema: pa.Schema, features: dict[str, Any], sample: Callable[[str
         raise SourceError(f"column names repeat: {listing(schema.names, 50)}")
     fields = []
     for name in schema.names:
+        require_shallow(schema.field(name).type, f"column {name!r}")
         kind, feature = plain_type(schema.field(name).type), features.get(name)
+        feature = feature if is_shallow(feature) else None
         item_kind = kind.value_type if is_list(kind) else kind
         item = _item_feature(feature) if is_list(kind) else feature
         item = item if isinstance(item, dict) else {}
@@ -63,7 +77,9 @@ def fields_of(schema: pa.Schema, features: dict[str, Any], sample: Callable[[str
             mode = item.get("mode") if item.get("mode") in MODES else None
             fields.append(Field(name, "images" if is_list(kind) else "image", mode=mode))
         elif item.get("_type") == "ClassLabel" and isinstance(item.get("names"), list):
-            fields.append(Field(name, classes=tuple(map(str, item["names"]))))
+            # JSON can spell half a character, which a store's names can't hold.
+            classes = tuple(str(own).encode(errors="replace").decode() for own in item["names"])
+            fields.append(Field(name, classes=classes))
         else:
             fields.append(Field(name, feature=feature))
     return fields
@@ -165,6 +181,9 @@ def plain_values(values: pa.Array, feature: Any) -> pa.Array:
     kind = plain_type(values.type)
     shape = feature.get("shape") if isinstance(feature, dict) else None
     if isinstance(shape, list | tuple) and all(type(size) is int for size in shape):  # Array2D and its kin
+        # A null row takes no room in the source, and the whole shape once it is cast.
+        if len(values) * math.prod(shape) > max(_MOST_FILLED_VALUES, 8 * values.nbytes):
+            raise SourceError(f"a feature gives the shape {shape!r:.60}, which is far larger than its values")
         while is_list(kind):
             kind = kind.value_type
         for size in reversed(shape):

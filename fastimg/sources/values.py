@@ -11,7 +11,8 @@ from PIL import Image
 
 from fastimg.errors import SourceError
 from fastimg.format.layout import DTYPES
-from fastimg.sources.features import image_value, plain_values
+from fastimg.format.validate import is_text
+from fastimg.sources.features import image_value, plain_values, require_shallow
 from fastimg.sources.rows import Field, Rows
 from fastimg.sources.signatures import is_image_name, is_mask_name, looks_like_image
 
@@ -36,8 +37,8 @@ def field_for(name: str, values: Iterable[Any], *, as_given: bool = False) -> Fi
 
     `as_given` keeps whatever isn't plainly an image as it is, for values that will be read back.
     """
-    if not isinstance(name, str):
-        raise SourceError(f"column names must be strings, not {name!r}")
+    if not is_text(name):
+        raise SourceError(f"column names must be strings of valid text, not {name!r}")
     first = next(
         (value for value in values if value is not None and not (isinstance(value, list) and not value)), None
     )
@@ -72,6 +73,12 @@ def python_rows(columns: Mapping[str, Any], fields: list[Field], origin: str, fi
 
 
 def arrow_column(values: Any, name: str, origin: str, first_row: int = 0) -> pa.Array:
+    column = _as_arrow(values, name, origin, first_row)
+    require_shallow(column.type, f"{origin}, column {name!r}")
+    return column
+
+
+def _as_arrow(values: Any, name: str, origin: str, first_row: int) -> pa.Array:
     if isinstance(values, pa.ChunkedArray | pa.Array):
         return plain_values(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values, None)
     try:

@@ -92,7 +92,10 @@ def _parsed(member: Member, content: Content) -> Any:
         if ending in ("txt", "text", "caption", "xml"):
             return content.decode("utf-8-sig", "replace")
         if ending == "npy":
-            return np.load(io.BytesIO(content), allow_pickle=False)
+            try:
+                return np.load(io.BytesIO(content), allow_pickle=False)
+            except MemoryError as error:  # NumPy asks for what the header claims, before it reads
+                raise ValueError(f"it has {len(content):,} bytes ({error})") from None
         return json.loads(content) if ending in ("json", "jsn") else content
 
 

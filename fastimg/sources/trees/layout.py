@@ -211,7 +211,7 @@ class Layout:
 
         def find(name: Any) -> Any:
             if isinstance(name, list):
-                found = list(map(find, name))
+                found = [find(None if isinstance(item, list) else item) for item in name]
                 return None if None in found else found
             member = finder.find(name, own.folder)
             missing.extend([] if member else [name])

@@ -108,7 +108,8 @@ def read_listing(content: bytes, origin: str, folder: str, finder: Finder) -> Li
 
     with reading(origin, "a table"):
         if content.startswith(b"PAR1"):
-            table: pa.Table | None = pq.read_table(pa.BufferReader(content))
+            table: Any = pq.read_table(pa.BufferReader(content))
+            table.validate(full=True)
         elif next((line.strip() for line in text_lines(io.BytesIO(content)) if line.strip()), "")[:1] in (
             "{",
             "[",
