@@ -37,7 +37,7 @@ test-oldest-core:
 
 # Downloads several GB.
 test-oldest-torch:
-	$(call oldest,oldest-torch,torch)
+	$(call oldest,oldest-torch,torch,timm)
 	$(ENVS)/oldest-torch/bin/pytest -q $(TORCH_TESTS) $(ARGS)
 
 package:

@@ -1,6 +1,7 @@
 """Every kind of image gives Pillow's pixels, or the documented better ones."""
 
 import io
+import struct
 import zlib
 
 import datasets
@@ -120,11 +121,13 @@ def test_16_bits_are_kept_or_scaled_never_clipped(stored, channels):
 
 
 def test_16_bit_tiff_is_kept_whole(stored):
-    import imagecodecs
-
     for values in (pixels(0, (5, 7), np.uint16), pixels(0, (5, 7, 3), np.uint16)):
-        file = imagecodecs.tiff_encode(values, photometric="rgb" if values.ndim == 3 else "minisblack")
-        assert_same(stored([bytes(file)])[0], values)
+        # By hand, as neither Pillow nor the oldest imagecodecs can write 16-bit colour.
+        colours, photometric = (3, 2) if values.ndim == 3 else (1, 1)
+        tags = {256: 7, 257: 5, 258: 16, 262: photometric, 273: 8, 277: colours, 279: values.nbytes}
+        entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+        file = b"II*\0" + struct.pack("<I", 8 + values.nbytes) + values.astype("<u2").tobytes()
+        assert_same(stored([file + struct.pack("<H", len(tags)) + entries + bytes(4)])[0], values)
 
 
 def test_palettes_become_colours_except_in_masks(stored, converted):
