@@ -67,7 +67,7 @@ def ffcv_arrays(path, images, labels, batch_size):
     return {n: ffcv_loader(path, batch_size, [NDArrayDecoder(), ToTensor()], n) for n in {1, usable_cores()}}
 
 
-def ffcv_photos(path, batch_size):
+def ffcv_photos(path, batch_size, threads=None):
     from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
     from ffcv.transforms import NormalizeImage, RandomHorizontalFlip, ToTensor, ToTorchImage
 
@@ -79,14 +79,15 @@ def ffcv_photos(path, batch_size):
         ToTensor(),
         ToTorchImage(),
     ]
-    return ffcv_loader(path, batch_size, steps, usable_cores())
+    return ffcv_loader(path, batch_size, steps, threads or usable_cores())
 
 
 def turboloader_photos(path, tar, batch_size):
     """It stores squares only, so its images are 256×256: a quarter fewer bytes than the others'."""
     import turboloader
 
-    turboloader.preprocess_to_tbl(str(tar), path, SHORTER_SIDE, num_workers=usable_cores())
+    if not path.exists():
+        turboloader.preprocess_to_tbl(str(tar), path, SHORTER_SIDE, num_workers=usable_cores())
     return turboloader.TblRawImageLoader(
         str(path), batch_size, train_aug=True, hflip_prob=0.5, image_size=224
     )

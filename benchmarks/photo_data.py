@@ -15,14 +15,18 @@ def add_photo_options(parser):
     parser.add_argument("--count", type=int, default=4000, help="images in the corpus")
 
 
-def make_corpus(photos, folder, count):
+def originals(photos):
     paths = [path for path in sorted(photos.iterdir()) if path.suffix.lower() in (".png", ".jpg", ".jpeg")]
-    originals = [Image.open(path).convert("RGB") for path in paths]
-    if not originals or any(image.width < 500 or image.height < 375 for image in originals):
+    images = [Image.open(path).convert("RGB") for path in paths]
+    if not images or any(image.width < 500 or image.height < 375 for image in images):
         sys.exit(f"{photos} must hold photos of at least 500×375")
-    rng = np.random.default_rng(0)
+    return images
+
+
+def make_corpus(photos, folder, count):
+    images, rng = originals(photos), np.random.default_rng(0)
     for number in range(count):
-        image = originals[rng.integers(len(originals))]
+        image = images[rng.integers(len(images))]
         left, top = rng.integers(image.width - 499), rng.integers(image.height - 374)
         path = folder / f"class{number % 10}" / f"{number:06}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)

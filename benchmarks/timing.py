@@ -47,12 +47,13 @@ def print_target(what, measured, *, least=None, most=None, unit="×"):
     print(f"  {'met   ' if met else 'MISSED'} {what}: {measured:.2f}{unit} ({goal}{unit})")
 
 
-def print_machine(*packages):
+def machine():
     cpu = platform.processor() or platform.machine()
     if os.path.exists("/proc/cpuinfo"):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), cpu)
-    versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    print(
-        f"{cpu}, {usable_cores()} cores, {platform.system()}, Python {platform.python_version()}; {versions}"
-    )
+    return f"{cpu}, {usable_cores()} cores, {platform.system()}, Python {platform.python_version()}"
+
+
+def print_machine(*packages):
+    print(f"{machine()}; {', '.join(f'{name} {version(name)}' for name in packages)}")

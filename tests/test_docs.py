@@ -22,7 +22,9 @@ def test_examples_run(code, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
+        path = page.parent / target if target else page
+        assert path.exists()
+        text = path.read_text(encoding="utf-8") if anchor else ""
         headings = [
             re.sub(r"[^\w-]", "", line.lower().replace(" ", "-"))
             for line in re.findall(r"^#+ (.*)", text, re.M)

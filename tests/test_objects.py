@@ -22,6 +22,7 @@ from helpers import (
     numbered_parquet,
     pack,
     pixels,
+    png,
     serving,
     varied,
 )
@@ -298,3 +299,16 @@ def test_urls(tmp_path, converted):
         assert_rows(converted(f"{address}/data.tar.gz"), range(3))
         with pytest.raises(fastimg.SourceError, match="does not exist"):
             converted(f"{address}/gone.tar")
+
+
+def test_linked_files_are_bounded_and_names_are_text(tmp_path, converted):
+    (tmp_path / "a.png").write_bytes(png(1))
+    (tmp_path / "b.png").mkdir()
+    for name, options, message in (
+        ("b.png", {}, "not a regular file"),
+        ("a.png", {"max_member_bytes": 9}, "max_member"),
+    ):
+        with pytest.raises(fastimg.SourceError, match=message):
+            converted({"image": [tmp_path / name]}, **options)
+    with pytest.raises(fastimg.SourceError, match="could not be opened"):
+        converted({"label": [0]}, classes=["\ud800"])

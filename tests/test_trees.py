@@ -13,7 +13,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_same, encode, pack, pillow, pixels, png, shared, tar_bytes, tree
+from helpers import (
+    CLASSES,
+    assert_same,
+    encode,
+    hf_table,
+    pack,
+    pillow,
+    pixels,
+    png,
+    shared,
+    tar_bytes,
+    tree,
+    write_parquet,
+)
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
@@ -513,3 +526,11 @@ def test_real_photos_resized_as_torchvision_does(converted):
         for row in store:
             with Image.open(shared(folder) / row["file_name"]) as image:
                 assert_same(row["image"], Resize(size)(image.convert("RGB")))
+
+
+def test_a_parquet_list_keeps_its_class_names(tmp_path, converted):
+    folder = pack(tmp_path / "a", {"0.png": 0, "1.png": 1}, "folder")
+    table = hf_table([b""] * 2, File_Name=["1.png", "0.png"]).drop_columns("image")
+    store = converted(write_parquet(folder / "metadata.parquet", table).parent)
+    assert store.classes == CLASSES
+    assert [(row["image"].max(), row["label"]) for row in store] == [(1, 0), (0, 1)]

@@ -34,6 +34,12 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | list
     return sides[0] if sides and len(sides) == 1 else sides
 
 
+def _split_or_first(path: str, split: str | None) -> "fastimg.Store":
+    from fastimg.store.opening import connect
+
+    return fastimg.open(path, split or connect(path)[1].splits[0].name)
+
+
 @click.group(
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
@@ -108,10 +114,9 @@ def verify(store: str, as_json: bool, progress: bool) -> None:
 @click.option("--count", type=click.IntRange(1, 4096), default=32, show_default=True, help="Rows to draw.")
 def preview(store: str, output: str, split: str | None, column: str | None, count: int) -> None:
     """Draw a labelled contact sheet of STORE."""
-    from fastimg.store.opening import connect
     from fastimg.store.preview import contact_sheet
 
-    sheet = contact_sheet(fastimg.open(store, split or connect(store)[1].splits[0].name), count, column)
+    sheet = contact_sheet(_split_or_first(store, split), count, column)
     try:
         sheet.save(output)
     except (OSError, ValueError) as error:
@@ -142,6 +147,20 @@ def cache(older_than: str | None, max_size: str | None, as_json: bool) -> None:
     from fastimg.cli.cache import run_cache
 
     run_cache(older_than, max_size, as_json)
+
+
+@main.command()
+@click.argument("store")
+@click.option("--split", help="By default the first.")
+@click.option("--column", help="The image column, where there are several.")
+@click.option("--batch-size", type=click.IntRange(1), help="By default 256, or 64 for photos.")
+@click.option("--seconds", type=click.FloatRange(0), default=2, show_default=True, help="For each case.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def bench(store: str, split: str | None, **options: Any) -> None:
+    """Time STORE on this machine, beside decoding its originals."""
+    from fastimg.cli.bench import run_bench
+
+    run_bench(_split_or_first(store, split), **options)
 
 
 @main.command()

@@ -1,5 +1,6 @@
 """The first step's task: reads one part of a source, and decodes it into scratch files."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -155,7 +156,7 @@ class _RowDecoder:
                 original, image = (
                     (image.original, image.pixels)
                     if isinstance(image, WithOriginal)
-                    else [_loaded(image)] * 2
+                    else [_loaded(image, self.options.max_member_bytes)] * 2
                 )
                 decoded.append((original, self.decoders[column].decode(image, seen), seen))
             except MemoryError:
@@ -181,12 +182,19 @@ def _decoder(field: Field, options: Options) -> Decoder:
     )
 
 
-def _loaded(image: Any) -> Any:
+def _loaded(image: Any, most_bytes: int) -> Any:
     if image is None:
         raise ValueError("it is null")
     if isinstance(image, Unreadable):
         raise ValueError(image.cause)
     if isinstance(image, ImageFile):
+        if os.path.exists(image.path) and not os.path.isfile(image.path):  # a pipe would never end
+            raise ValueError(f"{image.path} is not a regular file")
         with open_file(image.path) as file:
+            if file.seek(0, os.SEEK_END) > most_bytes:
+                raise ValueError(
+                    f"{image.path} is over max_member_bytes= (--max-member-bytes), {most_bytes:,}"
+                )
+            file.seek(0)
             return file.read()
     return image

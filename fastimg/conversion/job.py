@@ -25,6 +25,7 @@ from fastimg.format import layout
 from fastimg.format.folder import json_bytes
 from fastimg.format.manifest import ROOT, Manifest, digest_of
 from fastimg.format.publish import Build
+from fastimg.format.validate import parse_manifest
 from fastimg.options import Options
 from fastimg.progress import progress_bar
 from fastimg.sources.identity import known_as
@@ -119,8 +120,13 @@ class Job:
         kept_shards = len(results)
         self._pack(workers, plan, results)
         manifest = Manifest(plan.finish(results), recorded, self._decoders())
+        root = json_bytes(manifest.zarr_metadata())
+        try:
+            parse_manifest(root, "it")
+        except StoreError as error:  # such as a name that isn't valid text
+            raise SourceError(f"{self.source.name} gives a store that could not be opened: {error}") from None
         self._complete(manifest)
-        self.build.publish(json_bytes(manifest.zarr_metadata()))
+        self.build.publish(root)
         return self._report(plan.report, manifest, kept_shards)
 
     def _plan(self, parts: list[Summary]) -> Plan:

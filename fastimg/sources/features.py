@@ -61,6 +61,15 @@ def schema_features(schema: pa.Schema) -> dict[str, Any]:
     return features if isinstance(features, dict) else {}
 
 
+def with_names(table: pa.Table, names: list[str]) -> pa.Table:
+    """Arrow's own renaming drops the features."""
+    features = schema_features(table.schema)
+    kept = {new: features[old] for old, new in zip(table.column_names, names, strict=True) if old in features}
+    return table.rename_columns(names).replace_schema_metadata(
+        {"huggingface": json.dumps({"info": {"features": kept}})}
+    )
+
+
 def fields_of(schema: pa.Schema, features: dict[str, Any], sample: Callable[[str], list[Any]]) -> list[Field]:
     """`sample` gives a column's first values, to tell images from other bytes where no feature does."""
     if len(set(schema.names)) < len(schema.names):

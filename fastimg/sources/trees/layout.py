@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.sources.delimited import nearly_numeric
-from fastimg.sources.features import fields_of, plain_values, schema_features
+from fastimg.sources.features import fields_of, plain_values, schema_features, with_names
 from fastimg.sources.rows import Field
 from fastimg.sources.signatures import extension
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
@@ -236,6 +236,8 @@ class Layout:
         leads = [set(members_in(next(iter(files.values())))) for _, _, files in pieces]
         if len(set().union(*leads)) < sum(map(len, leads)):
             raise SourceError(f"{origins} list the same images. Choose one with metadata= (--metadata).")
+        if any(schema_features(some.schema) != schema_features(pieces[0][1].schema) for _, some, _ in pieces):
+            raise SourceError(f"{origins} have different features, so one number could mean two classes")
         try:
             values = pa.concat_tables([some for _, some, _ in pieces], promote_options="permissive")
             files = {name: [cell for _, _, own in pieces for cell in own[name]] for name in pieces[0][2]}
@@ -244,8 +246,8 @@ class Layout:
         count = len(next(iter(files.values())))
         if values.num_columns and len(values) != count:
             raise SourceError(f"of {origins}, some have labels and some have none")
-        values = values.rename_columns(
-            [f"{name}_value" if name in files else name for name in values.column_names]
+        values = with_names(
+            values, [f"{name}_value" if name in files else name for name in values.column_names]
         )
         table = Table(
             [

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from fastimg.errors import SourceError
 from fastimg.sources.delimited import Dialect, text_lines, typed_column, unique_names
+from fastimg.sources.features import with_names
 from fastimg.sources.files import not_data, reading
 from fastimg.sources.signatures import IMAGE_EXTENSIONS, extension
 from fastimg.sources.text_tables import json_rows
@@ -131,7 +132,7 @@ def listing_of(table: pa.Table, origin: str, folder: str, is_name: Any) -> Listi
         new if new in known or new.endswith("file_name") else old
         for old, new in zip(table.column_names, tidy, strict=True)
     ]
-    table = table.rename_columns(unique_names(names))
+    table = with_names(table, unique_names(names))
     named = {
         re.sub(r"_?file_name(s?)$", r"\1", name).removesuffix("s" * (name == "file_names")) or "image": name
         for name in table.column_names
