@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
+import timm.data
 import torch
 from helpers import encode, image_array, pixels, write_parquet
 from PIL import Image
@@ -60,7 +61,7 @@ def pinned(step, plan):
         value = torch.tensor(step.value, dtype=torch.float32).reshape(-1, 1, 1)
         step.get_params = lambda *_, **__: (top, left, height, width, value)
         step.make_params = lambda _: {"i": top, "j": left, "h": height, "w": width, "v": value}
-    elif name.endswith("Crop"):
+    elif "Crop" in name:
         step.get_params = lambda *_: (top, left, height, width)
         box = {"top": top, "left": left, "height": height, "width": width}
         step.make_params = lambda inputs: type(step).make_params(step, inputs) | box
@@ -215,6 +216,47 @@ def test_grey_tensors(stores, T):
                 assert max(difference(*pair) for pair in pairs) <= bound
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"interpolation": "bicubic", "crop_pct": 0.95},
+        {"crop_mode": "squash", "normalize": False},
+        {"is_training": True, "no_aug": True},
+        {"is_training": True, "color_jitter": None},
+        {"is_training": True, "color_jitter": None, "interpolation": "bicubic", "vflip": 0.5},
+        {"is_training": True, "color_jitter": None, "interpolation": "nearest", "use_prefetcher": True},
+    ],
+    ids=str,
+)
+def test_timms_pipelines_are_fused_and_match_timm_to_the_bit(stores, options):
+    steps = timm.data.create_transform(24, **options).transforms
+    for seed in range(5):
+        assert {difference(*pair) for pair in fused_and_reference(stores[3], steps, seed=seed)} == {0}
+
+
+def test_timms_steps_on_tensors(stores):
+    crop = timm.data.RandomResizedCropAndInterpolation((7, 12), interpolation="bicubic")
+    for steps, bound in (([timm.data.MaybeToTensor()], 0), ([crop, timm.data.MaybePILToTensor()], 1)):
+        pairs = fused_and_reference(stores[3], steps, image_type="tensor")
+        assert max(difference(*pair) for pair in pairs) <= bound
+
+
+def test_timms_other_steps_are_left_to_timm(rgb):
+    def unfused(transform):
+        lines = FastImageDataset(rgb, transform=transform, target="label").explain().splitlines()
+        return [line.removeprefix("per sample  ") for line in lines if line.startswith("per sample")]
+
+    (jitter,) = unfused(timm.data.create_transform(8, is_training=True))
+    assert jitter.startswith("ColorJitter")
+    crop, _, erasing = unfused(
+        timm.data.create_transform(8, is_training=True, interpolation="random", re_prob=1)
+    )
+    assert "draws a filter" in crop
+    assert erasing.startswith("RandomErasing")
+    assert unfused(timm.data.ToTensor())  # it doesn't scale, unlike torchvision's of that name
+
+
 def distance(first, second):
     """The Kolmogorov-Smirnov statistic."""
     points = np.concatenate([first, second])
@@ -229,10 +271,13 @@ def distance(first, second):
         v1.RandomResizedCrop(5),
         v1.RandomResizedCrop(5, scale=(0.9, 1), ratio=(1.3, 2)),
         v1.RandomErasing(p=1),
+        timm.data.RandomResizedCropAndInterpolation(5),
+        timm.data.RandomResizedCropAndInterpolation(5, scale=(0.9, 1), ratio=(1.3, 2)),
     ],
 )
 def test_random_boxes_have_torchvisions_distribution(rgb, step):
     torch.manual_seed(0)
+    random.seed(0)
     arguments = (step.size,) if isinstance(step, v1.RandomCrop) else (step.scale, step.ratio)
     theirs = np.array([step.get_params(torch.empty(3, 20, 24), *arguments)[:4] for _ in range(5000)])
     program = (

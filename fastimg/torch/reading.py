@@ -1,4 +1,4 @@
-"""Reads torchvision's transforms, v1 and v2, into steps that the kernels can run."""
+"""Reads torchvision's transforms, v1 and v2, and timm's into steps that the kernels can run."""
 
 import math
 import sys
@@ -34,16 +34,27 @@ _ATTRIBUTES = {
     "Grayscale": ("num_output_channels",),
     "RandomErasing": ("p", "scale", "ratio", "value"),
 }
+# timm's steps, with the v1 step that each acts as. Its ToTensor and RandomErasing are unlike torchvision's.
+_TIMM = {
+    "MaybeToTensor": "ToTensor",
+    "MaybePILToTensor": "PILToTensor",
+    "RandomResizedCropAndInterpolation": "RandomResizedCrop",
+}
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
 def _version(step: Any) -> int:
-    """1 or 2 if `step` is exactly one of torchvision's classes, with its behaviour untouched; else 0."""
+    """1 or 2 if `step` is exactly a class of torchvision's or in `_TIMM`, with its behaviour untouched; else 0."""
     kind = type(step)
-    for version, name in ((1, "torchvision.transforms"), (2, "torchvision.transforms.v2")):
+    v1 = "timm.data.transforms" if kind.__name__ in _TIMM else "torchvision.transforms"
+    for version, name in ((1, v1), (2, "torchvision.transforms.v2")):
         if (module := sys.modules.get(name)) is not None and vars(module).get(kind.__name__) is kind:
             return 0 if _is_altered(step) else version
     return 0
+
+
+def _name(step: Any) -> str:
+    return _TIMM.get(type(step).__name__, type(step).__name__)
 
 
 def _is_altered(step: Any) -> bool:
@@ -58,7 +69,7 @@ def is_v2(transform: Any) -> bool:
 
 
 def is_known(step: Any) -> bool:
-    return type(step).__name__ in _ATTRIBUTES and bool(_version(step))
+    return _name(step) in _ATTRIBUTES and bool(_version(step))
 
 
 def _members(transform: Any, joint: bool) -> list[Any] | None:
@@ -123,7 +134,7 @@ class Reader:
 
     def after(self, step: Any, position: int) -> "Reader":
         """This reader with `step` added. Raises `NotCovered`, with the reason, if it can't be fused."""
-        name, version = type(step).__name__, _version(step)
+        name, version = _name(step), _version(step)
         if not is_known(step):
             parents = [
                 kind.__name__ for kind in type(step).__mro__ if kind.__module__.startswith("torchvision")
@@ -133,6 +144,8 @@ class Reader:
             raise NotCovered("it has no kernel")
         covered(version == 2 or not self.joint, "a v1 step takes no target")
         covered(self.mask_container == TV_MASK, "the mask is no longer a tv_tensors.Mask")
+        if type(step).__name__.startswith("Maybe") and self.container in (TENSOR, TV_IMAGE):
+            return self
 
         other = Reader(self.container, self.image.source, None, self.joint)
         vars(other).update(vars(self), image=self.image.copy(), mask=self.mask and self.mask.copy())
@@ -172,10 +185,11 @@ class Reader:
             self.container = TENSOR
 
     def _translated(self, step: Any, name: str, version: int) -> steps.Step:
+        if type(step).__name__ == "RandomResizedCropAndInterpolation":
+            return _timm_crop(step)
         arguments = {attribute: getattr(step, attribute) for attribute in _ATTRIBUTES[name]}
         if "interpolation" in arguments:
-            chosen = getattr(step.interpolation, "value", step.interpolation)
-            arguments["interpolation"] = _PILLOW_FILTERS.get(chosen, chosen)
+            arguments["interpolation"] = _filter_of(step)
         if "fill" in arguments and version == 2:
             arguments["fill"] = _fill_for(step, self._image_class())
         elif "fill" in arguments:
@@ -227,6 +241,20 @@ class Reader:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _filter_of(step: Any) -> str:
+    chosen = getattr(step.interpolation, "value", step.interpolation)
+    return _PILLOW_FILTERS.get(chosen, chosen)
+
+
+def _timm_crop(step: Any) -> steps.RandomResizedCrop:
+    covered(
+        not isinstance(step.interpolation, tuple | list),
+        'it draws a filter for each image; interpolation="bilinear" or "bicubic" would be fused',
+    )
+    covered(np.shape(step.size) == (2,), "its size is not (height, width)")
+    return steps.RandomResizedCrop(step.size, step.scale, step.ratio, _filter_of(step))
 
 
 def _fill_for(step: Any, kind: type) -> Any:
