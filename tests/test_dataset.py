@@ -18,7 +18,15 @@ from helpers import (
     write_parquet,
 )
 from PIL import Image, ImageDraw
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, default_collate, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+    random_split,
+)
 from torch_cases import WithIndex, no_collate, reversed_collate
 from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
@@ -271,3 +279,62 @@ def test_errors_say_what_to_do(tmp_path, converted):
         FastImageDataset(converted(source), image="left")
     with pytest.raises(fastimg.Error, match=r"row 0 has .*3.*4.*row 1 has .*4.*5.*Resize"):
         batches(FastImageDataset(converted(source), image="left", target="y"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "advice"),
+    [
+        (
+            (),
+            {"train": True, "download": True},
+            'split="train" in place of train=True; and leave out download=',
+        ),
+        ((), {"train": False}, 'split="test"'),
+        ((False,), {}, 'split="test"'),
+        ((transforms.ToTensor(),), {}, "pass a transform as transform="),
+    ],
+)
+def test_arguments_left_over_from_torchvision_get_advice(arguments, options, advice):
+    source = np.zeros((4, 8, 8), np.uint8), [0, 1, 0, 1]  # it has no splits, so any name would be taken
+    with pytest.raises(fastimg.UsageError, match=advice):
+        FastImageDataset(source, *arguments, **options)
+
+
+def test_a_subset_by_nonzero(store, mnist):
+    """ImageFolder takes such indices, since a list does."""
+    dataset, rows = FastImageDataset(store), (mnist.targets == 1).nonzero()
+    subset, expected = Subset(dataset, rows), batches(Subset(mnist, rows[:, 0]))
+    assert subset[2] == dataset[7]
+    assert_equal(batches(subset), expected)
+    assert_equal(list(fastimg.Loader(subset, 16)), expected)
+    assert sorted(fastimg.ChunkShuffleSampler(subset)) == list(range(len(rows)))
+    with pytest.raises(IndexError):
+        batches(Subset(dataset, rows + ROWS))
+
+
+def test_data_has_the_tensor_methods_whose_names_numpy_uses_too(store, mnist):
+    data = FastImageDataset(store).data
+    for use in (
+        lambda data: data.view(data.size(0), -1),
+        lambda data: data[0].view((-1,)),
+        lambda data: data.flatten(1),
+        lambda data: data.flatten(start_dim=1),
+    ):
+        assert_equal(use(data), use(mnist.data))
+    assert data.size() == mnist.data.size()
+    assert len(TensorDataset(data, mnist.targets)) == ROWS
+
+    data.view(-1).zero_()  # a copy
+    assert_same(data.flatten(), mnist.data.numpy().flatten())
+    assert_same(data.view(np.int8), mnist.data.numpy().view(np.int8))
+    assert data.size == pickle.loads(pickle.dumps(data.size)) == mnist.data.numel()
+
+
+def test_a_transform_assigned_later_loads_the_kernels_before_workers_fork(store, monkeypatch):
+    calls = []
+    monkeypatch.setattr("fastimg.torch.dataset.kernels", lambda: calls.append(1))
+    dataset = FastImageDataset(store)
+    FastImageDataset(store, fuse=False).transform = transforms.ToTensor()
+    assert not calls
+    dataset.transform = transforms.ToTensor()
+    assert calls

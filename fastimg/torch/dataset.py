@@ -60,11 +60,10 @@ class FastImageDataset(Dataset[Any]):
             raise UsageError(f"image_type must be one of {listing(IMAGE_TYPES)}, not {image_type!r}")
         if transforms is not None and (transform is not None or target_transform is not None):
             raise UsageError("give either transforms=, or transform= and target_transform=, not both")
+        _refuse_torchvision_arguments(split, options)
         source = _loaded(source, split, options)
         self.store: Store = source
-        self.transform = transform
         self.target_transform = target_transform
-        self.transforms = transforms
         self.batch_transform = batch_transform
         self.channels_last = channels_last
         self.fuse = fuse
@@ -89,8 +88,8 @@ class FastImageDataset(Dataset[Any]):
             not wants_dict or bool(target_transform or transforms),
         )
         self.classes: list[str] | None = None if self._target is None else source[self._target].classes
-        if fuse and batched and (transform is not None or transforms is not None):
-            kernels()  # now, so that forked workers inherit them instead of each loading its own
+        self.transform = transform
+        self.transforms = transforms
 
     def __len__(self) -> int:
         return len(self.store)
@@ -218,6 +217,8 @@ class FastImageDataset(Dataset[Any]):
     def _row(self, index: Any) -> int:
         row = resolve(index, len(self))
         if not isinstance(row, int):
+            if _is_lone(index) and len(row) == 1:
+                return int(row[0])
             raise RowError(
                 f"a dataset takes one index, not {index!r:.80}; for several rows use dataset.select"
             )
@@ -274,6 +275,12 @@ class FastImageDataset(Dataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self).pop("_set_up", None)
         super().__setattr__(name, value)
+        if name in ("transform", "transforms") and value is not None and self._may_fuse():
+            kernels()  # now, so that forked workers inherit them instead of each loading its own
+
+    def _may_fuse(self) -> bool:
+        """False too for a subclass that sets its transform before calling `__init__`."""
+        return getattr(self, "fuse", False) and getattr(self, "batched", False)
 
     def _batches(self) -> DatasetBatches | None:
         """None where samples have to be made one by one."""
@@ -295,12 +302,40 @@ class FastImageDataset(Dataset[Any]):
         return form is not None and form.channels > 1 and self._image_type != "numpy"
 
     def _fetch(self, indices: Sequence[int]) -> Any:
-        rows = as_array(resolve_rows(indices, len(self.store)))
+        try:
+            rows = as_array(resolve_rows(indices, len(self.store)))
+        except RowError:
+            if (flat := subset_rows(indices)) is indices:
+                raise
+            rows = as_array(resolve_rows(flat, len(self.store)))
         if len(rows) and (batches := self._batches()) is not None:
             return batches.fetch(rows)
         if self.batch_transform is not None:
             return self._dicts(rows.tolist())
         return [self[row] for row in rows.tolist()]
+
+
+def subset_rows(indices: Any) -> Any:
+    """A `Subset`'s indices as one list: those from `mask.nonzero()` are each a tensor of one number."""
+    return torch.cat(list(indices)) if len(indices) and _is_lone(indices[0]) else indices
+
+
+def _is_lone(index: Any) -> bool:
+    return isinstance(index, torch.Tensor) and index.shape == (1,)
+
+
+def _refuse_torchvision_arguments(split: Any, options: dict[str, Any]) -> None:
+    """Says what becomes of the arguments that stay behind when only the class's name is changed."""
+    advice = []
+    if callable(split):
+        advice.append("the second argument is the split, so pass a transform as transform=")
+    if isinstance(split, bool) or "train" in options:
+        train = options.get("train", split)
+        advice.append(f'write split="{"train" if train else "test"}" in place of train={train!r}')
+    if "download" in options:
+        advice.append('leave out download=: a Hub id such as "ylecun/mnist" is downloaded when it is needed')
+    if advice:
+        raise UsageError("; and ".join(advice))
 
 
 def _loaded(source: Any, split: str | None, options: dict[str, Any]) -> Store:

@@ -10,7 +10,7 @@ from fastimg.errors import UsageError
 from fastimg.loading.loop import BatchSource
 from fastimg.store.store import Store
 from fastimg.torch.batches import SampleBatches
-from fastimg.torch.dataset import FastImageDataset
+from fastimg.torch.dataset import FastImageDataset, subset_rows
 from fastimg.torch.devices import OnDevice
 
 
@@ -21,7 +21,7 @@ def unwrapped(dataset: Any) -> Any:
     if type(dataset) is Subset:
         inner = unwrapped(dataset.dataset)
         if isinstance(inner, FastImageDataset) and inner.__getitems__ is not None:
-            return inner.select(dataset.indices)
+            return inner.select(subset_rows(dataset.indices))
     return dataset
 
 
@@ -34,7 +34,7 @@ def store_behind(dataset: Any) -> tuple[Store, list[str]]:
         return dataset.store, dataset.store.columns if dataset._as_dict or dataset.batch_transform else used
     if isinstance(dataset, Subset):
         store, columns = store_behind(dataset.dataset)
-        return store.select(dataset.indices), columns
+        return store.select(subset_rows(dataset.indices)), columns
     raise UsageError(
         f"a chunked shuffle needs a Store, a FastImageDataset or a Subset of one, not {dataset!r:.80}"
     )
