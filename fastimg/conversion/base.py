@@ -85,6 +85,14 @@ class Base:
                 names += map(array.shard_name, range(head.rows // head.shard_rows))
         return names
 
+    def decoders_with(self, versions: dict[str, str]) -> dict[str, str]:
+        """Every version that has decoded some of the rows."""
+        decoders = dict(self.manifest.decoders)
+        for name, version in versions.items():
+            earlier = str(decoders.get(name, version)).split(", ")
+            decoders[name] = ", ".join(dict.fromkeys([*earlier, version]))
+        return decoders
+
     def misfit(self, column: str, cause: str) -> SourceError:
         return SourceError(f"can't append to {self.folder.root}: its column {column!r} {cause}")
 

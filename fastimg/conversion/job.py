@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from fastimg.augment.program import kernels
 from fastimg.conversion.base import Base
 from fastimg.conversion.decode import decoder_versions
@@ -18,6 +16,7 @@ from fastimg.conversion.pack import Plan, Results
 from fastimg.conversion.pack_items import ShardTask, finished
 from fastimg.conversion.parts import SpoiltScratch, Summary
 from fastimg.conversion.report import Report
+from fastimg.conversion.room import NoRoom, check_room
 from fastimg.conversion.spool import sendable, spool_file
 from fastimg.conversion.workers import Threads, library_versions, workers_of
 from fastimg.errors import SourceError, StoreError, UsageError
@@ -30,7 +29,7 @@ from fastimg.options import Options
 from fastimg.progress import progress_bar
 from fastimg.sources.identity import known_as
 from fastimg.sources.rows import Source
-from fastimg.units import counted, format_bytes
+from fastimg.units import counted
 
 _LAST_APPEND = "last_append"
 
@@ -95,7 +94,7 @@ class Job:
         if isinstance(failure, SpoiltScratch):
             return False
         done = sum(part.written_bytes for part in self._parts)
-        is_refusal = isinstance(failure, SourceError | UsageError | _NoRoom)
+        is_refusal = isinstance(failure, SourceError | UsageError | NoRoom)
         return self._resumed or not is_refusal or done >= layout.SIZING.shard_bytes
 
     def _convert(self, workers: Threads) -> Report:
@@ -119,12 +118,8 @@ class Job:
             redo |= lacking
         kept_shards = len(results)
         self._pack(workers, plan, results)
-        manifest = Manifest(plan.finish(results), recorded, self._decoders())
-        root = json_bytes(manifest.zarr_metadata())
-        try:
-            parse_manifest(root, "it")
-        except StoreError as error:  # such as a name that isn't valid text
-            raise SourceError(f"{self.source.name} gives a store that could not be opened: {error}") from None
+        manifest = Manifest(plan.finish(results), recorded, self._base.decoders_with(decoder_versions()))
+        root = self._checked_root(manifest)
         self._complete(manifest)
         self.build.publish(root)
         return self._report(plan.report, manifest, kept_shards)
@@ -139,14 +134,6 @@ class Job:
         # After a crash nobody can tell whether an append got through, so repeating one must be safe.
         added = digest_of([self.options.shuffle, [part.content() for part in self._parts]])
         return {**recorded, _LAST_APPEND: added}
-
-    def _decoders(self) -> dict[str, str]:
-        decoders = dict(self._base.manifest.decoders)
-        for name, version in decoder_versions().items():
-            decoders[name] = ", ".join(
-                dict.fromkeys([*str(decoders.get(name, version)).split(", "), version])
-            )
-        return decoders
 
     def _decode_tasks(self, workers: Threads, redo: set[int]) -> Iterator[DecodeTask]:
         members: dict[int, int] = {}
@@ -178,7 +165,11 @@ class Job:
 
         first = next((part for part in take() if part.rows), None)
         if first is not None and not redo:
-            self._check_room(first)
+            estimate = None if self._rows is None else first.written_bytes * self._rows // first.rows
+            if self.announce is not None:
+                self.announce(estimate)
+            if estimate is not None and self.build.is_local:
+                check_room(self.build, estimate, first, workers.count(), self.options.shuffle is not None)
             if self._base.splits:
                 self._plan([first])  # rows that don't fit are mostly refused here, and not hours later
         with progress_bar(self.label, self._rows, show=self.options.progress) as bar:
@@ -193,29 +184,6 @@ class Job:
     def _shared_folder(self) -> str | None:
         return self.build.scratch.passing if self.build.is_local else None
 
-    def _check_room(self, first: Summary) -> None:
-        estimate = None if self._rows is None else first.written_bytes * self._rows // first.rows
-        if self.announce is not None:
-            self.announce(estimate)
-        if estimate is None or not self.build.is_local:
-            return
-        # Packing deletes parts as it goes, unless it has to reorder their rows.
-        reordered = self.options.shuffle is not None or (
-            first.positions is not None and (np.diff(first.positions) != 1).any()
-        )
-        needed = estimate + (
-            estimate if reordered else min(estimate, self.options.workers * layout.SIZING.shard_bytes)
-        )
-        free = self.build.free_bytes() + first.written_bytes
-        if needed > free and self._resumed:
-            free += sum(sum(folder.sizes().values()) for folder in (self.build.scratch, self.build.store))
-        if needed > free:
-            raise _NoRoom(
-                f"{self.build.destination} would take about {format_bytes(estimate)}, and {format_bytes(needed)} "
-                f"while it is written, but its disk has {format_bytes(free)} free. "
-                "Make it smaller with resize= (--resize), or choose another disk."
-            )
-
     def _pack(self, workers: Threads, plan: Plan, results: Results) -> None:
         tasks = [task for task in plan.tasks if task.name not in results]
         # Values are small, and stay to the end, so that packing them needs no receipt.
@@ -227,6 +195,13 @@ class Job:
                     readers.subtract(task.inputs.keys())
                     self.build.scratch.remove([name for name in task.inputs if not readers[name]])
                 bar.update()
+
+    def _checked_root(self, manifest: Manifest) -> bytes:
+        try:
+            parse_manifest(root := json_bytes(manifest.zarr_metadata()), "it")
+        except StoreError as error:  # such as a name that isn't valid text
+            raise SourceError(f"{self.source.name} gives a store that could not be opened: {error}") from None
+        return root
 
     def _complete(self, manifest: Manifest) -> None:
         """Leaves the new store with every file that it needs but the root, and no other."""
@@ -265,7 +240,3 @@ class Job:
         report.notes[:0] = self.source.notes
         report.warnings[:0] = self.source.warnings
         return report
-
-
-class _NoRoom(StoreError):
-    pass

@@ -154,9 +154,6 @@ class PrefixBuild(Build):
         self._is_claimed = True
         return bool(resumed)
 
-    def free_bytes(self) -> float:
-        return float("inf")
-
     def discard(self) -> None:
         if self._is_claimed and not self.store.call("exists", ROOT):
             self.store.remove(self.store.sizes())

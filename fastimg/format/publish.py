@@ -102,9 +102,6 @@ class Build:
         self.scratch = Folder(os.path.join(run, "scratch"), passing, durable=False)
         return resumed
 
-    def free_bytes(self) -> float:
-        return shutil.disk_usage(self.root).free
-
     def discard(self) -> None:
         """What can't be removed now, as on NFS while a reader has it open, is left for the next writer."""
         self._restore()
