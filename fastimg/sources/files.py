@@ -185,7 +185,10 @@ def file_at(path: str, name: str | None = None) -> File:
 
 def names_below_top(paths: Sequence[str]) -> list[str]:
     """Each path or URL, from the deepest folder that holds them all."""
-    top = os.path.dirname(os.path.commonprefix(list(paths)))  # noqa: RUF071 (commonpath would mangle URLs)
+    # commonpath would mangle URLs, and commonprefix is deprecated.
+    first, last = min(paths, default=""), max(paths, default="")
+    shared = next((at for at, letter in enumerate(first) if letter != last[at]), len(first))
+    top = os.path.dirname(first[:shared])
     return [path[len(top) :].replace(os.sep, "/").lstrip("/") for path in paths]
 
 
