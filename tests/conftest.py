@@ -84,7 +84,7 @@ class SkipAbsent:
         report = yield
         if report.failed and call.excinfo:  # by its text, as the import may have failed in a subprocess
             error = call.excinfo.value
-            named = re.findall(r"No module named '(\w+)'", f"{error} {error.__cause__}")
+            named = re.findall(r"No module named \W+(\w+)", f"{error} {error.__cause__}")
             if missing := self.absent.intersection(named):
                 report.outcome = "skipped"
                 report.longrepr = str(item.path), item.location[1] + 1, f"Skipped: needs {min(missing)}"

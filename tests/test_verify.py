@@ -59,7 +59,7 @@ def test_the_command(tmp_path, small_shards, is_remote):
     with serving(type("Server", (Files,), {"folder": str(tmp_path)})) as address:
         store = f"{address}/s" if is_remote else path
         done = cli("verify", store)
-        assert (done.returncode, "is whole: checked 32 chunks" in done.stdout) == (0, True)
+        assert (done.returncode, "is whole: checked 32 chunks" in done.stdout) == (0, True), done.stderr
         flip(path / "train/image/c.1.0.0", 250)
         os.truncate(path / "train/image/c.2.0.0", 5)
         os.unlink(path / "train/label/c.1")
