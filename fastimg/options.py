@@ -56,6 +56,8 @@ class Options:
             elif name == "shuffle":
                 values[name] = None if value is False else require_int("shuffle, a seed,", value, least=0)
             elif name in ("split", "config", "revision"):
+                if isinstance(value, bool) or callable(value):
+                    raise UsageError(f"{name} must be a name, not {value!r:.80}")
                 values[name] = str(value)
             elif name in ("keep_encoded", "exif", "progress"):
                 values[name] = bool(value)

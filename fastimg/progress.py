@@ -10,11 +10,12 @@ class _Bar(tqdm):
     monitor_interval = 0  # tqdm's watcher thread would outlive the work
 
 
-def progress_bar(label: str, total: int | None, *, show: bool, unit: str = " rows") -> Any:
+def progress_bar(label: str, total: int | None, *, show: bool, unit: str = " rows", done: int = 0) -> Any:
     interactive = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
     return _Bar(
         desc=label,
         total=total,
+        initial=done,
         unit=unit,
         unit_scale=unit == "B",
         unit_divisor=1024,

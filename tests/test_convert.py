@@ -165,7 +165,15 @@ def test_a_second_writer_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"workers": 0}, {"mode": "CMYK"}, {"on_error": "ignore"}, {"resise": 3}, {"columns": []}]
+    "options",
+    [
+        {"workers": 0},
+        {"mode": "CMYK"},
+        {"on_error": "ignore"},
+        {"resise": 3},
+        {"split": False},
+        {"columns": []},
+    ],
 )
 def test_bad_options(tmp_path, options):
     with pytest.raises(fastimg.UsageError, match=next(iter(options))):

@@ -172,8 +172,8 @@ class Job:
                 check_room(self.build, estimate, first, workers.count(), self.options.shuffle is not None)
             if self._base.splits:
                 self._plan([first])  # rows that don't fit are mostly refused here, and not hours later
-        with progress_bar(self.label, self._rows, show=self.options.progress) as bar:
-            bar.update(sum(part.rows + len(part.skipped) for part in parts))
+        done = sum(part.rows + len(part.skipped) for part in parts)
+        with progress_bar(self.label, self._rows, show=self.options.progress, done=done) as bar:
             for part in take():
                 bar.update(part.rows + len(part.skipped))
         if first is None and (skipped := [row for part in parts for row in part.skipped]):
