@@ -152,10 +152,14 @@ def test_a_hundred_million_rows_start_in_little_memory(store, monkeypatch):
     huge = replace(column.spec, data=replace(column.spec.data, shape=(10**8, 6, 5), chunk_rows=700))
     monkeypatch.setattr(chunks_module, "page_in", lambda _: None)
     tracemalloc.start()
-    sampler = ChunkShuffleSampler(fastimg.Store({"image": type(column)(column.files, huge)}, {}, "", "train"))
-    rows = list(itertools.islice(sampler, 1000))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    try:
+        sampler = ChunkShuffleSampler(
+            fastimg.Store({"image": type(column)(column.files, huge)}, {}, "", "train")
+        )
+        rows = list(itertools.islice(sampler, 1000))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
     assert (len(sampler), len(set(rows)), peak < 30 << 20) == (10**8, 1000, True)
 
 
