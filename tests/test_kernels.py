@@ -18,7 +18,8 @@ from fastimg.augment.program import Form, Images, kernels
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
 def test_no_kernel_touches_a_byte_outside_its_image():
-    # Sources and results each touch a forbidden page, at one end or the other, so a stray access kills the process.
+    # Both ways of writing a result agree too. Sources and results each touch a forbidden page, at one end or the other,
+    # so a stray access kills the process.
     python("""
 import ctypes, mmap, random
 import numpy as np
@@ -51,9 +52,14 @@ for seed in range(8000):
         for step in rng.sample(steps, rng.randint(0, 4)):
             step.add_to(builder, rng.choice([0, 1, 3]))
         program, shape = builder.build(planar=rng.random() < 0.5), form.shape(side(), side())
-        images, draws = Images.of([source(int(np.prod(shape))).reshape(shape)], form), Draws(seed, *[np.arange(1)] * 2)
+        image = source(int(np.prod(shape)))
+        image[:] = np.random.default_rng(seed).integers(0, 256, len(image))
+        images, draws = Images.of([image.reshape(shape)], form), Draws(seed, *[np.arange(1)] * 2)
         module._local.work = work(program.work_bytes(program.plan(images.sizes, draws)[2]))
-        program.run(images, draws, allocate=result)
+        module._MOST_CACHED_BYTES = 1 << 30
+        usual = program.run(images, draws, allocate=result).tobytes()
+        module._MOST_CACHED_BYTES = 0
+        assert program.run(images, draws, allocate=result).tobytes() == usual
         ran += 1
     except Error:
         pass
@@ -93,14 +99,14 @@ from fastimg.augment.kernels import values, views, resize
 import numba
 view = numba.typeof(views.View(*range(8)))
 taps, number = numba.typeof(resize.Taps(*range(6))), numba.int64
-for function, types in [(values.apply_formula, (view, view, number)),
-        (views._split_rgb, (number,) * 4), (resize._pass_across, (view, view, number, taps))]:
+for function, types in [(values.apply_formula, (view, view, number, numba.boolean)),
+        (views._split_rgb, (number,) * 5), (resize._pass_across, (view, view, number, taps))]:
     function.compile(types)
     print(function.inspect_asm(types), "=====")
 """)
     for assembly, instruction in zip(
         printed.split("====="),
-        (r"vfmadd\d+ps.*[yz]mm", r"vpshufb|vperm\w*b", r"vpmulld.*[yz]mm"),
+        (r"(?s)vfmadd\d+ps[^\n]*[yz]mm.*vmovntps", r"vpshufb|vperm\w*b", r"vpmulld.*[yz]mm"),
         strict=False,
     ):
         assert re.search(instruction, assembly)

@@ -15,6 +15,19 @@ from benchmarks.comparison.stations import Failed, Station
 from benchmarks.timing import machine
 
 
+def best_station(library, running):
+    """Tries each way to serve augmented epochs in a fresh process, whose memory is then its own."""
+    trials, names = [], [None]
+    while len(trials) < len(names):
+        station = running.enter_context(closing(Station(library)))
+        names = station("setups", "augmented")
+        trials.append((*station("trial", "augmented", names[len(trials)]), names[len(trials)], station))
+    *others, (_, memory, setup, station) = sorted(trials, key=lambda trial: trial[0])
+    for *_, other in others:
+        other.close()
+    return station, setup, memory
+
+
 def measure(corpus, kinds, work, rounds):
     """By library, a list with a figure for each round, for each kind of work."""
     libraries = {kind.name: kind(corpus, work / (kind.uses_files_of or kind).__name__) for kind in kinds}
@@ -41,15 +54,13 @@ def measure(corpus, kinds, work, rounds):
         for name, library in libraries.items():
             own = found[name]
             own["disk"] = [sum(path.stat().st_size for path in disk.files_at(library.files()))]
-            with turn(name, "choosing set-ups"), closing(Station(library)) as station:
-                own["setups"] = {kind: station("best_setup", kind) for kind in ("plain", "augmented")}
-            if "setups" in own:
-                with turn(name, "opening"):
-                    station = running.enter_context(closing(Station(library)))
-                    station("load")
-                    own["memory"] = [station("memory", "augmented", own["setups"]["augmented"])]
-                    station("open", "plain", own["setups"]["plain"])
-                    stations[name] = station
+            with turn(name, "choosing set-ups"):
+                station, setup, memory = best_station(library, running)
+                own["memory"], own["setups"] = (
+                    [memory],
+                    {"augmented": setup, "plain": station("open_best", "plain")},
+                )
+                stations[name] = station
         for _ in range(rounds):
             for kind in ("items", "plain", "augmented"):
                 for name, station in stations.items():
@@ -104,8 +115,8 @@ def main():
             else:
                 corpus = corpora.photo_size(arguments.photos, arguments.count, work)
             run["corpora"][corpus.name] = measure(corpus, kinds, work, arguments.rounds)
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    arguments.out.with_suffix(".json").write_text(json.dumps(run, indent=1) + "\n")
+        arguments.out.parent.mkdir(parents=True, exist_ok=True)
+        arguments.out.with_suffix(".json").write_text(json.dumps(run, indent=1) + "\n")
     arguments.out.with_suffix(".md").write_text(table := results.tables(run), encoding="utf-8")
     results.draw(run, arguments.out.with_suffix(".svg"))
     print(table)

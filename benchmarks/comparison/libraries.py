@@ -25,6 +25,7 @@ class Library:
     name: str
     package: str
     converts = True
+    is_limit = False
     uses_files_of = None
 
     def __init__(self, corpus, folder):
@@ -182,7 +183,10 @@ class Ffcv(Library):
             peers.ffcv_write(self.folder / "data.beton", _Decoding(self.corpus), fields)
 
     def setups(self, augmented):
-        return {f"{n} threads": partial(self.loader, augmented, n) for n in sorted({1, CORES})}
+        counts = (
+            {CORES} if augmented or self.corpus.is_photos else {1, CORES}
+        )  # small copies may not gain from more
+        return {f"{n} threads": partial(self.loader, augmented, n) for n in sorted(counts)}
 
     def loader(self, augmented, threads):
         from ffcv import transforms as F
@@ -417,6 +421,7 @@ class Limit(Library):
     """What the machine needs just to move the bytes: no shuffle, no decoding, no augmenting."""
 
     name, package = "the machine's limit", "numpy"
+    is_limit = True
 
     def convert(self):
         """Writing that many bytes."""

@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks import disk
 
-EPOCH_SECONDS = 1.5
+EPOCH_SECONDS = 1.2
 """An epoch that takes longer is cut short, and its steady rate counts. A quick one is repeated."""
 _LEAST_SECONDS = 0.3
 
@@ -104,29 +104,34 @@ class _Measures:
         os.sync()
         return time.perf_counter() - started
 
-    def best_setup(self, work):
-        """The fastest, after a look at what each returns."""
-        rates, names = {}, list(self._setups(work))
-        for name in names:
+    def setups(self, work):
+        self.load()
+        return list(self._setups(work))
+
+    def open_best(self, work):
+        """Keeps the fastest set-up, and returns its name."""
+        rates, loaders = {}, {}
+        for name in self._setups(work):
             self.open(work, name)
-            if self._library.package != "numpy":
-                self._check(work)
-            rates[name] = self.rate(work) if len(names) > 1 else 0
-            del self._loaders[work]
-        return max(rates, key=rates.get)
+            self._check(work)
+            rates[name], loaders[name] = self.rate(work), self._loaders[work]
+        self._loaders[work] = loaders[best := max(rates, key=rates.get)]
+        return best
 
     def open(self, work, setup):
         self._loaders[work] = self._setups(work)[setup]()
-        self._epoch(work, EPOCH_SECONDS / 3)  # compiles, and starts workers
+        self._epoch(work, 0)  # compiles, and starts workers
 
     def open_cold(self, usual):
         """With the library's set-up for data beyond memory, if it has one."""
         setup = usual if usual in (names := list(self._setups("cold"))) else names[0]
         self.open("cold", setup)
+        self._settle()
+        self._unmap()
         return setup
 
-    def memory(self, work, setup):
-        """The most bytes that opening the data and running an epoch add."""
+    def trial(self, work, setup):
+        """The rate, and the most bytes that opening the data and running an epoch add."""
         before, peak, done = _machine_bytes(), [0], threading.Event()
 
         def watch():
@@ -136,11 +141,12 @@ class _Measures:
         (watcher := threading.Thread(target=watch)).start()
         try:
             self.open(work, setup)
-            self.rate(work)
+            rate = self.rate(work)
         finally:
             done.set()
             watcher.join()
-        return peak[0]
+        self._check(work)
+        return rate, peak[0]
 
     def rate(self, work):
         """Images a second, or None if the library can't do this."""
@@ -148,9 +154,9 @@ class _Measures:
             return self._items()
         gc.collect()
         if work == "cold":
-            self._unmap()
             disk.evict(self._library.files())
             images, seconds = self._epoch(work, float("inf"))
+            self._unmap()
             return images / seconds
         images = seconds = 0
         while seconds < _LEAST_SECONDS:
@@ -193,6 +199,8 @@ class _Measures:
         return done / seconds
 
     def _check(self, work):
+        if self._library.is_limit:
+            return
         images, labels = _pair(next(iter(self._loaders[work])))
         images, corpus = np.asarray(images), self._corpus
         if work == "augmented":

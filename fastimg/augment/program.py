@@ -15,6 +15,8 @@ from fastimg.errors import UsageError
 
 ITEM_SIZES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 _LEAST_TASK_BYTES = 1 << 20  # handing less than this to another thread costs more than it saves
+# A larger batch leaves the cache before it is used, and writing past the cache spares reading the old bytes.
+_MOST_CACHED_BYTES = 8 << 20
 _local = threading.local()
 
 Allocate = Callable[[int], np.ndarray]
@@ -139,7 +141,7 @@ class Program:
             work = getattr(_local, "work", None)
             if work is None or len(work) < work_bytes:
                 work = _local.work = np.empty(work_bytes, np.uint8)
-            run(*fixed, draws.seed, draws.keys, plans, places, work, start, stop)
+            run(*fixed, draws.seed, draws.keys, plans, places, work, total > _MOST_CACHED_BYTES, start, stop)
 
         spread(run_some, count, threads, _LEAST_TASK_BYTES // max(total // count, most_pixels) + 1)
         if alike:

@@ -27,7 +27,7 @@ from fastimg.sources.rows import Field, ImageFile, Part, Rows, Unreadable, WithO
 from fastimg.sources.settling import settled
 from fastimg.sources.signatures import is_mask_name
 
-_SLAB_ROWS = 512  # small images are decoded this many at a time, which stays within a core's cache
+_SLAB_ROWS = 256  # small images are decoded this many at a time; more would take fresh pages from the system
 
 
 class _BadImage(Exception):

@@ -54,7 +54,7 @@ class ValuesTask:
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
         if not numeric or 0 in shape or any(piece.has_nulls for _, _, piece in self.pieces):
             return None
-        return pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name, tuple(shape)
+        return np.dtype(kind.to_pandas_dtype()).name, tuple(shape)
 
     def __call__(self) -> tuple[ArraySpec, ArraySpec | None, ArraySpec | None]:
         """Returns the column's data, index and starts."""
@@ -133,4 +133,8 @@ def common_type(name: str, column: int, parts: list[Summary]) -> pa.DataType:
 def _flattened(values: pa.Array) -> np.ndarray:
     while pa.types.is_fixed_size_list(values.type):
         values = values.flatten()
-    return values.to_numpy(zero_copy_only=False)
+    if pa.types.is_boolean(values.type):
+        return values.to_numpy(zero_copy_only=False)
+    # `to_numpy` would import pandas, which takes half as long as converting MNIST.
+    dtype = np.dtype(values.type.to_pandas_dtype())
+    return np.frombuffer(values.buffers()[1] or b"", dtype, len(values), values.offset * dtype.itemsize)

@@ -3,13 +3,13 @@
 import logging
 import os
 import struct
-import zlib
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
 import pyarrow as pa
+from zlib_ng import zlib_ng as zlib
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PALETTE = 3
@@ -32,9 +32,13 @@ _MOST_STACKED_BYTES = 16384
 logging.getLogger("imagecodecs").addFilter(lambda record: "Interlace handling" not in record.getMessage())
 
 
-def _chunk(kind: bytes, content: bytes) -> bytes:
+def _chunk_pieces(kind: bytes, content: bytes) -> tuple[bytes, ...]:
     checksum = zlib.crc32(content, zlib.crc32(kind))
-    return b"".join((struct.pack(">I", len(content)), kind, content, struct.pack(">I", checksum)))
+    return struct.pack(">I", len(content)), kind, content, struct.pack(">I", checksum)
+
+
+def _chunk(kind: bytes, content: bytes) -> bytes:
+    return b"".join(_chunk_pieces(kind, content))
 
 
 _END = _chunk(b"IEND", b"")
@@ -174,8 +178,8 @@ def decode_stack(files: Sequence[Any]) -> np.ndarray | None:
         if (rows[:, -len(marker) :] != np.frombuffer(marker, np.uint8)).any():
             return None
         rows[:, -len(marker) :] = 0
-        stored = _chunk(b"IDAT", zlib.compress(rows.data, 0))
-        pixels = imagecodecs.png_decode(b"".join((SIGNATURE, tall.chunk(), stored, _END)))
+        stored = _chunk_pieces(b"IDAT", zlib.compress(rows.data, 0))
+        pixels = imagecodecs.png_decode(b"".join((SIGNATURE, tall.chunk(), *stored, _END)))
     except (OSError, RuntimeError, ValueError):
         return None
     return pixels.reshape(len(files), -1, *pixels.shape[1:])[:, : header.height]

@@ -7,12 +7,13 @@ from typing import Any, Protocol
 
 from fastimg.augment.program import Draws
 
-_TASK_BYTES = 4 << 20
+_TASK_BYTES = 4 << 20  # of stored rows, which a window of chunks has to hold for longer
+_TASK_RESULT_BYTES = 16 << 20
 
 
-def batches_per_task(batch_bytes: int) -> int:
+def batches_per_task(stored_bytes: int, result_bytes: int) -> int:
     """Handing work to a thread costs more than a small batch does, so those go several at a time."""
-    return max(1, min(64, _TASK_BYTES // max(batch_bytes, 1)))
+    return max(1, min(64, _TASK_BYTES // max(stored_bytes, 1), _TASK_RESULT_BYTES // max(result_bytes, 1)))
 
 
 class BatchSource(Protocol):

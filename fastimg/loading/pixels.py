@@ -55,9 +55,10 @@ class StoreBatches:
         if not all(map(is_dense, columns)):
             return 1
         row_bytes = sum(column.spec.data.row_bytes for column in columns)
-        for name, program in self._programs.items():
-            row_bytes += program.result_bytes(self._columns[name].spec.item_shape)
-        return batches_per_task(row_bytes * batch_size)
+        made = sum(
+            own.result_bytes(self._columns[name].spec.item_shape) for name, own in self._programs.items()
+        )
+        return batches_per_task(row_bytes * batch_size, made * batch_size)
 
     def prepare(self, draws: Draws, batch_size: int) -> list[Callable[[], Any]]:
         values = {name: self._read(name, draws) for name in self._columns}

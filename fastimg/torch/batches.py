@@ -68,9 +68,8 @@ class DatasetBatches:
         if not self._needs_no_user_code() or not all(cells.is_dense for cells in self.cells.values()):
             return 1
         row_bytes = sum(cells.column.spec.data.row_bytes for cells in self.cells.values())
-        return batches_per_task(
-            (row_bytes + (self.pipeline.result_bytes() if self.pipeline else 0)) * batch_size
-        )
+        made = self.pipeline.result_bytes() if self.pipeline else 0
+        return batches_per_task(row_bytes * batch_size, made * batch_size)
 
     def prepare(self, draws: Draws, batch_size: int) -> list[Callable[[], Any]]:
         work = self._begin(Work(draws, None, self.allocate))

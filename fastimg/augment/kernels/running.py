@@ -7,8 +7,8 @@ from fastimg.augment.kernels import values
 from fastimg.augment.kernels.jit import compiled, inlined, part
 from fastimg.augment.kernels.planning import branch, plan_batch
 from fastimg.augment.kernels.resize import Axis, can_resize, resize
-from fastimg.augment.kernels.simd import prefetch
-from fastimg.augment.kernels.views import View, copy, dense, fill, flipped, is_dense, pad, window
+from fastimg.augment.kernels.simd import finish_streaming, prefetch
+from fastimg.augment.kernels.views import View, copy, dense, fill, flipped, is_dense, pad, place, window
 
 _PREFETCH_IMAGES = 3
 _PREFETCH_BYTES = 4096
@@ -21,7 +21,7 @@ def _like(view: View, address: int, planar: bool) -> View:
 
 @part
 def _fold(plans: np.ndarray, number: int) -> tuple[int, int, int, Axis, Axis]:
-    """Takes the crops and flips after a resize into it. Returns their last line, the size, and the axes."""
+    """Takes in the crops and flips after a resize or a padding. Returns their last line, the size, and the axes."""
     full_height, full_width = plans[number, ops.HEIGHT], plans[number, ops.WIDTH]
     height, width, top, left, down, across = full_height, full_width, 0, 0, 1, 1
     while number + 1 < len(plans):
@@ -39,10 +39,16 @@ def _fold(plans: np.ndarray, number: int) -> tuple[int, int, int, Axis, Axis]:
     return number, height, width, Axis(full_height, top, down), Axis(full_width, left, across)
 
 
+@inlined
+def _start(axis: Axis, before: int, length: int) -> int:
+    """Where a padded image begins in a window on it, which may be flipped."""
+    return before - axis.start if axis.step > 0 else axis.start - (before + length - 1)
+
+
 @part
 def _run_image(
     view: View, lines: np.ndarray, plans: np.ndarray, constants: int, stream: np.uint64,
-    result: int, planar: bool, work: int, area: int,
+    result: int, planar: bool, work: int, area: int, streams: bool,
 ) -> None:  # fmt: skip
     last = len(lines) - 1  # the last line that moves pixels, which writes the result itself if it can
     while last >= 0 and plans[last, ops.KIND] in (ops.SKIP, ops.ERASE):
@@ -91,15 +97,19 @@ def _run_image(
             continue
         mode, down, across = int(lines[number, ops.ARGS + 7]), Axis(0, 0, 0), Axis(0, 0, 0)
         adapts = lines[number, ops.ARGS + 6] != 0
-        if kind == ops.RESIZE:
+        if kind == ops.RESIZE or (kind == ops.PAD and mode == ops.CONSTANT):
             number, height, width, down, across = _fold(plans, number)
         target = dense(result if number >= last else spare, height, width, channels, size, planar)
         if kind == ops.RESIZE:
             resize(target, view, down, across, fifth, sixth, adapts, middle)
+        elif kind == ops.PAD and mode == ops.CONSTANT:
+            view = flipped(view, False) if down.step < 0 else view
+            view = flipped(view, True) if across.step < 0 else view
+            place(target, view, _start(down, top, view.height), _start(across, left, view.width), own)
         elif kind == ops.PAD:
-            pad(target, view, top, left, mode, own)
+            pad(target, view, top, left, mode)
         elif kind == ops.FORMULA:
-            values.apply_formula(target, view, own)
+            values.apply_formula(target, view, own, streams and number >= last)
         elif kind == ops.TABLE:
             values.look_up(target, view, own)
         elif kind == ops.NORMALIZE:
@@ -140,6 +150,7 @@ def run_batch(
     plans: np.ndarray,
     results: np.ndarray,
     work: np.ndarray,
+    streams: bool,
     start: int,
     stop: int,
 ) -> None:
@@ -157,13 +168,16 @@ def run_batch(
         at = image if len(sizes) > 1 else 0
         view = dense(sources[image], sizes[at, 0], sizes[at, 1], channels, size, planar_source)
         stream, constants_at = branch(seed, keys[image]), np.int64(constants.ctypes.data)
-        _run_image(view, lines, plans[image], constants_at, stream, results[image], planar, work_at, area)
+        _run_image(
+            view, lines, plans[image], constants_at, stream, results[image], planar, work_at, area, streams
+        )
+    finish_streaming()
 
 
 plan, run = compiled(
     {
         plan_batch: "(f8[:, ::1], i8[:, ::1], u8, i8[::1], i8[:, :, ::1], i8[:, ::1])",
         run_batch: "(f8[:, ::1], u1[::1], i8[::1], i8[::1], i8[:, ::1], u8, i8[::1], "
-        "i8[:, :, ::1], i8[::1], u1[::1], i8, i8)",
+        "i8[:, :, ::1], i8[::1], u1[::1], b1, i8, i8)",
     }
 )

@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 
 LANES = 32
 """Bytes that `weigh_lanes` makes at once."""
+LINE = 64
+"""Bytes in a cache line."""
 TILE = 16
 """Side of the square that `transpose_tile` turns."""
 
@@ -71,6 +73,51 @@ def copy_16(_: Any, target: Any, source: Any, backwards: Any) -> Any:
         builder.store(chosen, _at(builder, target, kind), align=1)
 
     return _procedure(3, emit)
+
+
+@intrinsic
+def split_16(_: Any, target: Any, plane: Any, source: Any, backwards: Any) -> Any:
+    """Deals 16 RGB pixels out to three planes."""
+
+    def emit(builder: Any, target: Any, plane: Any, source: Any, backwards: Any) -> None:
+        mixed = builder.load(_at(builder, source, ir.VectorType(_I8, 48)), align=1)
+        with builder.if_else(builder.icmp_signed("!=", backwards, _I64(0))) as branches:
+            for branch, step in zip(branches, (-1, 1), strict=True):
+                with branch:
+                    for channel in range(3):
+                        values = _shuffle(builder, mixed, mixed, list(range(channel, 48, 3))[::step])
+                        to = builder.add(target, builder.mul(plane, _I64(channel)))
+                        builder.store(values, _at(builder, to, values.type), align=1)
+
+    return _procedure(4, emit)
+
+
+@intrinsic
+def stream_formula(_: Any, target: Any, source: Any, terms: Any) -> Any:
+    """`apply_formula` for a cache line of floats, written past the cache. `terms` has its five numbers."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        lanes = LINE // 4
+        kind = ir.VectorType(ir.FloatType(), lanes)
+        name = f"llvm.fmuladd.v{lanes}f32"
+        fused = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 3), name)
+        high, low, mean, gain, gain_low = (
+            _splat(builder, own, lanes) for own in cgutils.unpack_tuple(builder, args[2])
+        )
+        values = builder.uitofp(builder.load(_at(builder, args[1], ir.VectorType(_I8, lanes)), align=1), kind)
+        values = builder.fsub(builder.call(fused, [values, high, builder.fmul(values, low)]), mean)
+        values = builder.call(fused, [values, gain, builder.fmul(values, gain_low)])
+        store = builder.store(values, _at(builder, args[0], kind), align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        return context.get_dummy_value()
+
+    return types.void(_INT, _INT, types.UniTuple(types.float32, 5)), generate
+
+
+@intrinsic
+def finish_streaming(_: Any) -> Any:
+    """Such writes aren't ordered with others until this has run."""
+    return _procedure(0, lambda builder: builder.fence("seq_cst"))
 
 
 @intrinsic

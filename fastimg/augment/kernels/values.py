@@ -7,7 +7,7 @@ import numpy as np
 from fastimg.augment import ops
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.planning import uniform
-from fastimg.augment.kernels.simd import f32, multiply_add, u8, u16, u32
+from fastimg.augment.kernels.simd import LINE, f32, multiply_add, stream_formula, u8, u16, u32
 from fastimg.augment.kernels.views import View
 from fastimg.augment.ops import PERIOD
 
@@ -38,7 +38,7 @@ def _scaled(value: np.float32, high: np.float32, low: np.float32) -> np.float32:
 
 
 @part
-def apply_formula(target: View, source: View, terms: int) -> None:
+def apply_formula(target: View, source: View, terms: int, streams: bool) -> None:
     """`terms` has five lines of PERIOD values, which cycle through the channels: see `Tone.formula`."""
     count, at = source.height * source.width, f32(terms)
     high, low = at[0], at[PERIOD]
@@ -53,7 +53,14 @@ def apply_formula(target: View, source: View, terms: int) -> None:
                 at[3 * PERIOD + channel],
                 at[4 * PERIOD + channel],
             )
-            for n in range(count):
+            start, line = source.address + channel * source.plane, target.address + channel * target.plane
+            first = min(-line % LINE // 4, count) if streams else count
+            stop = count - (count - first) % (LINE // 4)
+            for n in range(first):
+                to[n] = _scaled(_scaled(np.float32(values[n]), high, low) - mean, gain, gain_low)
+            for n in range(first, stop, LINE // 4):
+                stream_formula(line + 4 * n, start + n, (high, low, mean, gain, gain_low))
+            for n in range(stop, count):
                 to[n] = _scaled(_scaled(np.float32(values[n]), high, low) - mean, gain, gain_low)
         return
     count *= source.channels

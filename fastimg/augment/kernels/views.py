@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fastimg.augment import ops
 from fastimg.augment.kernels.jit import inlined, part
-from fastimg.augment.kernels.simd import copy_16, copy_bytes, u8, u16, u32
+from fastimg.augment.kernels.simd import copy_16, copy_bytes, split_16, u8, u16, u32
 
 
 class View(NamedTuple):
@@ -64,11 +64,7 @@ def copy_run(target: int, source: int, count: int) -> None:
 
 @part
 def _copy_values(target: int, target_step: int, source: int, step: int, count: int, size: int) -> None:
-    if size == 1 and target_step == 1 and step == -1 and count >= 16:
-        for done in range(0, count - 16, 16):
-            copy_16(target + done, source - done - 15, 1)
-        copy_16(target + count - 16, source - count + 1, 1)
-    elif size == 1:
+    if size == 1:
         for n in range(count):
             u8(target + n * target_step)[0] = u8(source + n * step)[0]
     elif size == 2:
@@ -79,24 +75,16 @@ def _copy_values(target: int, target_step: int, source: int, step: int, count: i
             u32(target + n * target_step)[0] = u32(source + n * step)[0]
 
 
-@part
-def _split_rgb(target: int, plane: int, source: int, count: int) -> None:
-    red, green, blue, mixed = u8(target), u8(target + plane), u8(target + 2 * plane), u8(source)
-    for x in range(count):
-        red[x], green[x], blue[x] = mixed[3 * x], mixed[3 * x + 1], mixed[3 * x + 2]
-
-
-@part
-def _split_rgb_backwards(target: int, plane: int, source: int, count: int) -> None:
-    red, green, blue, mixed = (
-        u8(target),
-        u8(target + plane),
-        u8(target + 2 * plane),
-        u8(source - 3 * (count - 1)),
-    )
-    for x in range(count):
-        back = count - 1 - x
-        red[back], green[back], blue[back] = mixed[3 * x], mixed[3 * x + 1], mixed[3 * x + 2]
+@inlined
+def _split_rgb(target: int, plane: int, source: int, step: int, count: int) -> None:
+    """`step` is 3, or -3 for a flipped line."""
+    if count < 16:
+        for channel in range(3):
+            _copy_values(target + channel * plane, 1, source + channel, step, count, 1)
+        return
+    for start in range(0, count, 16):
+        x = min(start, count - 16)  # the last 16 overlap their neighbours, and so stay inside
+        split_16(target + x, plane, source + step * (x + 15 * (step < 0)), step < 0)
 
 
 @part
@@ -115,11 +103,13 @@ def copy(target: View, source: View) -> None:
         if source.pixel == 3 and source.row == line and target.row == width:
             height, width = 1, height * width
         for y in range(height):
-            to, start = target.address + y * target.row, source.address + y * source.row
-            if source.pixel == 3:
-                _split_rgb(to, target.plane, start, width)
-            else:
-                _split_rgb_backwards(to, target.plane, start, width)
+            _split_rgb(
+                target.address + y * target.row,
+                target.plane,
+                source.address + y * source.row,
+                source.pixel,
+                width,
+            )
     else:
         for channel in range(channels):
             for y in range(height):
@@ -127,6 +117,10 @@ def copy(target: View, source: View) -> None:
                 start = source.address + channel * source.plane + y * source.row
                 if source.pixel == target.pixel == size:
                     copy_run(to, start, width * size)
+                elif target.pixel == -source.pixel == 1 and width >= 16:
+                    for done in range(0, width - 16, 16):
+                        copy_16(to + done, start - done - 15, 1)
+                    copy_16(to + width - 16, start - width + 1, 1)
                 else:
                     _copy_values(to, target.pixel, start, source.pixel, width, size)
 
@@ -159,12 +153,19 @@ def _mirrored(place: int, length: int, mode: int) -> int:
 
 
 @part
-def pad(target: View, source: View, top: int, left: int, mode: int, colour: int) -> None:
-    if mode == ops.CONSTANT:
-        fill(target, colour)
+def place(target: View, source: View, top: int, left: int, colour: int) -> None:
+    """Constant padding, of which only a window is wanted: `source` may reach over any edge of `target`."""
+    fill(target, colour)
+    y, x = max(top, 0), max(left, 0)
+    height, width = min(top + source.height, target.height) - y, min(left + source.width, target.width) - x
+    if height > 0 and width > 0:
+        copy(window(target, y, x, height, width), window(source, y - top, x - left, height, width))
+
+
+@part
+def pad(target: View, source: View, top: int, left: int, mode: int) -> None:
+    """Padding that repeats the image."""
     copy(window(target, top, left, source.height, source.width), source)
-    if mode == ops.CONSTANT:
-        return
     for x in range(target.width):
         if not left <= x < left + source.width:
             inside = left + _mirrored(x - left, source.width, mode)
