@@ -10,8 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from fastimg.store.files import map_file
-
 _LEFT_BYTES = 2 << 20
 
 
@@ -35,7 +33,9 @@ def evict(path):
 
 def resident_bytes(path):
     total = 0
-    for content in map(map_file, map(str, files_at(path))):
+    for own in files_at(path):
+        with open(own, "rb") as file:  # not through pyarrow, which would start to read it
+            content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         pages = np.zeros(-(-len(content) // mmap.PAGESIZE), np.uint8)
         ctypes.CDLL(None).mincore(
             ctypes.c_void_p(content.ctypes.data), ctypes.c_size_t(len(content)), pages.ctypes
