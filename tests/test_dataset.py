@@ -99,6 +99,17 @@ def test_the_batch_shortcut_equals_collating_items(
     assert_equal(ours, theirs)
 
 
+def test_later_batches_are_checked_as_the_first_is(store, mnist):
+    dataset, last = FastImageDataset(store), len(store) - 1
+    for rows in ([0, last], [last, 0], [1, -1], [2, np.int8(3), torch.tensor(4)], (5, 6)):
+        assert default_collate(dataset.__getitems__(rows))[1].tolist() == [mnist[row][1] for row in rows]
+    for bad in (last + 1, -last - 2, 2**63, 2**64, 1.0, None):
+        with pytest.raises(fastimg.Error):
+            dataset.__getitems__([0, bad])
+    dataset.target_transform = lambda target: target + 1
+    assert default_collate(dataset.__getitems__([0]))[1].item() == mnist[0][1] + 1
+
+
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_workers(store, mnist, method):
     dataset = FastImageDataset(store)

@@ -1,6 +1,6 @@
 """Turns whatever a caller indexes with into checked row numbers."""
 
-import struct
+from array import array
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from fastimg.errors import RowError
 
 Selection = range | np.ndarray
+_ROW, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
 
 
 def out_of_range(row: int, length: int) -> RowError:
@@ -20,7 +21,7 @@ def resolve(key: Any, length: int) -> int | Selection:
         if not -length <= key < length:
             raise out_of_range(int(key), length)
         return int(key) % length
-    if type(key) is list and key and type(key[0]) is int and (rows := _plain_rows(key, length)) is not None:
+    if (rows := plain_rows(key, length)) is not None:
         return rows
     try:
         if isinstance(key, slice):
@@ -51,14 +52,15 @@ def resolve(key: Any, length: int) -> int | Selection:
     return rows % length if lowest < 0 else rows
 
 
-def _plain_rows(key: list[Any], length: int) -> np.ndarray | None:
+def plain_rows(key: Any, length: int) -> np.ndarray | None:
     """A sampler's batch, in half the time of the general path; None if it needs that path."""
-    try:
-        rows = np.frombuffer(bytearray(struct.pack(f"{len(key)}q", *key)), np.int64)
-    except (struct.error, TypeError):
+    if type(key) is not list or not key or type(key[0]) is not int:
         return None
-    # Read as unsigned, a negative row is the largest of all.
-    return rows if 0 <= rows.item(rows.view(np.uint64).argmax()) < length else None
+    try:
+        rows = array("Q", key)  # which refuses negative rows
+    except (OverflowError, TypeError):
+        return None
+    return np.frombuffer(rows, _ROW) if rows[np.frombuffer(rows, _UNSIGNED).argmax()] < length else None
 
 
 def resolve_rows(key: Any, length: int) -> Selection:

@@ -35,6 +35,8 @@ class DatasetBatches:
         self.dataset = dataset
         self.pipeline = pipeline
         self.allocate: Allocate = _buffers
+        self.length = len(dataset)
+        self.is_untransformed = not dataset._has_transforms()
         names = dataset._cells if dataset._as_dict else (dataset._image, dataset._target)
         self.cells: dict[str, Cells] = {name: dataset._cells[name] for name in names if name is not None}
         self._target_transform = dataset.target_transform if dataset._target is not None else None

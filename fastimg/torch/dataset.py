@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from fastimg.augment.program import kernels
 from fastimg.errors import RowError, UsageError
 from fastimg.loading.pixels import stored_form
-from fastimg.store.indexing import as_array, out_of_range, resolve, resolve_rows
+from fastimg.store.indexing import as_array, out_of_range, plain_rows, resolve, resolve_rows
 from fastimg.store.opening import is_store_at
 from fastimg.store.opening import open as open_store
 from fastimg.store.store import Store, image_column, target_column
@@ -302,6 +302,10 @@ class FastImageDataset(Dataset[Any]):
         return form is not None and form.channels > 1 and self._image_type != "numpy"
 
     def _fetch(self, indices: Sequence[int]) -> Any:
+        # With no transform that could have been edited, a sampler's batch needs none of the checks below.
+        batches = self._set_up[1]
+        if batches and batches.is_untransformed and (rows := plain_rows(indices, batches.length)) is not None:
+            return batches.fetch(rows)
         try:
             rows = as_array(resolve_rows(indices, len(self.store)))
         except RowError:
