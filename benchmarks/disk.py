@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -52,3 +53,19 @@ def read_in_order(path):
         while os.readv(descriptor, [buffer]) == len(buffer):
             pass
         os.close(descriptor)
+
+
+def read_at_once(path, readers=8):
+    """The most that the disk gives: several large direct reads in flight."""
+
+    def read_share(reader):
+        buffer = mmap.mmap(-1, step)
+        for own in files_at(path):
+            descriptor = os.open(own, os.O_RDONLY | os.O_DIRECT)
+            for start in range(reader * step, own.stat().st_size, readers * step):
+                os.preadv(descriptor, [buffer], start)
+            os.close(descriptor)
+
+    step = 4 << 20
+    with ThreadPoolExecutor(readers) as pool:
+        list(pool.map(read_share, range(readers)))

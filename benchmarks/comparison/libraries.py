@@ -446,7 +446,7 @@ class Limit(Library):
         }
 
     def cold_setups(self):
-        return {"direct reads": lambda: _OneStep(partial(disk.read_in_order, self.folder), self.corpus.count)}
+        return {"direct reads": lambda: _OneStep(partial(disk.read_at_once, self.folder), self.corpus.count)}
 
 
 class _OneStep:
