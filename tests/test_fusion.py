@@ -323,6 +323,35 @@ def batch(dataset, **options):
     return next(iter(DataLoader(dataset, batch_size=len(dataset), **options)))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_short_cut_for_pairs_gives_the_general_paths_batches(stores, seed):
+    rng = random.Random(seed)
+    channels = rng.choice([1, 3])
+    steps = [v1.RandomResizedCrop(rng.randint(4, 40)), v1.RandomHorizontalFlip(), v1.ToTensor()]
+    pairs, dicts = (
+        FastImageDataset(stores[channels], transform=v1.Compose(steps), target="label", as_dict=as_dict)
+        for as_dict in (False, True)
+    )
+    for _ in range(3):
+        rows = rng.choices(range(len(SIZES)), k=rng.randint(1, 12))
+        pairs.targets[rows[0]] = dicts.targets[rows[0]] = rng.randrange(100)
+        torch.manual_seed(seed)
+        samples = dicts.__getitems__(rows)
+        torch.manual_seed(seed)
+        images, labels = default_collate(pairs.__getitems__(rows))
+        assert torch.equal(images, torch.stack([sample["image"] for sample in samples]))
+        assert labels.tolist() == [sample["label"] for sample in samples]
+    assert pairs._batches()._program is not None
+    assert dicts._batches()._program is None
+
+
+def test_an_empty_compose_may_be_filled_later(rgb):
+    dataset = FastImageDataset(rgb, transform=v1.Compose([]), target="label")
+    assert batch(dataset)[0].dtype == torch.uint8
+    dataset.transform.transforms.append(v1.ToTensor())
+    assert batch(dataset)[0].dtype == torch.float32
+
+
 class Inverting(v1.ToTensor):
     def __call__(self, image):
         return 1 - super().__call__(image)

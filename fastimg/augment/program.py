@@ -1,9 +1,7 @@
 """A compiled pipeline, and running it over a batch."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -64,8 +62,7 @@ class Images(NamedTuple):
         return cls(addresses, np.array(sizes, np.int64).reshape(-1, 2), owners)
 
 
-@dataclass(frozen=True)
-class Draws:
+class Draws(NamedTuple):
     """What a batch's random parameters follow from: one seed, and a key for each image."""
 
     seed: int
@@ -83,27 +80,29 @@ class Program:
         self.lines = lines
         self.labels = labels
         self._constants = constants
-        self._form = np.array(
-            [source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar], np.int64
-        )
+        self._dtype = np.dtype(result.numpy_dtype)
         self._pixel_bytes = result.channels * ITEM_SIZES[result.dtype]
+        self._form = np.array(
+            [source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar, self._pixel_bytes],
+            np.int64,
+        )
         widths = (lines[:, ops.CHANNELS] * lines[:, ops.ITEM_SIZE]).astype(int).tolist()
         self._most_pixel_bytes = max([source.channels * ITEM_SIZES[source.dtype], *widths])
 
-    def plan(self, sizes: np.ndarray, draws: Draws) -> tuple[np.ndarray, np.ndarray, int, bool]:
-        """Each image's parameters and final size, the most pixels at any step, and if all end alike."""
+    def plan(self, sizes: np.ndarray, draws: Draws) -> tuple[np.ndarray, np.ndarray, int, bool, int]:
+        """Each image's parameters and final size, the most pixels at any step, if all end alike, and their bytes."""
         count = len(draws.keys)
         plans, results = np.empty((count, len(self.lines), 5), np.int64), np.empty((count, 2), np.int64)
-        image, line, most_pixels, alike = kernels().plan(
+        image, line, most_pixels, alike, pixels = kernels().plan(
             self.lines, sizes, draws.seed, draws.keys, plans, results
         )
         if image >= 0:
             raise UsageError(f"row {draws.rows[image]}: {self._failure(line, *results[image])}")
-        return plans, results, most_pixels, alike
+        return plans, results, most_pixels, alike, pixels * self._pixel_bytes
 
     def result_bytes(self, shape: Sequence[int | None]) -> int:
         first = np.zeros(1, np.int64)
-        return int(self.plan(np.array([shape[:2]]), Draws(0, first, first))[1].prod()) * self._pixel_bytes
+        return self.plan(np.array([shape[:2]]), Draws(0, first, first))[4]
 
     def work_bytes(self, most_pixels: int) -> int:
         """Three areas that each hold the largest step's image, with room to align them."""
@@ -121,19 +120,8 @@ class Program:
         draws = draws or Draws(0, *[np.arange(count)] * 2)
         if not 0 < count == len(draws.keys) or len(images.sizes) not in (1, count):
             raise UsageError(f"got {count} images, {len(images.sizes)} sizes and {len(draws.keys)} keys")
-        plans, sizes, most_pixels, alike = self.plan(images.sizes, draws)
-        if alike:
-            shape = self.result.shape(*sizes[0].tolist())
-            image_bytes = math.prod(shape) * ITEM_SIZES[self.result.dtype]
-            total = count * image_bytes
-        else:
-            ends = np.cumsum(sizes.prod(axis=1) * self._pixel_bytes)
-            total = int(ends[-1])
+        plans, sizes, most_pixels, alike, total = self.plan(images.sizes, draws)
         memory = np.empty(total, np.uint8) if allocate is None else allocate(total)
-        base = address_of(memory)
-        places = (
-            np.arange(base, base + total, image_bytes) if alike else base + np.concatenate([[0], ends[:-1]])
-        )
         work_bytes = self.work_bytes(most_pixels)
         run, fixed = kernels().run, (self.lines, self._constants, self._form, images.addresses, images.sizes)
 
@@ -141,15 +129,15 @@ class Program:
             work = getattr(_local, "work", None)
             if work is None or len(work) < work_bytes:
                 work = _local.work = np.empty(work_bytes, np.uint8)
-            run(*fixed, draws.seed, draws.keys, plans, places, work, total > _MOST_CACHED_BYTES, start, stop)
+            streams = total > _MOST_CACHED_BYTES
+            run(*fixed, draws.seed, draws.keys, plans, sizes, memory, work, streams, start, stop)
 
         spread(run_some, count, threads, _LEAST_TASK_BYTES // max(total // count, most_pixels) + 1)
         if alike:
-            return memory.view(self.result.numpy_dtype).reshape(count, *shape)
+            return np.ndarray((count, *self.result.shape(sizes.item(0), sizes.item(1))), self._dtype, memory)
+        ends = np.cumsum(sizes.prod(axis=1) * self._pixel_bytes)
         pieces = zip(np.split(memory, ends[:-1]), sizes.tolist(), strict=True)
-        return [
-            piece.view(self.result.numpy_dtype).reshape(self.result.shape(*size)) for piece, size in pieces
-        ]
+        return [piece.view(self._dtype).reshape(self.result.shape(*size)) for piece, size in pieces]
 
     def _failure(self, line: int, height: int, width: int) -> str:
         if line < 0:
@@ -157,7 +145,3 @@ class Program:
         if self.lines[line, ops.CODE] in (ops.RANDOM_CROP, ops.CENTRE_CROP):
             return f"{self.labels[line]}: the crop is larger than the image, which is {height}×{width} there"
         return f"{self.labels[line]}: an image of {height}×{width} would become empty or impossibly large"
-
-
-def address_of(array: np.ndarray) -> int:
-    return int(array.__array_interface__["data"][0])

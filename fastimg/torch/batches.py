@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from fastimg.augment.buffers import Buffers
-from fastimg.augment.program import Allocate, Draws
+from fastimg.augment.program import Allocate, Draws, Images, Program
 from fastimg.augment.threads import allowed_threads
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.loop import batches_per_task
@@ -19,6 +19,7 @@ from fastimg.loading.orders import mixed_seed, own_rank
 from fastimg.torch.cells import Cells
 from fastimg.torch.collate import Batch
 from fastimg.torch.pipeline import Pipeline, Work
+from fastimg.torch.reading import TENSOR
 from fastimg.torch.stack import Stack
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ class DatasetBatches:
         self._too_large = not dataset._read_by_chunks and exceeds_memory(dataset.store, list(self.cells))
         self._lone = len(self.cells) == 1 and not dataset._as_dict
         self._pair: list[Any] | None = None
-        if pipeline is None and self._target_transform is None and not dataset._as_dict and not self._lone:
+        self._program: Program | None = None
+        self._is_pair = self._target_transform is None and not dataset._as_dict and not self._lone
+        if pipeline is None and self._is_pair:
             pair = [cells.as_collated() for cells in self.cells.values()]
             small = all(array is not None and array.strides[0] <= _MOST_DIRECT_ROW_BYTES for array in pair)
             self._pair = pair if small and dataset._image_type != "numpy" else None
@@ -55,12 +58,15 @@ class DatasetBatches:
             warn_of_full_shuffle(self.dataset.store)
         if self._pair is not None:
             return Batch(rows, self.dataset.__getitem__, self._take_pair)
-        places, done = np.arange(len(rows)), {}
-        if self.pipeline is not None or self._target_transform is not None:
-            # One draw from torch's generator, so that manual_seed and worker seeds govern the batch.
-            is_random = self.pipeline is not None and self.pipeline.is_random
-            seed = draw_seed() ^ _salt(own_rank()) if is_random else 0
-            done = self._finish(self._begin(Work(Draws(seed, places, rows), _own_threads, self.allocate)))
+        places, done, pipeline = np.arange(len(rows)), {}, self.pipeline
+        # One draw from torch's generator, so that manual_seed and worker seeds govern the batch.
+        draws = Draws(draw_seed() ^ _salt(own_rank()) if pipeline and pipeline.is_random else 0, places, rows)
+        if self._program is None and pipeline and self._is_pair:
+            self._program = pipeline.only_program(rows[0])
+        if self._program is not None:
+            return self._fused_pair(self._program, draws)
+        if pipeline is not None or self._target_transform is not None:
+            done = self._finish(self._begin(Work(draws, _own_threads, self.allocate)))
         sample = partial(self._sample, rows, done)
         if self._lone and (done or self.dataset._image_type != "pil"):
             return list(map(sample, range(len(rows))))  # a real list, which torch.stack insists on
@@ -90,6 +96,20 @@ class DatasetBatches:
         """MNIST's case. Copying a batch empties the core's cache, so every call here costs as much as many rows."""
         images, targets = self._pair  # type: ignore[misc]
         return [torch.from_numpy(images.take(rows, 0)), torch.from_numpy(targets.take(rows, 0))]
+
+    def _fused_pair(self, program: Program, draws: Draws) -> Batch:
+        """The same short cut for transforms that one program runs."""
+        (name, images), (_, targets) = self.cells.items()
+        rows = draws.rows
+        arrays = program.run(Images(*images.column.locate(rows)), draws, _own_threads, self.allocate)
+        done = {name: Stack(arrays, program.result, TENSOR)}
+
+        def whole(_: np.ndarray) -> Any:
+            if isinstance(arrays, list):
+                return self._collated(rows, done)
+            return [torch.from_numpy(arrays), targets.collated(rows, self.allocate)]
+
+        return Batch(draws.keys, partial(self._sample, rows, done), whole)
 
     def _needs_no_user_code(self) -> bool:
         return self._target_transform is None and (self.pipeline is None or self.pipeline.is_all_fused())

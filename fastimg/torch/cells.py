@@ -41,6 +41,7 @@ class Cells:
             self.wrap = (lambda images: list(map(wrap, images))) if self.is_list else wrap
         elif is_array:
             self.wrap = lambda values: torch.from_numpy(np.array(values))
+        self._numbers = np.asarray(self.stored) if isinstance(self.stored, memoryview) else None
 
     def as_collated(self) -> np.ndarray | None:
         """The whole column in a batch's own layout and type, if it lies in memory that way."""
@@ -63,7 +64,9 @@ class Cells:
         return list(map(to_mask, self.stored[row])) if self.is_list else to_mask(self.stored[row])
 
     def collated(self, rows: np.ndarray, allocate: Allocate | None = None) -> Any:
-        if isinstance(self.edited, np.ndarray):
+        if self._numbers is not None:
+            values = self._numbers.take(rows)
+        elif isinstance(self.edited, np.ndarray):
             values = self.edited.take(rows, axis=0)
         elif self.edited is None and self.is_dense:
             values = gather(self.column, rows, allocate)

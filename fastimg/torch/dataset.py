@@ -302,10 +302,12 @@ class FastImageDataset(Dataset[Any]):
         return form is not None and form.channels > 1 and self._image_type != "numpy"
 
     def _fetch(self, indices: Sequence[int]) -> Any:
-        # With no transform that could have been edited, a sampler's batch needs none of the checks below.
-        batches = self._set_up[1]
-        if batches and batches.is_untransformed and (rows := plain_rows(indices, batches.length)) is not None:
-            return batches.fetch(rows)
+        # A sampler's batch, with transforms that are as they were, needs none of the checks below.
+        steps, batches = self._set_up
+        if steps and batches and (batches.is_untransformed or steps.are_current()):
+            rows = plain_rows(indices, batches.length)
+            if rows is not None:
+                return batches.fetch(rows)
         try:
             rows = as_array(resolve_rows(indices, len(self.store)))
         except RowError:

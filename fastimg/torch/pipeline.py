@@ -9,7 +9,7 @@ from fastimg.augment.threads import Threads
 from fastimg.errors import UsageError
 from fastimg.loading.pixels import stored_form
 from fastimg.torch.cells import Cells
-from fastimg.torch.reading import NUMPY, PIL, TV_MASK, Reader, is_known, label
+from fastimg.torch.reading import NUMPY, PIL, TENSOR, TV_MASK, Reader, is_known, label
 from fastimg.torch.stack import Stack, examine, locate
 
 
@@ -66,6 +66,14 @@ class Pipeline:
 
     def is_all_fused(self) -> bool:
         return (first := self._first(row=0)) is not None and first.stop == len(self.steps)
+
+    def only_program(self, row: int) -> Program | None:
+        """The program that does every step, if its array is the batch's tensor as it stands."""
+        if self.targets is not None or (first := self._first(row)) is None or first.stop < len(self.steps):
+            return None
+        result = first.image.result
+        is_plain = first.reader.container == TENSOR and result.planar and result.dtype == result.numpy_dtype
+        return first.image if is_plain else None
 
     def begin(self, work: Work) -> None:
         """The fused steps that read the store. Safe on any thread: it draws nothing from torch."""

@@ -2,10 +2,12 @@
 
 import math
 
+import numba
 import numpy as np
 
 from fastimg.augment import ops
 from fastimg.augment.kernels.jit import inlined, part
+from fastimg.augment.kernels.simd import f64, i64
 
 _ATTEMPTS = 10
 
@@ -95,6 +97,15 @@ def _resized(line: np.ndarray, height: int, width: int) -> tuple[int, int]:
     return (long, short) if width <= height else (short, long)
 
 
+@inlined
+def borrowed(lines: np.ndarray, plans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Views with no owner. Each slice of an owned array is counted atomically, which waits for pending writes."""
+    return (
+        numba.carray(f64(np.int64(lines.ctypes.data)), lines.shape),
+        numba.carray(i64(np.int64(plans.ctypes.data)), plans.shape),
+    )
+
+
 def plan_batch(
     lines: np.ndarray,
     sizes: np.ndarray,
@@ -102,18 +113,19 @@ def plan_batch(
     keys: np.ndarray,
     plans: np.ndarray,
     results: np.ndarray,
-) -> tuple[int, int, int, bool]:
+) -> tuple[int, int, int, bool, int]:
     """Fills in `plans`, and each image's final size in `results`.
 
     Returns the image and the line that failed (-1 if none; the size that it met is in `results`),
-    the most pixels that any step holds, and whether all the results have one size.
+    the most pixels that any step holds, whether all the results have one size, and their pixels in all.
     """
-    most_pixels, alike = 0, True
+    lines, plans = borrowed(lines, plans)
+    most_pixels, alike, pixels = 0, True, 0
     for image in range(len(keys)):
         height, width = sizes[image if len(sizes) > 1 else 0, 0], sizes[image if len(sizes) > 1 else 0, 1]
         results[image, 0], results[image, 1] = height, width
         if not (0 < height <= ops.MOST_SIDE and 0 < width <= ops.MOST_SIDE):
-            return image, -1, 0, False
+            return image, -1, 0, False, 0
         most_pixels, own_stream = max(most_pixels, height * width), branch(seed, keys[image])
         for number in range(len(lines)):
             line, stream = lines[number], branch(own_stream, int(lines[number, ops.STREAM]))
@@ -127,7 +139,7 @@ def plan_batch(
                 else:
                     top, left = _offset(stream, 0, height - new_height), _offset(stream, 1, width - new_width)
                 if not (0 <= top <= height - new_height and 0 <= left <= width - new_width):
-                    return image, number, 0, False
+                    return image, number, 0, False, 0
                 kind = ops.WINDOW if (new_height, new_width) != (height, width) else ops.SKIP
             elif kind in (ops.FLIP_X, ops.FLIP_Y):
                 kind = kind if uniform(stream, 0) < line[ops.ARGS] else ops.SKIP
@@ -149,9 +161,10 @@ def plan_batch(
             plan[ops.HEIGHT], plan[ops.WIDTH] = new_height, new_width
             if line[ops.CODE] != ops.ERASE:
                 if not (0 < new_height <= ops.MOST_SIDE and 0 < new_width <= ops.MOST_SIDE):
-                    return image, number, 0, False
+                    return image, number, 0, False, 0
                 most_pixels = max(most_pixels, max(height, new_height) * max(width, new_width))
                 height, width = new_height, new_width
                 results[image, 0], results[image, 1] = height, width
         alike = alike and height == results[0, 0] and width == results[0, 1]
-    return -1, -1, most_pixels, alike
+        pixels += height * width
+    return -1, -1, most_pixels, alike, pixels

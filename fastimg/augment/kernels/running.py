@@ -5,7 +5,7 @@ import numpy as np
 from fastimg.augment import ops
 from fastimg.augment.kernels import values
 from fastimg.augment.kernels.jit import compiled, inlined, part
-from fastimg.augment.kernels.planning import branch, plan_batch
+from fastimg.augment.kernels.planning import borrowed, branch, plan_batch
 from fastimg.augment.kernels.resize import Axis, can_resize, resize
 from fastimg.augment.kernels.simd import finish_streaming, prefetch
 from fastimg.augment.kernels.views import View, copy, dense, fill, flipped, is_dense, pad, place, window
@@ -149,14 +149,22 @@ def run_batch(
     keys: np.ndarray,
     plans: np.ndarray,
     results: np.ndarray,
+    memory: np.ndarray,
     work: np.ndarray,
     streams: bool,
     start: int,
     stop: int,
 ) -> None:
-    """Images `start` to `stop`. `form` is the sources' channels and value size, and who is planar."""
+    """Images `start` to `stop`, of a batch that lies back to back in `memory`.
+
+    `form` is the sources' channels and value size, who is planar, and the bytes in a result's pixel.
+    """
     channels, size, planar_source, planar = form[0], form[1], form[2] != 0, form[3] != 0
+    lines, plans = borrowed(lines, plans)
     work_at, area = (np.int64(work.ctypes.data) + 63) // 64 * 64, (len(work) - 64) // 192 * 64
+    result = np.int64(memory.ctypes.data)
+    for image in range(start):
+        result += results[image, 0] * results[image, 1] * form[4]
     for image in range(start, stop):
         # Shuffled small images each miss the cache, so several are kept on their way.
         ahead = image + _PREFETCH_IMAGES
@@ -168,9 +176,8 @@ def run_batch(
         at = image if len(sizes) > 1 else 0
         view = dense(sources[image], sizes[at, 0], sizes[at, 1], channels, size, planar_source)
         stream, constants_at = branch(seed, keys[image]), np.int64(constants.ctypes.data)
-        _run_image(
-            view, lines, plans[image], constants_at, stream, results[image], planar, work_at, area, streams
-        )
+        _run_image(view, lines, plans[image], constants_at, stream, result, planar, work_at, area, streams)
+        result += results[image, 0] * results[image, 1] * form[4]
     finish_streaming()
 
 
@@ -178,6 +185,6 @@ plan, run = compiled(
     {
         plan_batch: "(f8[:, ::1], i8[:, ::1], u8, i8[::1], i8[:, :, ::1], i8[:, ::1])",
         run_batch: "(f8[:, ::1], u1[::1], i8[::1], i8[::1], i8[:, ::1], u8, i8[::1], "
-        "i8[:, :, ::1], i8[::1], u1[::1], b1, i8, i8)",
+        "i8[:, :, ::1], i8[:, ::1], u1[::1], u1[::1], b1, i8, i8)",
     }
 )
