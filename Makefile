@@ -55,7 +55,7 @@ lint: .venv/.test
 	$(BIN)/mypy
 
 bench: .venv/.test
-	$(BIN)/python -m benchmarks.mnist $(ARGS)
+	$(BIN)/python -m benchmarks.comparison $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
