@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import pickle
@@ -48,6 +49,26 @@ def test_images_are_read_only_views_of_the_file(tmp_path, converted, any_shards,
         assert mapped_file(image).startswith(store.path)
         with pytest.raises(ValueError, match="WRITEABLE"):
             image.flags.writeable = True
+
+
+@pytest.mark.parametrize("make", [pixels, varied])
+def test_kernels_find_each_image_before_and_after_all_shards_are_mapped(
+    tmp_path, converted, small_shards, make
+):
+    column = converted(numbered_parquet(tmp_path / "a.parquet", ROWS, make=make))["image"]
+    rng = np.random.default_rng(0)
+    assert column.data.blocks > 2
+    for count in (1, 2, ROWS, 1, 20, ROWS):
+        rows = rng.permutation(ROWS)[:count]
+        addresses, _, _owners = column.locate(rows)
+        for row, address in zip(rows.tolist(), addresses.tolist(), strict=True):
+            assert ctypes.string_at(address, make(row).nbytes) == make(row).tobytes()
+    column.data.addresses(np.arange(0, column.spec.data.rows, column.data.block_rows))
+    rows = rng.integers(column.spec.data.rows, size=50)
+    assert column.data.addresses(rows)[0].tolist() == [
+        column.data.span(row, row + 1).ctypes.data for row in rows.tolist()
+    ]
+    assert column.data._origins is not None
 
 
 def random_key(rng, length):

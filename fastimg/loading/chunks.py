@@ -15,10 +15,11 @@ from fastimg.store.columns import Column, SelectedColumn, row_bytes
 from fastimg.store.indexing import as_array, compose
 from fastimg.store.paging import Extent, extent_of, huge_page_rows, page_in, page_out
 from fastimg.store.store import Store, target_column
-from fastimg.units import format_bytes, memory_bytes, parse_bytes, require_int
+from fastimg.units import format_bytes, memory_bytes, parse_bytes, require_int, usable_cores
 
 DEFAULT_WINDOW = 256
 _LOCAL_THREADS, _REMOTE_THREADS = 8, 24
+_MANY_ROWS = 256  # in a chunk. So many keep the cores busy, and more readers than cores only get in the way
 _LOPSIDED = 0.1
 """The chi-squared distance between a window's classes and the store's from which accuracy suffers."""
 
@@ -102,6 +103,8 @@ class Pager:
         self._held: dict[int, Future[None] | None] = {}
         self.ahead = max(1, window // 4)
         count = _LOCAL_THREADS
+        if chunks.rows > _MANY_ROWS * len(chunks):
+            count = min(max(usable_cores(), 2), count)
         if chunks.remote_limit is not None:  # downloads wait on the disk, so more can be under way
             room = chunks.remote_limit // chunks.chunk_bytes - window
             count, self.ahead = _REMOTE_THREADS, max(1, min(max(self.ahead, 2 * _REMOTE_THREADS), room // 3))

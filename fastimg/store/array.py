@@ -28,6 +28,8 @@ class BlockArray:
         self._row_bytes = spec.row_bytes
         self._starts: dict[int, tuple[int, np.ndarray]] = {}
         self._mapped: dict[int, np.ndarray] = {}
+        self._origins: tuple[np.ndarray, object] | None = None
+        """Once every local block is mapped: where row 0 would lie if each went back that far, and the blocks."""
 
     def __reduce__(self) -> tuple[type, tuple[Files, ArraySpec]]:
         return type(self), (self.files, self.spec)
@@ -80,6 +82,13 @@ class BlockArray:
         """Where each row starts in memory, and the blocks that must be kept for that to hold."""
         if self.blocks == 1:
             return rows * self._row_bytes + self._start_of(0)[0], self._starts[0]
+        if self._origins is None and len(self._starts) == self.blocks and not self.files.is_remote:
+            every = [self._start_of(number) for number in range(self.blocks)]
+            before = np.arange(self.blocks) * (self.block_rows * self._row_bytes)
+            self._origins = np.array([start for start, _ in every], np.int64) - before, every
+        if self._origins is not None:
+            origins, kept = self._origins
+            return origins.take(rows // self.block_rows) + rows * self._row_bytes, kept
         blocks, places = np.divmod(rows, self.block_rows)
         numbers = blocks.tolist()
         owners = {number: self._start_of(number) for number in set(numbers)}
