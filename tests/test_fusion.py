@@ -18,9 +18,7 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset
-from fastimg.augment import ops
-from fastimg.augment.program import Draws
-from fastimg.torch.pipeline import Work
+from fastimg.torch.trace import trace
 
 SIZES = [(28, 28), (9, 50), (47, 13), (16, 16), (33, 70), (64, 41), (8, 8), (95, 100)]
 ROWS = np.arange(len(SIZES))
@@ -51,12 +49,18 @@ def rgb(tmp_path_factory):
     return build(tmp_path_factory.mktemp("fusion"), 3, [(20, 24)] * 32)
 
 
-def pinned(step, plan):
-    """`step` with its random draws replaced by those that the kernel planned."""
+def box_of(parameters):
+    return [parameters.get(name, 0) for name in ("top", "left", "height", "width")]
+
+
+def pinned(step, parameters):
+    """`step` with its random draws replaced by the planned ones. `parameters` is None if it didn't run."""
+    if not type(step).__name__.startswith("Random"):
+        return step
     name, step = type(step).__name__, copy.copy(step)
-    kind, top, left, height, width = plan.tolist()
+    top, left, height, width = box_of(parameters or {})
     if hasattr(step, "p"):
-        step.p = float(kind != ops.SKIP)
+        step.p = float(parameters is not None)
     if name == "RandomErasing":
         value = torch.tensor(step.value, dtype=torch.float32).reshape(-1, 1, 1)
         step.get_params = lambda *_, **__: (top, left, height, width, value)
@@ -72,23 +76,11 @@ def fused_and_reference(store, steps, *, joint=False, seed=0, **options):
     compose = v2.Compose(steps)
     how = {"transforms": compose, "target": "mask"} if joint else {"transform": compose, "target": "label"}
     dataset = FastImageDataset(store, **how, **options)
-    pipeline, work = dataset._batches().pipeline, Work(Draws(seed, ROWS, ROWS), lambda: 2, None)
-    assert pipeline.is_all_fused(), dataset.explain()
-    pipeline.begin(work)
-    program = pipeline._first(0).image
-    plans = program.plan(np.array(SIZES), work.draws)[0]
-    drawing = (ops.RANDOM_CROP, ops.AREA_CROP, ops.FLIP_X, ops.FLIP_Y, ops.ERASE)
-    lines = {
-        int(line[ops.STREAM]): number
-        for number, line in enumerate(program.lines)
-        if line[ops.CODE] in drawing
-    }
-    for row in ROWS:
-        compose.transforms = [
-            pinned(step, plans[row, lines[n]]) if n in lines else step for n, step in enumerate(steps)
-        ]
+    samples, plans = trace(dataset, ROWS, seed)
+    for row, ours, plan in zip(ROWS, samples, plans, strict=True):
+        compose.transforms = [pinned(step, plan.get(position)) for position, step in enumerate(steps)]
         theirs = dataset[row]
-        yield ((work.images[row], work.targets[row]), theirs) if joint else (work.images[row], theirs[0])
+        yield (ours, theirs) if joint else (ours[0], theirs[0])
 
 
 def difference(ours, theirs):
@@ -101,7 +93,7 @@ def difference(ours, theirs):
 
 def geometry(rng, T, channels, is_pil, *, joint=False):
     size = (rng.randint(8, 45), rng.randint(8, 45))
-    mode = rng.choice(["constant", *ops.PADDING_MODES])
+    mode = rng.choice(["constant", "constant", "edge", "reflect", "symmetric"])
     many = mode == "constant" and (is_pil or T is v2) and rng.random() < 0.5
     fill = tuple(rng.randrange(256) for _ in range(channels)) if many else rng.randrange(256)
     padding = {
@@ -280,14 +272,8 @@ def test_random_boxes_have_torchvisions_distribution(rgb, step):
     random.seed(0)
     arguments = (step.size,) if isinstance(step, v1.RandomCrop) else (step.scale, step.ratio)
     theirs = np.array([step.get_params(torch.empty(3, 20, 24), *arguments)[:4] for _ in range(5000)])
-    program = (
-        FastImageDataset(rgb, transform=step, target=None, image_type="tensor")
-        ._batches()
-        .pipeline._first(0)
-        .image
-    )
-    keys = np.arange(50_000)
-    ours = program.plan(np.array([[20, 24]]), Draws(1, keys, keys))[0][:, 0, ops.TOP :]
+    dataset = FastImageDataset(rgb, transform=step, target=None, image_type="tensor")
+    ours = np.array([box_of(plan.get(0, {})) for plan in trace(dataset, np.zeros(50_000, int), 1)[1]])
     for measure in (
         *(lambda box, n=n: box[:, n] for n in range(4)),
         lambda box: box[:, 0] - box[:, 1],
@@ -298,11 +284,10 @@ def test_random_boxes_have_torchvisions_distribution(rgb, step):
 
 def test_steps_draw_independently_and_noise_is_normal(rgb):
     flips = v1.Compose([v1.RandomHorizontalFlip(0.3), v1.RandomVerticalFlip(0.6)])
-    program, keys = (
-        FastImageDataset(rgb, transform=flips, target=None)._batches().pipeline._first(0).image,
-        np.arange(50_000),
-    )
-    across, down = (program.plan(np.array([[20, 24]]), Draws(1, keys, keys))[0][:, :, ops.KIND] != ops.SKIP).T
+    dataset = FastImageDataset(rgb, transform=flips, target=None, image_type="tensor")
+    across, down = np.array(
+        [[0 in plan, 1 in plan] for plan in trace(dataset, np.zeros(50_000, int), 1)[1]]
+    ).T
     assert [across.mean(), down.mean(), (across & down).mean()] == pytest.approx([0.3, 0.6, 0.18], abs=0.01)
 
     torch.manual_seed(0)
