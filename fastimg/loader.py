@@ -13,11 +13,11 @@ import numpy as np
 from fastimg.augment.program import Draws
 from fastimg.augment.threads import allowed_threads
 from fastimg.errors import UsageError
+from fastimg.loading.batches import StoreBatches
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.epochs import Passes, Position
-from fastimg.loading.loop import BatchSource, Threads, prefetched
 from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed, own_rank, regrouped
-from fastimg.loading.pixels import StoreBatches
+from fastimg.loading.prefetch import BatchSource, Threads, prefetched
 from fastimg.loading.window import Window, WindowOrder
 from fastimg.store.indexing import as_array, resolve_rows
 from fastimg.store.store import Store, fingerprint

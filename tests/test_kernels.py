@@ -95,7 +95,7 @@ def test_half_floats_round_as_torch_does(dtype):
 )
 def test_the_inner_loops_are_vectorised():
     printed = python("""
-from fastimg.augment.kernels import values, views, resize
+from fastimg.augment.kernels import values, views, resample as resize
 import numba
 view = numba.typeof(views.View(*range(8)))
 taps, number = numba.typeof(resize.Taps(*range(6))), numba.int64

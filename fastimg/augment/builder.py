@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.program import ITEM_SIZES, Form, Images, Program
-from fastimg.augment.tone import Tone, stored
+from fastimg.augment.value_table import Tone, stored
 from fastimg.errors import UsageError
 
 

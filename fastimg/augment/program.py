@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.threads import Threads, spread
 from fastimg.errors import UsageError
 
@@ -23,9 +23,9 @@ Allocate = Callable[[int], np.ndarray]
 
 @cache
 def kernels() -> Any:
-    from fastimg.augment.kernels import running
+    from fastimg.augment.kernels import executor
 
-    return running
+    return executor
 
 
 class Form(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.builder import Builder, covered
 
 Size = int | Sequence[int]

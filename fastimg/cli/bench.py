@@ -17,8 +17,8 @@ import fastimg
 from fastimg import augment
 from fastimg.augment.steps import Step
 from fastimg.augment.threads import allowed_threads
+from fastimg.loading.batches import stored_form
 from fastimg.loading.chunks import exceeds_memory
-from fastimg.loading.pixels import stored_form
 from fastimg.store.columns import describe, row_bytes
 from fastimg.store.paging import extent_of, page_in
 from fastimg.store.store import Store, image_column, originals_of

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.builder import Builder
 from fastimg.augment.program import Form, Images, Program
 from fastimg.augment.steps import Resize

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from fastimg.errors import DataWarning, UsageError
-from fastimg.loading.loop import Threads
+from fastimg.loading.prefetch import Threads
 from fastimg.store.columns import Column, SelectedColumn, row_bytes
 from fastimg.store.indexing import as_array, compose
 from fastimg.store.paging import Extent, extent_of, huge_page_rows, page_in, page_out

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from fastimg.augment.buffers import Buffers
 from fastimg.augment.program import Allocate, Draws, Images, Program
 from fastimg.augment.threads import allowed_threads
+from fastimg.loading.buffers import Buffers
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
-from fastimg.loading.loop import batches_per_task
 from fastimg.loading.orders import mixed_seed, own_rank
-from fastimg.torch.cells import Cells
+from fastimg.loading.prefetch import batches_per_task
 from fastimg.torch.collate import Batch
+from fastimg.torch.columns import Cells
 from fastimg.torch.pipeline import Pipeline, Work
-from fastimg.torch.reading import TENSOR
 from fastimg.torch.stack import Stack
+from fastimg.torch.translate import TENSOR
 
 if TYPE_CHECKING:
     from fastimg.torch.dataset import FastImageDataset

@@ -13,17 +13,17 @@ from torch.utils.data import Dataset
 
 from fastimg.augment.program import kernels
 from fastimg.errors import RowError, UsageError
-from fastimg.loading.pixels import stored_form
+from fastimg.loading.batches import stored_form
 from fastimg.store.indexing import as_array, out_of_range, plain_rows, resolve, resolve_rows
 from fastimg.store.opening import is_store_at
 from fastimg.store.opening import open as open_store
 from fastimg.store.store import Store, image_column, target_column
 from fastimg.torch.batches import DatasetBatches
-from fastimg.torch.cells import Cells
+from fastimg.torch.columns import Cells
 from fastimg.torch.explain import WORKERS_ADVICE, Explanation, explanation
 from fastimg.torch.images import IMAGE_TYPES, PixelArray
 from fastimg.torch.pipeline import Pipeline
-from fastimg.torch.reading import Steps, is_v2
+from fastimg.torch.translate import Steps, is_v2
 from fastimg.units import listing
 
 Transform = Callable[..., Any] | None

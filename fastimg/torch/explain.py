@@ -5,7 +5,7 @@ import numpy as np
 from fastimg.augment.program import Draws
 from fastimg.torch.batches import seeded
 from fastimg.torch.pipeline import Pipeline, Work
-from fastimg.torch.reading import label
+from fastimg.torch.translate import label
 
 WORKERS_ADVICE = (
     "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."

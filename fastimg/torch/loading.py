@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from fastimg.errors import UsageError
-from fastimg.loading.loop import BatchSource
+from fastimg.loading.prefetch import BatchSource
 from fastimg.store.store import Store
 from fastimg.torch.batches import SampleBatches
 from fastimg.torch.dataset import FastImageDataset, subset_rows

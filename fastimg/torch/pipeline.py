@@ -7,10 +7,10 @@ from fastimg.augment.builder import NotCovered
 from fastimg.augment.program import Allocate, Draws, Form, Images, Program
 from fastimg.augment.threads import Threads
 from fastimg.errors import UsageError
-from fastimg.loading.pixels import stored_form
-from fastimg.torch.cells import Cells
-from fastimg.torch.reading import NUMPY, PIL, TENSOR, TV_MASK, Reader, is_known, label
+from fastimg.loading.batches import stored_form
+from fastimg.torch.columns import Cells
 from fastimg.torch.stack import Stack, examine, locate
+from fastimg.torch.translate import NUMPY, PIL, TENSOR, TV_MASK, Reader, is_known, label
 
 
 @dataclass(frozen=True)

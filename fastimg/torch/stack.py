@@ -8,7 +8,7 @@ from PIL import Image
 
 from fastimg.augment.program import ITEM_SIZES, Form, Images
 from fastimg.torch.images import to_pil
-from fastimg.torch.reading import NUMPY, PIL, TENSOR, TV_IMAGE, TV_MASK, dtype_name
+from fastimg.torch.translate import NUMPY, PIL, TENSOR, TV_IMAGE, TV_MASK, dtype_name
 
 _PIL_MODES = ("L", "LA", "RGB", "RGBA")
 

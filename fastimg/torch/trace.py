@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.program import Draws
 from fastimg.torch.dataset import FastImageDataset
 from fastimg.torch.pipeline import Work

@@ -24,7 +24,7 @@ def compiled(entries: dict[Callable[..., Any], str]) -> list[Any]:
     """Each function, compiled for its signature or loaded from the cache."""
     # Numba's cache watches only the file that defines a function, so the folder's name covers the rest.
     here = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in (here.parent / "ops.py", *sorted(here.glob("*.py"))))
+    sources = b"".join(path.read_bytes() for path in (here.parent / "opcodes.py", *sorted(here.glob("*.py"))))
     version = xxhash.xxh3_64_hexdigest(sources + f"{numba.__version__} {sys.version} {here}".encode())
     callers_folder = numba.config.CACHE_DIR
     folder = os.path.join(callers_folder or cache_folder(), "kernels", version)

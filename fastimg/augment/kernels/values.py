@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.kernels.jit import inlined, part
-from fastimg.augment.kernels.planning import uniform
+from fastimg.augment.kernels.planner import uniform
 from fastimg.augment.kernels.simd import LINE, f32, multiply_add, stream_formula, u8, u16, u32
 from fastimg.augment.kernels.views import View
-from fastimg.augment.ops import PERIOD
+from fastimg.augment.opcodes import PERIOD
 
 
 @inlined

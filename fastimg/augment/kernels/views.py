@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import copy_16, copy_bytes, split_16, u8, u16, u32
 

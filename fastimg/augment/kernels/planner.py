@@ -5,7 +5,7 @@ import math
 import numba
 import numpy as np
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import f64, i64
 

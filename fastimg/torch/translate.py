@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastimg.augment import ops, steps
+from fastimg.augment import opcodes as ops
+from fastimg.augment import steps
 from fastimg.augment.builder import Builder, NotCovered, covered
 from fastimg.augment.program import Form
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.ops import PERIOD
+from fastimg.augment.opcodes import PERIOD
 
 
 def rounded(values: np.ndarray, dtype: str) -> np.ndarray:

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fastimg.augment import ops
-from fastimg.augment.buffers import Buffers
+from fastimg.augment import opcodes as ops
 from fastimg.augment.builder import Builder
 from fastimg.augment.program import Draws, Form, Images, Program
 from fastimg.augment.steps import Step, for_mask
 from fastimg.errors import UsageError
 from fastimg.format.manifest import PIXEL_KINDS
-from fastimg.loading.loop import batches_per_task
+from fastimg.loading.buffers import Buffers
+from fastimg.loading.prefetch import batches_per_task
 from fastimg.store.columns import Column
 from fastimg.store.store import Store, image_column
 

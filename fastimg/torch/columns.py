@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from fastimg.augment.program import Allocate
 from fastimg.errors import UsageError
 from fastimg.format.manifest import PIXEL_KINDS
-from fastimg.loading.pixels import gather, is_dense
+from fastimg.loading.batches import gather, is_dense
 from fastimg.store.columns import Column
 from fastimg.torch.images import IMAGE_TYPES, channels_first, to_mask
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fastimg.augment import ops
+from fastimg.augment import opcodes as ops
 from fastimg.augment.kernels import values
 from fastimg.augment.kernels.jit import compiled, inlined, part
-from fastimg.augment.kernels.planning import borrowed, branch, plan_batch
-from fastimg.augment.kernels.resize import Axis, can_resize, resize
+from fastimg.augment.kernels.planner import borrowed, branch, plan_batch
+from fastimg.augment.kernels.resample import Axis, can_resize, resize
 from fastimg.augment.kernels.simd import finish_streaming, prefetch
 from fastimg.augment.kernels.views import View, copy, dense, fill, flipped, is_dense, pad, place, window
 
