@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fastimg.store.opening import open as open
     from fastimg.store.store import Store as Store
     from fastimg.torch.dataset import FastImageDataset as FastImageDataset
+    from fastimg.torch.image_folder import ImageFolder as ImageFolder
     from fastimg.torch.sampler import ChunkShuffleSampler as ChunkShuffleSampler
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ _LAZY = {
     "ChunkShuffleSampler": "fastimg.torch.sampler",
     "Loader": "fastimg.loader",
     "FastImageDataset": "fastimg.torch.dataset",
+    "ImageFolder": "fastimg.torch.image_folder",
 }
 
 # A star import leaves out `open`, which would hide the builtin, and the names that need torch.

@@ -1,27 +1,29 @@
 """`fastimg.Loader`: batches from threads, over a `Store` or a torch dataset."""
 
-import itertools
 import secrets
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from fastimg.augment.program import Draws
+from fastimg.augment.builder import Step
 from fastimg.augment.threads import allowed_threads
 from fastimg.errors import UsageError
-from fastimg.loading.batches import StoreBatches
+from fastimg.finalizers import keep_interrupt
+from fastimg.loading import tasks
+from fastimg.loading.background import Background
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.epochs import Passes, Position
-from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed, own_rank, regrouped
-from fastimg.loading.prefetch import BatchSource, Threads, prefetched
+from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed
+from fastimg.loading.prefetch import BatchSource, CollateFn, Job, prefetched
+from fastimg.loading.store_source import StoreSource
 from fastimg.loading.window import Window, WindowOrder
-from fastimg.store.indexing import as_array, resolve_rows
 from fastimg.store.store import Store, fingerprint
 from fastimg.units import require_int
+
+if TYPE_CHECKING:
+    from fastimg.torch.devices import Device
 
 
 class Loader:
@@ -40,11 +42,13 @@ class Loader:
         memory: int | str | None = None,
         seed: int | None = None,
         drop_last: bool = False,
-        sampler: Any = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        collate_fn: CollateFn | None = None,
         threads: int | None = None,
         prefetch: int | None = None,
-        device: Any = None,
-        transform: Sequence[Any] | None = None,
+        device: "Device | None" = None,
+        transform: Sequence[Step] | None = None,
         image: str | None = None,
         channels_first: bool = False,
         rank: int | None = None,
@@ -57,55 +61,61 @@ class Loader:
             raise UsageError('chunks= and memory= size the window of shuffle="chunks"')
         if shuffle and sampler is not None:
             raise UsageError("give either shuffle= or sampler=, not both")
+        if batch_sampler is not None and (batch_size != 1 or shuffle or sampler is not None or drop_last):
+            raise UsageError(
+                "batch_sampler= takes the place of batch_size=, shuffle=, sampler= and drop_last="
+            )
+        if collate_fn is not None and not callable(collate_fn):
+            raise UsageError(f"collate_fn must be a function, not {collate_fn!r:.80}")
         self.dataset = dataset
         self.batch_size = require_int("batch_size", batch_size)
         self.drop_last = drop_last
         self.sampler = sampler
+        self.batch_sampler = batch_sampler
+        self.collate_fn = collate_fn
         self._shuffle = shuffle
+        self._window_size = chunks, memory
         self._threads = allowed_threads() if threads is None else require_int("threads", threads)
         self._prefetch = self._threads + 1 if prefetch is None else require_int("prefetch", prefetch)
-        self._given_rank = (rank, world_size) if sampler is None else (0, 1)  # a sampler shards for itself
+        self._has_sampler = sampler is not None or batch_sampler is not None
+        self._given_rank = (0, 1) if self._has_sampler else (rank, world_size)  # a sampler shards for itself
         self._pad = pad
         self._given_seed = None if seed is None else require_int("seed", seed, least=0)
+        self._restored_seed: int | None = None
         self._passes = Passes()
-        self._pools: weakref.WeakSet[Threads] = weakref.WeakSet()
-        self._store_batches: StoreBatches | None = None
+        self._pools: weakref.WeakSet[Background] = weakref.WeakSet()
+        self._array_options = transform, image, channels_first
+        self._store_source: tuple[object, object, StoreSource] | None = None
+        self._window: Window | None = None
+        self._device = None
         if isinstance(dataset, Store):
             if device is not None:
                 raise UsageError("device= needs torch: load a FastImageDataset instead of a Store")
-            self._store_batches = StoreBatches(dataset, transform, image, channels_first)
             self._drawn_seed = secrets.randbits(62)
-            self._store: Store | None = dataset
-            columns = dataset.columns
         else:
-            from fastimg.torch import batches, devices, loading
+            from fastimg.torch import devices, generators
 
             if transform is not None or image is not None or channels_first:
                 raise UsageError(
                     "transform=, image= and channels_first= are for a Store; set them on the dataset"
                 )
-            loading.unwrapped(dataset)
             self._device = None if device is None else devices.checked_device(device)
-            self._drawn_seed = batches.draw_seed() if seed is None else 0
-            try:
-                self._store, columns = loading.store_behind(dataset)
-            except UsageError:
-                if shuffle == "chunks":
-                    raise
-                self._store = None
-            if shuffle == "chunks":
-                loading.note_chunked(dataset)
+            self._drawn_seed = generators.draw_seed() if seed is None else 0
+        self._source()
         if world_size is not None:
             find_rank(rank or 0, world_size)
-        self._restored_seed: int | None = None
-        self._window: Window | None = None
-        if self._store is not None and sampler is None:
-            self._window = _window_for(self._store, columns, shuffle, chunks, memory)
+        self._update_window()
+        if shuffle and self._window is None and (found := self._store_behind()):
+            store, columns = found
+            if exceeds_memory(store[name] for name in columns):
+                warn_of_full_shuffle(store.path)
 
     def __len__(self) -> int:
         """Batches in a whole epoch, on this rank."""
+        if self.batch_sampler is not None:
+            return len(self.batch_sampler)  # type: ignore[arg-type]
         if self.sampler is not None:
-            rows = len(self.sampler)
+            rows = len(self.sampler)  # type: ignore[arg-type]
         else:
             rank, world_size = find_rank(*self._given_rank)
             rows = Position(world_size=world_size).share(len(self.dataset), rank, self._pad)[1]
@@ -115,6 +125,7 @@ class Loader:
         for pool in list(self._pools):  # an earlier pass that was left unfinished
             pool.stop()
         rank, world_size = find_rank(*self._given_rank)
+        self._update_window()
         if self._window is not None and self._shuffle and self._pad:
             self._window.check_balance(world_size)
         self._passes.begin(self._passes.upcoming(world_size))
@@ -129,8 +140,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Makes `epoch` the next pass. Without it, passes count up from 0."""
         self._passes.set_epoch(epoch)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
+        self._tell_samplers(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON that says how far the caller has got. It is the same on every rank."""
@@ -143,78 +153,96 @@ class Loader:
         position = Position.from_state(state, {**self._settings(), "seed": seed})
         self._restored_seed = require_int("the state's seed", seed, least=0)
         self._passes.restore(position)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(position.epoch + position.ended)
+        self._tell_samplers(position.epoch + position.ended)
+
+    def _tell_samplers(self, epoch: int) -> None:
+        for sampler in (self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)):
+            if set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(epoch)
 
     def _settings(self) -> dict[str, Any]:
-        order = "sampler" if self.sampler is not None else self._shuffle
+        order = self._shuffle
+        if self._has_sampler:
+            order = "sampler" if self.batch_sampler is None else "batch_sampler"
+        self._update_window()
         window = (
             self._window.settings() if self._window and self._shuffle else {"chunks": None, "layout": None}
         )
-        return {"dataset": self._dataset_key, "rows": len(self.dataset), "shuffle": order, **window}
-
-    @cached_property
-    def _dataset_key(self) -> str | None:
-        return None if self._store is None else fingerprint(self._store)
+        found = self._store_behind()
+        return {
+            "dataset": found and fingerprint(found[0]),
+            "rows": len(self.dataset),
+            "shuffle": order,
+            **window,
+        }
 
     def _seed(self, world_size: int) -> int:
         drawn = self._drawn_seed if world_size == 1 else 0  # ranks must agree on the order
         return next(seed for seed in (self._given_seed, self._restored_seed, drawn) if seed is not None)
 
-    def _source(self) -> BatchSource:
-        if self._store_batches is not None:
-            return self._store_batches
-        from fastimg.torch.loading import batch_source
+    def _store_behind(self) -> tuple[Store, list[str]] | None:
+        if isinstance(self.dataset, Store):
+            return self.dataset, self.dataset.columns
+        from fastimg.torch.loading import store_behind
 
-        return batch_source(self.dataset, self._device)
+        try:
+            return store_behind(self.dataset, by_chunks=self._shuffle == "chunks")
+        except UsageError:
+            if self._shuffle == "chunks":
+                raise
+            return None
+
+    def _update_window(self) -> None:
+        """The dataset may have other rows than it had in the last epoch."""
+        found = None if self._has_sampler or self._shuffle not in (False, "chunks") else self._store_behind()
+        if found and self._shuffle:
+            self._window = Window.reusing(self._window, *found, *self._window_size)
+        elif found and "://" in found[0].path:  # only to download ahead
+            window = Window.reusing(self._window, *found, 1, None)
+            self._window = window if window.chunks.order is None else None
+        else:
+            self._window = None
+
+    def _source(self) -> BatchSource:
+        if not isinstance(self.dataset, Store):
+            from fastimg.torch.loading import batch_source
+
+            return batch_source(self.dataset, self.collate_fn, self._device)
+        if self._store_source is None or self._store_source[:2] != (self.dataset, self.collate_fn):
+            source = StoreSource(self.dataset, *self._array_options, self.collate_fn)
+            self._store_source = self.dataset, self.collate_fn, source
+        return self._store_source[2]
 
     def _batches(self, position: Position, rank: int) -> Iterator[Any]:
-        source, threads = self._source(), Threads(self._threads, "fastimg-loader")
+        threads = Background(self._threads, "fastimg-loader")
         self._pools.add(threads)
-        size = self.batch_size * source.batches_per_task(self.batch_size)
-        tasks = self._tasks(position.on(position.world_size), rank, size)
-        batches = prefetched(source, tasks, self.batch_size, threads, self._prefetch)
-        with closing(tasks), closing(batches):
-            yield from map(partial(self._counted, position), batches)
-        position.ended = True
+        jobs = self._jobs(position.on(position.world_size), rank)
+        try:
+            with closing(jobs), closing(prefetched(jobs, threads, self._prefetch)) as batches:
+                yield from map(partial(self._counted, position), batches)
+            position.ended = True
+        except KeyboardInterrupt as interrupt:
+            keep_interrupt(interrupt)
 
     def _counted(self, position: Position, batch: Any) -> Any:
-        position.taken += self.batch_size
+        position.taken += self.batch_size  # 1 with a batch sampler, whose batches are counted
         return batch
 
-    def _tasks(self, start: Position, rank: int, size: int) -> Generator[Draws, None, None]:
-        length, taken = len(self.dataset), start.taken
-        seed = mixed_seed(self._seed(start.world_size), start.epoch)
-        if self.sampler is None:
-            if self._window is not None:
-                lag = (self._prefetch + 1) * size
-                order: Order = WindowOrder(
-                    self._window, seed if self._shuffle else None, start.first_world_size, lag
-                )
-            else:
-                order = FullShuffle(length, seed) if self._shuffle else InOrder()
-            blocks = regrouped(start.rows(order, length, rank, self._pad), size)
+    def _jobs(self, start: Position, rank: int) -> Generator[Job, None, None]:
+        source, seed = self._source(), mixed_seed(self._seed(start.world_size), start.epoch)
+        batching = self.batch_size, self.drop_last, source.batches_per_task
+        if self.batch_sampler is not None:
+            found = tasks.from_batch_sampler(self.batch_sampler, start.taken, seed, source.batches_per_task)
+            yield from map(source.job, found)
+        elif self.sampler is not None:
+            yield from map(source.job, tasks.from_sampler(self.sampler, start.taken, seed, *batching))
         else:
-            indices = itertools.islice(self.sampler, taken, None)
-            lists = iter(lambda: list(itertools.islice(indices, size)), [])
-            blocks = (as_array(resolve_rows(some, length)) for some in lists)
-        for rows in blocks:
-            rows = rows[: len(rows) - len(rows) % self.batch_size] if self.drop_last else rows
-            # A sampler may repeat a row, which must then be augmented anew.
-            keys = rows if self.sampler is None else np.arange(taken, taken + len(rows)) + (own_rank() << 48)
-            taken += len(rows)
-            if len(rows):
-                yield Draws(seed, keys, rows)
+            order = self._order(start, seed, self.batch_size * source.batches_per_task(self.batch_size))
+            with closing(start.rows(order, len(self.dataset), rank, self._pad)) as rows:
+                yield from map(source.job, tasks.from_order(rows, seed, *batching))
 
-
-def _window_for(
-    store: Store, columns: list[str], shuffle: bool | str, chunks: Any, memory: Any
-) -> Window | None:
-    if shuffle == "chunks":
-        return Window(store, columns, chunks, memory)
-    if shuffle and exceeds_memory(store, columns):
-        warn_of_full_shuffle(store)
-    if not shuffle and "://" in store.path:  # only to download ahead
-        window = Window(store, columns, 1)
-        return window if window.chunks.order is None else None
-    return None
+    def _order(self, start: Position, seed: int, task_rows: int) -> Order:
+        if self._window is None:
+            return FullShuffle(len(self.dataset), seed) if self._shuffle else InOrder()
+        lag = (self._prefetch + 1) * task_rows
+        return WindowOrder(self._window, seed if self._shuffle else None, start.first_world_size, lag)

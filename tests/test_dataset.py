@@ -14,6 +14,7 @@ from helpers import (
     image_array,
     numbered_parquet,
     pixels,
+    python,
     varied,
     write_parquet,
 )
@@ -341,11 +342,17 @@ def test_data_has_the_tensor_methods_whose_names_numpy_uses_too(store, mnist):
     assert data.size == pickle.loads(pickle.dumps(data.size)) == mnist.data.numel()
 
 
-def test_a_transform_assigned_later_loads_the_kernels_before_workers_fork(store, monkeypatch):
-    calls = []
-    monkeypatch.setattr("fastimg.torch.dataset.kernels", lambda: calls.append(1))
-    dataset = FastImageDataset(store)
-    FastImageDataset(store, fuse=False).transform = transforms.ToTensor()
-    assert not calls
-    dataset.transform = transforms.ToTensor()
-    assert calls
+def test_a_transform_assigned_later_loads_the_kernels_before_workers_fork(store):
+    python(f"""
+import fastimg
+from torchvision import transforms as T
+from fastimg.augment.kernels import jit
+dataset = fastimg.FastImageDataset({store.path!r})
+steps = T.Compose([T.RandomCrop(4), lambda image: image, T.ToTensor()])
+fastimg.FastImageDataset({store.path!r}, fuse=False).transform = steps
+assert jit.address_of.cache_info().currsize == 0
+dataset.transform = steps
+loaded = jit.address_of.cache_info().currsize
+list(fastimg.Loader(dataset, 8))
+assert jit.address_of.cache_info().currsize == loaded > 0
+""")

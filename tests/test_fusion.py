@@ -50,7 +50,12 @@ def rgb(tmp_path_factory):
 
 
 def box_of(parameters):
-    return [parameters.get(name, 0) for name in ("top", "left", "height", "width")]
+    names = (
+        "top",
+        "left",
+        *(("box_height", "box_width") if "box_height" in parameters else ("height", "width")),
+    )
+    return [parameters.get(name, 0) for name in names]
 
 
 def pinned(step, parameters):
@@ -309,7 +314,7 @@ def batch(dataset, **options):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_short_cut_for_pairs_gives_the_general_paths_batches(stores, seed):
+def test_a_whole_batch_equals_its_samples_stacked(stores, seed):
     rng = random.Random(seed)
     channels = rng.choice([1, 3])
     steps = [v1.RandomResizedCrop(rng.randint(4, 40)), v1.RandomHorizontalFlip(), v1.ToTensor()]
@@ -326,8 +331,6 @@ def test_the_short_cut_for_pairs_gives_the_general_paths_batches(stores, seed):
         images, labels = default_collate(pairs.__getitems__(rows))
         assert torch.equal(images, torch.stack([sample["image"] for sample in samples]))
         assert labels.tolist() == [sample["label"] for sample in samples]
-    assert pairs._batches()._program is not None
-    assert dicts._batches()._program is None
 
 
 def test_an_empty_compose_may_be_filled_later(rgb):

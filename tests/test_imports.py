@@ -7,7 +7,7 @@ from helpers import REPO
 # A part may import only from itself and from the lines above it.
 LAYERS = [
     {"errors"},
-    {"units"},
+    {"units", "finalizers"},
     {"options", "places", "progress"},
     {"format"},
     {"store"},

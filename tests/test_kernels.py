@@ -12,8 +12,9 @@ from helpers import assert_same, numbered_parquet, python, varied
 
 import fastimg
 from fastimg import augment
-from fastimg.augment.builder import Builder
-from fastimg.augment.program import Form, Images, kernels
+from fastimg.augment.builder import compile_steps
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.program import kernels
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
@@ -26,7 +27,10 @@ import numpy as np
 from fastimg import Error, augment as a
 from fastimg.augment import program as module
 from fastimg.augment.builder import Builder
-from fastimg.augment.program import Draws, Form, Images
+from fastimg.augment.formats import Backend, ImageFormat
+from fastimg.augment.op import MaskRules
+from fastimg.augment.plan import Images, Request
+from fastimg.augment.program import Resources
 
 PAGE, ROOM = mmap.PAGESIZE, 1 << 24
 def fenced():
@@ -38,7 +42,7 @@ def fenced():
 rng, source, result, work, ran = random.Random(0), fenced(), fenced(), fenced(), 0
 side = lambda: rng.choice([1, 2, 3, 15, 16, 17, 31, 32, 33, rng.randint(1, 90)])
 for seed in range(8000):
-    form = Form("uint8", rng.randint(1, 4), rng.random() < 0.3)
+    form = ImageFormat("uint8", rng.randint(1, 4), rng.random() < 0.3)
     builder, mode = Builder(form), rng.choice(["nearest", "nearest-exact", "bilinear", "bicubic"])
     steps = [
         a.Resize((side(), side()), mode, antialias=rng.random() < 0.5),
@@ -49,17 +53,20 @@ for seed in range(8000):
         a.RandomErasing(1, (0, 1), (0.01, 100)), a.ToDtype("float32", True), a.ToDtype("float16"), a.Normalize(1, 2),
     ]
     try:
-        for step in rng.sample(steps, rng.randint(0, 4)):
-            step.add_to(builder, rng.choice([0, 1, 3]))
+        for position, step in enumerate(rng.sample(steps, rng.randint(0, 4))):
+            builder = builder.after(step, position, "", rng.choice(list(Backend)), MaskRules(Backend.PILLOW, 9))
         program, shape = builder.build(planar=rng.random() < 0.5), form.shape(side(), side())
+        plan = program.plan(np.array([shape[1:] if form.planar else shape[:2]]), Request.of(np.zeros(1), seed))
+        if seed % 5 == 0:
+            program = program.for_masks(form, planar=rng.random() < 0.5)
         image = source(int(np.prod(shape)))
         image[:] = np.random.default_rng(seed).integers(0, 256, len(image))
-        images, draws = Images.of([image.reshape(shape)], form), Draws(seed, *[np.arange(1)] * 2)
-        module._local.work = work(program.work_bytes(program.plan(images.sizes, draws)[2]))
-        module._MOST_CACHED_BYTES = 1 << 30
-        usual = program.run(images, draws, allocate=result).tobytes()
-        module._MOST_CACHED_BYTES = 0
-        assert program.run(images, draws, allocate=result).tobytes() == usual
+        images = Images.of([image.reshape(shape)], form)
+        module._local.work = work(program.work_bytes(plan))
+        module._MAX_CACHED_BYTES = 1 << 30
+        usual = program.execute(plan, images, Resources(result)).tobytes()
+        module._MAX_CACHED_BYTES = 0
+        assert program.execute(plan, images, Resources(result)).tobytes() == usual
         ran += 1
     except Error:
         pass
@@ -81,9 +88,8 @@ def test_half_floats_round_as_torch_does(dtype):
     bits = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32)
     values = np.concatenate([bits, bits & 0xFFFFF000, bits & 0xFFFF8000]).view(np.float32)
     values = np.append(values[~np.isnan(values)], np.float32([0, np.inf, -np.inf, 65519.9, 65520]))
-    builder = Builder(Form("float32", 1, True))
-    builder.convert(dtype, None)
-    ours = builder.build(planar=True).run(Images.of([values.reshape(1, 1, -1)], builder.source))
+    program = compile_steps([augment.ToDtype(dtype)], ImageFormat("float32", 1, True), planar=True)
+    ours = program.apply(values.reshape(1, 1, -1))
     assert_same(
         ours.view(np.int16).ravel(), torch.from_numpy(values).to(getattr(torch, dtype)).view(torch.int16)
     )
@@ -95,12 +101,15 @@ def test_half_floats_round_as_torch_does(dtype):
 )
 def test_the_inner_loops_are_vectorised():
     printed = python("""
-from fastimg.augment.kernels import values, views, resample as resize
+from fastimg.augment.kernels import calls, jit, resample, views
+from fastimg.augment.op import Parameters, record_dtype
+from fastimg.augment.ops.value_table import Formula
 import numba
 view = numba.typeof(views.View(*range(8)))
-taps, number = numba.typeof(resize.Taps(*range(6))), numba.int64
-for function, types in [(values.apply_formula, (view, view, number, numba.boolean)),
-        (views._split_rgb, (number,) * 5), (resize._pass_across, (view, view, number, taps))]:
+taps, number = numba.typeof(resample.Taps(*range(6))), numba.int64
+records = [numba.from_dtype(record_dtype(kind)) for kind in (Formula, Parameters)]
+for function, types in [(jit.part(Formula.run), (*records, *calls._RUN)),
+        (views._split_rgb, (number,) * 5), (resample._pass_across, (view, view, number, taps))]:
     function.compile(types)
     print(function.inspect_asm(types), "=====")
 """)
@@ -115,7 +124,7 @@ for function, types in [(values.apply_formula, (view, view, number, numba.boolea
 def test_kernels_are_cached_outside_the_package():
     kernels()
     before = set(Path(fastimg.__file__).parent.rglob("*.nb[ci]"))
-    code = "from fastimg.augment.program import kernels; stats = kernels().run.stats"
+    code = "from fastimg.augment.program import kernels; stats = kernels().execute.stats"
     code += "; print(len(stats.cache_hits), len(stats.cache_misses))"
     assert python(code).split() == ["1", "0"]
     assert not before

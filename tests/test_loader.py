@@ -132,7 +132,7 @@ def test_samplers(store):
 
 def test_a_kept_batch_never_changes_and_a_dropped_one_is_reused(store, monkeypatch):
     monkeypatch.setattr(
-        "fastimg.loading.prefetch._TASK_RESULT_BYTES", 4 << 20
+        "fastimg.loading.batches._TASK_RESULT_BYTES", 4 << 20
     )  # else one epoch is all in flight at once
     dataset = FastImageDataset(store, transform=T.Compose([T.Resize((200, 200)), T.ToTensor()]))
     for loader in (Loader(dataset, 8, shuffle=True), DataLoader(dataset, 8, shuffle=True)):

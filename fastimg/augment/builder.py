@@ -1,138 +1,143 @@
-"""Collects the lines of a program, and tracks what the images are after each."""
+"""Turns steps into a tree of ops, and tracks what the images are after each."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from numbers import Integral
+from typing import Protocol
 
 import numpy as np
 
-from fastimg.augment import opcodes as ops
-from fastimg.augment.program import ITEM_SIZES, Form, Images, Program
-from fastimg.augment.value_table import Tone, stored
+from fastimg.augment.formats import MAX_SIDE, Backend, ImageFormat, to_bytes
+from fastimg.augment.op import Constants, MaskRules, Op, Writes
+from fastimg.augment.program import Program
+from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Place, leaves
 from fastimg.errors import UsageError
 
+Size = int | Sequence[int]
+Colour = float | Sequence[float]
 
-class NotCovered(UsageError):
+
+class Unsupported(UsageError):
     """No kernel gives this step's exact result for these images. The message says why."""
 
 
-def covered(condition: object, reason: str) -> None:
+def require(condition: object, reason: str) -> None:
     if not condition:
-        raise NotCovered(reason)
+        raise Unsupported(reason)
+
+
+class Step(ABC):
+    """A transform as users know it, with torchvision's name and arguments. It comes to one or more ops."""
+
+    @abstractmethod
+    def add_to(self, builder: "Builder") -> None: ...
+
+
+class Deferred(Protocol):
+    """A change of values that is put off, so that it can absorb the next ones and run after any crops."""
+
+    def to_op(self) -> Op: ...
 
 
 class Builder:
-    def __init__(self, source: Form) -> None:
+    def __init__(self, source: ImageFormat) -> None:
         self.source = source
         self.dtype = source.dtype
         self.channels = source.channels
-        self.label = ""
-        """The step that lines are being added for, to name in errors."""
-        self.stream = 0
-        """Which random stream that step draws from."""
-        self._lines: list[tuple[str, list[float], bytes]] = []
-        self._tone: Tone | None = None
+        self.deferred: Deferred | None = None
+        self.backend = Backend.PILLOW
+        self._masks = MaskRules(Backend.PILLOW)
+        self._label = ""
+        self._place: Place = ()
+        self._deferred_by = self._place, self._label
+        self._nodes: tuple[Node, ...] = ()
 
-    def copy(self) -> "Builder":
-        other = Builder(self.source)
-        vars(other).update(vars(self), _lines=list(self._lines))
+    def after(self, step: Step, position: int, label: str, backend: Backend, masks: MaskRules) -> "Builder":
+        """A builder with `step` added. This one stays as it is, also if the step is refused."""
+        other = copy.copy(self)
+        other._place, other._label, other.backend, other._masks = (position,), label, backend, masks
+        step.add_to(other)
         return other
 
-    def move(self, code: int, *arguments: float) -> None:
-        """A crop or flip. Value steps that wait to be applied can go on waiting."""
-        self._append(code, arguments)
-
-    def add(
-        self, code: int, *arguments: float, constants: Any = b"", dtype: str = "", channels: int = 0
-    ) -> None:
-        self._apply_tone()
+    def add(self, op: Op, dtype: str = "", channels: int = 0) -> None:
+        """`dtype` and `channels` are those of the op's result, where it changes them."""
+        numbers = [value for value in astuple(op) if not isinstance(value, Constants)]
+        require(all(abs(value) <= MAX_SIDE for value in numbers), "an argument is too large or not a number")
+        mask_op = op.for_masks(self._masks) if op.moves_pixels else None
+        self._append(
+            Leaf(op, mask_op, dtype or self.dtype, channels or self.channels, self._place, self._label)
+        )
         self.dtype, self.channels = dtype or self.dtype, channels or self.channels
-        self._append(code, arguments, bytes(constants))
 
-    def pixel(self, value: Any, what: str) -> np.ndarray:
+    def defer(self, change: Deferred, dtype: str) -> None:
+        """`change` takes the place of the one that was deferred, and makes `dtype`."""
+        self.deferred, self._deferred_by, self.dtype = change, (self._place, self._label), dtype
+
+    @contextmanager
+    def maybe(self, chance: float) -> Iterator[None]:
+        """Each image meets the ops that are added within the block with this chance."""
+        require(abs(chance) <= MAX_SIDE, "its chance is not a number")
+        outer, before = (self._nodes, self.deferred, self._deferred_by), (self.dtype, self.channels)
+        self._nodes, self.deferred = (), None
+        yield
+        require((self.dtype, self.channels) == before, "it changes the type or channels of only some images")
+        self._add_deferred()
+        node = Maybe(self._nodes, self._place, chance)
+        self._nodes, self.deferred, self._deferred_by = outer
+        self._append(node)
+
+    def pixel(self, value: Colour | str, what: str) -> Constants:
         """A number, or one for each channel, as a pixel of the current type."""
         try:
             values = np.array(value, np.float64)
         except (TypeError, ValueError):
-            raise NotCovered(f"its {what} is not a number or a list of numbers") from None
-        covered(
+            raise Unsupported(f"its {what} is not a number or a list of numbers") from None
+        require(
             values.shape in ((), (1,), (self.channels,)), f"its {what} doesn't fit {self.channels} channels"
         )
-        covered(
-            self.dtype != "uint8" or ((values >= 0) & (values <= 255)).all(),
-            f"its {what} is outside 0 to 255",
-        )
-        return stored(np.resize(values, self.channels), self.dtype)
-
-    def convert(self, dtype: str, scaling: str | None) -> None:
-        if dtype == self.dtype:
-            return
-        covered(dtype in ITEM_SIZES and dtype != "uint8", f"no kernel makes {dtype} from {self.dtype}")
-        if self.dtype == "uint8":
-            self._tone = Tone.to_float(self.channels, dtype, scaling)
-        elif self._tone is not None:
-            self._tone = self._tone.cast(dtype)
-        else:
-            covered(self.dtype == "float32", f"no kernel makes {dtype} from {self.dtype}")
-            self.add(ops.NARROW, ops.NARROW_TYPES.index(dtype), dtype=dtype)
-        self.dtype = dtype
-
-    def normalize(self, mean: Sequence[float], deviation: Sequence[float]) -> None:
-        if self.dtype == "uint8":
-            raise UsageError("it needs float images, and these are uint8; convert them first")
-        for name, values in (("mean", mean), ("std", deviation)):
-            if len(values) not in (1, self.channels):
-                raise UsageError(
-                    f"its {name} has {len(values)} values, and the image has {self.channels} channel(s)"
-                )
-        if not all(deviation):
-            raise UsageError("its std has a zero")
-        if self._tone is not None:
-            self._tone = self._tone.normalized(
-                *(np.resize(values, self.channels) for values in (mean, deviation))
-            )
-        else:
-            covered(self.dtype == "float32", f"no kernel normalises {self.dtype} here")
-            terms = np.array([np.resize(values, ops.PERIOD) for values in (mean, deviation)], np.float32)
-            self.add(ops.NORMALIZE, constants=terms)
+        in_range = self.dtype != "uint8" or ((values >= 0) & (values <= 255)).all()
+        require(in_range, f"its {what} is outside 0 to 255")
+        return to_bytes(np.resize(values, self.channels), self.dtype)
 
     def build(self, *, planar: bool) -> Program:
-        self._apply_tone()
-        lines, constants = np.zeros((len(self._lines), ops.LINE_WIDTH)), bytearray()
-        for line, (_, values, own) in zip(lines, self._lines, strict=True):
-            line[: len(values)], line[ops.CONSTANTS] = values, len(constants)
-            constants += own + bytes(-len(own) % 16)
-        labels = [label for label, _, _ in self._lines]
-        return Program(
-            self.source,
-            Form(self.dtype, self.channels, planar),
-            lines,
-            np.frombuffer(constants, np.uint8),
-            labels,
-        )
+        done = copy.copy(self)
+        done._add_deferred()
+        return Program(Chain(done._nodes), self.source, ImageFormat(self.dtype, self.channels, planar))
 
-    def _append(self, code: int, arguments: Sequence[float], constants: bytes = b"") -> None:
-        covered(
-            all(abs(value) <= ops.MOST_SIDE for value in arguments),
-            "an argument is too large or not a number",
-        )
-        self._lines.append(
-            (self.label, [code, ITEM_SIZES[self.dtype], self.channels, 0, self.stream, *arguments], constants)
-        )
+    def _append(self, node: Node) -> None:
+        if any(leaf.op.access()[1] is not Writes.WINDOW for leaf in leaves(node)):
+            self._add_deferred()
+        self._nodes += (node,)
 
-    def _apply_tone(self) -> None:
-        tone, self._tone = self._tone, None
-        if tone is None:
-            return
-        formula = tone.formula()
-        if formula is not None and self._gives(formula, tone.table):
-            self._append(ops.FORMULA, (), formula.tobytes())
-        else:
-            self._append(ops.TABLE, (), stored(tone.table, tone.dtype).tobytes())
+    def _add_deferred(self) -> None:
+        if self.deferred is not None:
+            self._nodes += (Leaf(self.deferred.to_op(), None, self.dtype, self.channels, *self._deferred_by),)
+            self.deferred = None
 
-    def _gives(self, formula: np.ndarray, table: np.ndarray) -> bool:
-        """The formula is vectorised and a table is not, but it is used only if it is as exact, here."""
-        trial = Builder(Form("uint8", self.channels, planar=True))
-        trial.add(ops.FORMULA, constants=formula, dtype="float32")
-        every_value = np.tile(np.arange(256, dtype=np.uint8), (self.channels, 1, 1))
-        result = trial.build(planar=True).run(Images.of([every_value], trial.source))
-        return np.array_equal(result[0][:, 0], table)
+
+def compile_steps(steps: Sequence[Step], source: ImageFormat, *, planar: bool) -> Program:
+    """For arrays: the results are Pillow's while the images are uint8, and torchvision's once they are floats."""
+    builder = Builder(source)
+    for position, step in enumerate(steps):
+        backend = Backend.PILLOW if builder.dtype == "uint8" else Backend.TORCH_V2
+        try:
+            builder = builder.after(step, position, repr(step), backend, MaskRules(Backend.PILLOW))
+        except UsageError as error:
+            raise UsageError(f"{step!r} can't run: {error}") from None
+    return builder.build(planar=planar)
+
+
+def whole_numbers(value: Size | None, lengths: tuple[int, ...], least: int) -> list[int]:
+    values: list[object] = list(value) if isinstance(value, Sequence) else [value]
+    numbers = [int(number) for number in values if isinstance(number, Integral)]
+    fits = len(numbers) == len(values) and len(numbers) in lengths and min(numbers) >= least
+    require(fits, f"no kernel takes the size {value!r}")
+    return numbers
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    sides = whole_numbers(size, (1, 2), least=1)
+    return sides[0], sides[-1]

@@ -1,147 +1,171 @@
-"""A compiled pipeline, and running it over a batch."""
+"""A compiled pipeline: planning it for a batch, and executing the plan."""
 
 import threading
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.augment import opcodes as ops
-from fastimg.augment.threads import Threads, spread
+from fastimg.augment.formats import ITEM_SIZES, ImageFormat
+from fastimg.augment.nodes import NodeTable
+from fastimg.augment.plan import HEIGHT, PIXELS_BEFORE, WIDTH, Images, Plan, Request
+from fastimg.augment.threads import spread
+from fastimg.augment.tree import Leaf, Node, is_random, leaves
 from fastimg.errors import UsageError
 
-ITEM_SIZES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
-_LEAST_TASK_BYTES = 1 << 20  # handing less than this to another thread costs more than it saves
+_MIN_TASK_BYTES = 1 << 20  # handing less than this to another thread costs more than it saves
 # A larger batch leaves the cache before it is used, and writing past the cache spares reading the old bytes.
-_MOST_CACHED_BYTES = 8 << 20
+_MAX_CACHED_BYTES = 8 << 20
+_IN_ORDER = np.empty(0, np.int64)
 _local = threading.local()
 
-Allocate = Callable[[int], np.ndarray]
-"""Gives an array of that many bytes."""
+Arrays = np.ndarray | list[np.ndarray]
+"""One array for a batch, or one for each image where they differ in size."""
+
+
+def fresh_bytes(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
+
+
+class Resources(NamedTuple):
+    """What making a batch may use."""
+
+    allocate: Callable[[int], np.ndarray] = fresh_bytes
+    threads: Callable[[], int] | None = None
+    """Asked only if the work is worth sharing. None stands for one."""
+
+
+class Destination(NamedTuple):
+    """Places in an array that also holds the images of other batches."""
+
+    array: np.ndarray
+    places: np.ndarray
 
 
 @cache
-def kernels() -> Any:
-    from fastimg.augment.kernels import executor
+def kernels() -> ModuleType:
+    from fastimg.augment.kernels import entry_points
 
-    return executor
-
-
-class Form(NamedTuple):
-    dtype: str
-    channels: int
-    planar: bool
-    """Whether an image is `(C, H, W)` in memory, rather than `(H, W, C)`."""
-
-    @property
-    def numpy_dtype(self) -> str:
-        return "uint16" if self.dtype == "bfloat16" else self.dtype
-
-    def shape(self, height: int, width: int) -> tuple[int, int, int]:
-        return (self.channels, height, width) if self.planar else (height, width, self.channels)
+    return entry_points
 
 
-class Images(NamedTuple):
-    """Where a batch's images lie. Whoever makes this has checked that they really do."""
-
-    addresses: np.ndarray
-    sizes: np.ndarray
-    """Height and width of each, or one line for all."""
-    owners: Any
-    """Keeps the memory alive."""
-
-    @classmethod
-    def of(cls, arrays: Sequence[np.ndarray], form: Form) -> "Images":
-        owners = [np.ascontiguousarray(array) for array in arrays]
-        sizes = [array.shape[-2:] if form.planar else array.shape[:2] for array in owners]
-        for array, (height, width) in zip(owners, sizes, strict=True):
-            if array.nbytes != height * width * form.channels * ITEM_SIZES[form.dtype]:
-                raise UsageError(f"an image of {array.dtype} and shape {array.shape} is not {form}")
-        addresses = np.array([array.ctypes.data for array in owners], np.int64)
-        return cls(addresses, np.array(sizes, np.int64).reshape(-1, 2), owners)
-
-
-class Draws(NamedTuple):
-    """What a batch's random parameters follow from: one seed, and a key for each image."""
-
-    seed: int
-    keys: np.ndarray
-    rows: np.ndarray
-    """Only to name an image in errors."""
-
-
+@dataclass(frozen=True)
 class Program:
-    def __init__(
-        self, source: Form, result: Form, lines: np.ndarray, constants: np.ndarray, labels: list[str]
-    ) -> None:
-        self.source = source
-        self.result = result
-        self.lines = lines
-        self.labels = labels
-        self._constants = constants
-        self._dtype = np.dtype(result.numpy_dtype)
-        self._pixel_bytes = result.channels * ITEM_SIZES[result.dtype]
-        self._form = np.array(
-            [source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar, self._pixel_bytes],
-            np.int64,
-        )
-        widths = (lines[:, ops.CHANNELS] * lines[:, ops.ITEM_SIZE]).astype(int).tolist()
-        self._most_pixel_bytes = max([source.channels * ITEM_SIZES[source.dtype], *widths])
+    tree: Node
+    source: ImageFormat
+    result: ImageFormat
+    is_for_masks: bool = False
 
-    def plan(self, sizes: np.ndarray, draws: Draws) -> tuple[np.ndarray, np.ndarray, int, bool, int]:
-        """Each image's parameters and final size, the most pixels at any step, if all end alike, and their bytes."""
-        count = len(draws.keys)
-        plans, results = np.empty((count, len(self.lines), 5), np.int64), np.empty((count, 2), np.int64)
-        image, line, most_pixels, alike, pixels = kernels().plan(
-            self.lines, sizes, draws.seed, draws.keys, plans, results
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Program, tuple(getattr(self, field.name) for field in fields(self))  # without the addresses
+
+    def for_masks(self, source: ImageFormat, *, planar: bool) -> "Program":
+        """The program that executes this one's plans on the images' masks."""
+        return replace(self, source=source, result=source._replace(planar=planar), is_for_masks=True)
+
+    @cached_property
+    def is_random(self) -> bool:
+        return is_random(self.tree)
+
+    @cached_property
+    def table(self) -> NodeTable:
+        """Compiles the ops, or loads them from the cache."""
+        return NodeTable(self.tree, kernels().compile_op, self.source if self.is_for_masks else None)
+
+    def plan(self, sizes: np.ndarray, request: Request) -> Plan:
+        count, table = len(request.keys), self.table
+        if not count or len(sizes) not in (1, count):
+            raise UsageError(f"got {len(sizes)} sizes for {count} images")
+        entries, results = np.empty((count, *table.plan_shape), np.int64), np.empty((count, 4), np.int64)
+        image, node, max_pixels, pixels, is_uniform = kernels().plan(
+            table.address, len(table.nodes), sizes, request.seed, request.keys, entries, results
         )
         if image >= 0:
-            raise UsageError(f"row {draws.rows[image]}: {self._failure(line, *results[image])}")
-        return plans, results, most_pixels, alike, pixels * self._pixel_bytes
+            leaf, (height, width) = table.nodes[node], results[image, :2]
+            cause = f"an image of {height}×{width} can't be transformed"
+            if isinstance(leaf, Leaf):
+                cause = f"{leaf.label}: {leaf.op.failure(height, width)}"
+            raise UsageError(f"row {request.rows[image]}: {cause}")
+        return Plan(table.nodes, sizes, entries, results, max_pixels, pixels, is_uniform)
 
-    def result_bytes(self, shape: Sequence[int | None]) -> int:
-        first = np.zeros(1, np.int64)
-        return self.plan(np.array([shape[:2]]), Draws(0, first, first))[4]
+    def allocate(self, count: int, size: tuple[int, int], resources: Resources) -> np.ndarray:
+        memory = resources.allocate(count * size[0] * size[1] * self._pixel_bytes)
+        return np.ndarray((count, *self.result.shape(*size)), self._dtype, memory)
 
-    def work_bytes(self, most_pixels: int) -> int:
-        """Three areas that each hold the largest step's image, with room to align them."""
-        return 3 * (most_pixels * self._most_pixel_bytes + 64) + 64
+    def execute(
+        self, plan: Plan, images: Images, resources: Resources, destination: Destination | None = None
+    ) -> Arrays:
+        """Reads the images and transforms them. With a `destination`, that array is returned."""
+        addresses, _owners = images.read()
+        count, total = len(plan.results), plan.pixels * self._pixel_bytes
+        if len(addresses) != count or (images.sizes is not plan.sizes and (images.sizes != plan.sizes).any()):
+            raise UsageError("these are not the images that the plan was made for")
+        if destination is None:
+            memory, places = resources.allocate(total), _IN_ORDER
+        else:
+            memory, places = self._checked(destination, plan), destination.places
+        work_bytes, bypass_cache = self.work_bytes(plan), len(memory) > _MAX_CACHED_BYTES
+        fixed = self.table.address, self._layout, addresses, plan.sizes, plan.entries, plan.results
+        execute = kernels().execute
 
-    def run(
-        self,
-        images: Images,
-        draws: Draws | None = None,
-        threads: Threads = None,
-        allocate: Allocate | None = None,
-    ) -> Any:
-        """One array for the batch, or a list of arrays if the results differ in size."""
-        count = len(images.addresses)
-        draws = draws or Draws(0, *[np.arange(count)] * 2)
-        if not 0 < count == len(draws.keys) or len(images.sizes) not in (1, count):
-            raise UsageError(f"got {count} images, {len(images.sizes)} sizes and {len(draws.keys)} keys")
-        plans, sizes, most_pixels, alike, total = self.plan(images.sizes, draws)
-        memory = np.empty(total, np.uint8) if allocate is None else allocate(total)
-        work_bytes = self.work_bytes(most_pixels)
-        run, fixed = kernels().run, (self.lines, self._constants, self._form, images.addresses, images.sizes)
-
-        def run_some(start: int, stop: int) -> None:
+        def execute_some(start: int, stop: int) -> None:
             work = getattr(_local, "work", None)
             if work is None or len(work) < work_bytes:
                 work = _local.work = np.empty(work_bytes, np.uint8)
-            streams = total > _MOST_CACHED_BYTES
-            run(*fixed, draws.seed, draws.keys, plans, sizes, memory, work, streams, start, stop)
+            if not execute(*fixed, memory, places, work, bypass_cache, start, stop):
+                raise MemoryError("a kernel could not get the memory that it works in")
 
-        spread(run_some, count, threads, _LEAST_TASK_BYTES // max(total // count, most_pixels) + 1)
-        if alike:
-            return np.ndarray((count, *self.result.shape(sizes.item(0), sizes.item(1))), self._dtype, memory)
-        ends = np.cumsum(sizes.prod(axis=1) * self._pixel_bytes)
-        pieces = zip(np.split(memory, ends[:-1]), sizes.tolist(), strict=True)
-        return [piece.view(self._dtype).reshape(self.result.shape(*size)) for piece, size in pieces]
+        least = _MIN_TASK_BYTES // max(total // count, plan.max_pixels) + 1
+        spread(execute_some, count, resources.threads, least)
+        if destination is not None:
+            return destination.array
+        if plan.is_uniform:
+            return np.ndarray((count, *self.result.shape(*plan.size)), self._dtype, memory)
+        return [
+            np.ndarray(self.result.shape(height, width), self._dtype, memory, before * self._pixel_bytes)
+            for height, width, before in plan.results[:, [HEIGHT, WIDTH, PIXELS_BEFORE]].tolist()
+        ]
 
-    def _failure(self, line: int, height: int, width: int) -> str:
-        if line < 0:
-            return f"an image of {height}×{width} can't be transformed"
-        if self.lines[line, ops.CODE] in (ops.RANDOM_CROP, ops.CENTRE_CROP):
-            return f"{self.labels[line]}: the crop is larger than the image, which is {height}×{width} there"
-        return f"{self.labels[line]}: an image of {height}×{width} would become empty or impossibly large"
+    def apply(self, image: np.ndarray) -> np.ndarray:
+        """Plans and executes for a single image."""
+        images = Images.of([image], self.source)
+        return self.execute(self.plan(images.sizes, Request.of(np.zeros(1))), images, Resources())[0]
+
+    def work_bytes(self, plan: Plan) -> int:
+        """Three areas that each hold the largest image of any op, with room to align them."""
+        return 3 * (plan.max_pixels * self._max_pixel_bytes + 64) + 64
+
+    def _checked(self, destination: Destination, plan: Plan) -> np.ndarray:
+        array, places = destination
+        fits = (
+            plan.is_uniform
+            and array.shape[1:] == self.result.shape(*plan.size)
+            and array.dtype == self._dtype
+        )
+        if not (fits and len(places) == len(plan.results) and 0 <= places.min() <= places.max() < len(array)):
+            raise UsageError("the results don't fit their destination")
+        return np.frombuffer(array, np.uint8)
+
+    @cached_property
+    def _dtype(self) -> np.dtype:
+        return np.dtype(self.result.numpy_dtype)
+
+    @cached_property
+    def _pixel_bytes(self) -> int:
+        return self.result.pixel_bytes
+
+    @cached_property
+    def _max_pixel_bytes(self) -> int:
+        made = [] if self.is_for_masks else leaves(self.tree)
+        return max([self.source.pixel_bytes, *(leaf.channels * ITEM_SIZES[leaf.dtype] for leaf in made)])
+
+    @cached_property
+    def _layout(self) -> np.ndarray:
+        source, result = self.source, self.result
+        return np.array(
+            [source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar, result.pixel_bytes],
+            np.int64,
+        )

@@ -8,9 +8,6 @@ from functools import cache
 from fastimg.errors import UsageError
 from fastimg.units import usable_cores
 
-Threads = Callable[[], int] | None
-"""How many threads to use, asked only if the work is worth sharing; None for one."""
-
 
 def allowed_threads(sharing: int = 1) -> int:
     """This process's share of the cores, among the ranks on the machine and `sharing` workers of each."""
@@ -36,7 +33,9 @@ if hasattr(os, "register_at_fork"):  # a child inherits the pool, but none of it
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def spread(work: Callable[[int, int], None], count: int, allowed: Threads, least: int) -> None:
+def spread(
+    work: Callable[[int, int], None], count: int, allowed: Callable[[], int] | None, least: int
+) -> None:
     """Calls `work(start, stop)` over `range(count)`, in pieces of at least `least`."""
     threads = min(allowed(), count // least) if allowed and count >= 2 * least else 1
     if threads < 2:

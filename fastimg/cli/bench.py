@@ -15,9 +15,9 @@ from PIL import Image
 
 import fastimg
 from fastimg import augment
-from fastimg.augment.steps import Step
+from fastimg.augment.builder import Step
 from fastimg.augment.threads import allowed_threads
-from fastimg.loading.batches import stored_form
+from fastimg.loading.batches import stored_format
 from fastimg.loading.chunks import exceeds_memory
 from fastimg.store.columns import describe, row_bytes
 from fastimg.store.paging import extent_of, page_in
@@ -40,7 +40,7 @@ def run_bench(
     if images.spec.kind not in ("image", "mask") or images.spec.starts or not len(store):
         raise fastimg.UsageError(f"bench needs rows with one image each, and {store.path} has {images!r}")
     is_photo = row_bytes(images) >= 3 * _LEAST_PHOTO_SIDE**2
-    by_chunks = images.files.is_remote or exceeds_memory(store, store.columns)
+    by_chunks = images.files.is_remote or exceeds_memory(store[name] for name in store.columns)
     if not by_chunks and (everything := extent_of(images, 0, len(store) - 1)):
         page_in(everything)
     rows = (
@@ -91,10 +91,10 @@ def _files(store: Store, column: str, rows: list[int], is_photo: bool) -> tuple[
 
 def _pipelines(images: Any, is_photo: bool) -> dict[str, list[Step] | None]:
     pipelines: dict[str, list[Step] | None] = {"as stored": None}
-    if (form := stored_form(images)) is not None:
+    if (format := stored_format(images)) is not None:
         height, width = images[0].shape[:2]
         size = (_CROP, _CROP) if is_photo else (height, width)
-        is_resized = (is_photo or None in images.shape) and form.channels % 2
+        is_resized = (is_photo or None in images.shape) and format.channels % 2
         if is_resized or None not in images.shape:
             crop = (
                 augment.RandomResizedCrop(size)

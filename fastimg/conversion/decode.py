@@ -47,11 +47,13 @@ class Decoder:
     mask: bool = False
     named_like_mask: bool = False
     """Palette and grey images are taken as masks, and others as ordinary images."""
+    as_torchvision: bool = False
+    allows_truncated: bool = False
 
     def decode(self, image: Any, seen: list[str]) -> np.ndarray:
         """Pixels of a file's bytes, a PIL image or an array. What is worth reporting is added to `seen`."""
         if isinstance(image, bytes):
-            pixels = self._decode_file(image, seen)
+            pixels = self._decode_as_rgb(image) if self.as_torchvision else self._decode_file(image, seen)
         elif isinstance(image, Image.Image):
             pixels = self._pixels_of(image, seen)
         else:
@@ -109,6 +111,16 @@ class Decoder:
             seen.append(ROTATED)
             return _ORIENTATIONS[orientation](pixels)
         return pixels
+
+    def _decode_as_rgb(self, data: bytes) -> np.ndarray:
+        """As torchvision's `pil_loader`."""
+        if (plain := self._decode_plain_jpeg(data)) is not None:
+            return plain
+        with _opened(data, self.allows_truncated) as image:
+            self._check_size(*image.size)
+            image.load()
+            image.info.pop("transparency", None)  # which Pillow would drop with a warning
+            return np.asarray(image.convert("RGB"))
 
     def _decode_png(self, file: png.Png, seen: list[str]) -> tuple[np.ndarray, int | None]:
         self._check_size(file.header.width, file.header.height)
@@ -206,32 +218,38 @@ def _orientation(image: Image.Image) -> int | None:
 
 
 class _PillowSettings:
-    """While any thread decodes, Pillow refuses truncated files and leaves the size limit to us."""
+    """While any thread decodes, Pillow leaves the size limit to us, and treats truncated files as we say."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self._users = 0
+        self._allows_truncated = False
 
-    def __enter__(self) -> None:
-        with self._lock:
+    @contextmanager
+    def held(self, allows_truncated: bool) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._users or self._allows_truncated == allows_truncated)
             if self._users == 0:
                 self._callers = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
-                Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
+                Image.MAX_IMAGE_PIXELS = None
+                ImageFile.LOAD_TRUNCATED_IMAGES = self._allows_truncated = allows_truncated
             self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = self._callers
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._users -= 1
+                if self._users == 0:
+                    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = self._callers
+                    self._changed.notify_all()
 
 
 _pillow_settings = _PillowSettings()
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
-    with _pillow_settings:
+def _opened(data: bytes, allows_truncated: bool = False) -> Iterator[Image.Image]:
+    with _pillow_settings.held(allows_truncated):
         try:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
         except UnidentifiedImageError:

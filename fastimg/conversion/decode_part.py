@@ -76,7 +76,7 @@ class _RowDecoder:
         self.options = options
         self.writer = writer
         self.decoders = {
-            column: _decoder(field, options)
+            column: decoder_for(field, options)
             for column, field in enumerate(fields)
             if field.kind.startswith("image")
         }
@@ -171,7 +171,7 @@ class _RowDecoder:
         self.writer.add_items(ORIGINALS, column, np.frombuffer(original, np.uint8)[None])
 
 
-def _decoder(field: Field, options: Options) -> Decoder:
+def decoder_for(field: Field, options: Options) -> Decoder:
     return Decoder(
         mode=options.mode or field.mode,
         exif=options.exif and field.exif,
@@ -179,6 +179,8 @@ def _decoder(field: Field, options: Options) -> Decoder:
         max_pixels=options.max_pixels,
         mask=field.mask or field.name in options.masks,
         named_like_mask=is_mask_name(field.name),
+        as_torchvision=field.as_torchvision,
+        allows_truncated=field.allows_truncated,
     )
 
 

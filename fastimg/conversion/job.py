@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
-from fastimg.augment.program import kernels
 from fastimg.conversion.base import Base
 from fastimg.conversion.decode import decoder_versions
 from fastimg.conversion.decode_part import DecodeTask
@@ -62,8 +61,6 @@ class Job:
         # Without a lock, writers are told apart only by their keys, and data in memory has none.
         can_resume = identity is not None or self.build.is_local
         with workers_of(self.executor, self.options) as workers:
-            if self.options.resize is not None and not workers.is_afar:
-                kernels()  # here, rather than on several threads at once
             self._resumed = self.build.begin(self._key(identity) if can_resume else secrets.token_hex(16))
             try:
                 report = self._convert(workers)

@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from fastimg.augment import opcodes as ops
-from fastimg.augment.builder import Builder
-from fastimg.augment.program import Form, Images, Program
-from fastimg.augment.steps import Resize
+from fastimg import augment
+from fastimg.augment.builder import compile_steps
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.program import Program
 
 
 def new_size(height: int, width: int, wanted: int | tuple[int, int]) -> tuple[int, int]:
@@ -28,8 +28,7 @@ def resized(
         return pixels
     channels = pixels.shape[2] if pixels.ndim == 3 else 1
     if pixels.dtype == np.uint8 and (nearest or channels % 2):
-        program = _program(channels, wanted, nearest)
-        return program.run(Images.of([pixels], program.source))[0].reshape(height, width, *pixels.shape[2:])
+        return _program(channels, wanted, nearest).apply(pixels).reshape(height, width, *pixels.shape[2:])
     if nearest:
         places = np.arange(pixels.shape[0] * pixels.shape[1], dtype=np.int32).reshape(pixels.shape[:2])
         chosen = np.asarray(Image.fromarray(places).resize((width, height), Image.Resampling.NEAREST))
@@ -47,6 +46,5 @@ def resized(
 
 @cache
 def _program(channels: int, size: int | tuple[int, int], nearest: bool) -> Program:
-    builder = Builder(Form("uint8", channels, planar=False))
-    Resize(size, "nearest" if nearest else "bilinear").add_to(builder, ops.PILLOW)
-    return builder.build(planar=False)
+    step = augment.Resize(size, "nearest" if nearest else "bilinear")
+    return compile_steps([step], ImageFormat("uint8", channels, planar=False), planar=False)

@@ -1,1 +1,1 @@
-"""Row orders, read-ahead, and the threaded loop over any source of batches."""
+"""The batch maker and its memory, row orders, read-ahead, and the threaded loop. No torch."""

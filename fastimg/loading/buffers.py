@@ -1,27 +1,43 @@
 """Memory for batches. Fresh pages cost more to touch than a kernel costs to run, so it is reused."""
 
-import weakref
 from collections import deque
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
-_LEAST_RECYCLED_BYTES = 1 << 20  # malloc reuses smaller blocks well enough
+from fastimg.finalizers import lend
+
+_MIN_RECYCLED_BYTES = 1 << 20  # malloc reuses smaller blocks well enough
+_MAX_IDLE = 4
+_ALIGNMENT = 64
+
+
+def suits(capacity: int, size: int) -> bool:
+    return size <= capacity <= 4 * size
 
 
 class Buffers:
-    def __init__(self, most_idle: int = 2) -> None:
-        self._idle: deque[np.ndarray] = deque(maxlen=most_idle)
+    def __init__(self) -> None:
+        self._idle: deque[np.ndarray] = deque(maxlen=_MAX_IDLE)
 
-    def __call__(self, size: int) -> np.ndarray:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Buffers, ()
+
+    def allocate(self, size: int) -> np.ndarray:
         """`size` bytes, which come back only when no array or tensor made from them is left."""
-        if size < _LEAST_RECYCLED_BYTES:
+        if size < _MIN_RECYCLED_BYTES:
             return np.empty(size, np.uint8)
-        try:
-            while not size + 64 <= len(memory := self._idle.pop()) <= 4 * size:
-                pass
-        except IndexError:
-            memory = np.empty(size + 64, np.uint8)
-        # Through a memoryview, so that every later view refers to `lease` and not to `memory`.
-        lease = np.frombuffer(memory.data, np.uint8, size, -memory.ctypes.data % 64)
-        weakref.finalize(lease, self._idle.append, memory).atexit = False
-        return lease
+        memory = self._take_idle(size)
+        if memory is None:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+        return lend(memory[:size], partial(self._idle.append, memory))
+
+    def _take_idle(self, size: int) -> np.ndarray | None:
+        with suppress(IndexError):  # another thread was faster
+            for _ in range(len(self._idle)):
+                if suits(len(memory := self._idle.pop()), size):
+                    return memory
+                self._idle.appendleft(memory)
+        return None

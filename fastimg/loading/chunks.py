@@ -2,15 +2,15 @@
 
 import warnings
 from collections import Counter
-from concurrent.futures import Future
-from functools import cached_property
+from collections.abc import Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from fastimg.errors import DataWarning, UsageError
-from fastimg.loading.prefetch import Threads
+from fastimg.loading.background import Background, Pending
 from fastimg.store.columns import Column, SelectedColumn, row_bytes
 from fastimg.store.indexing import as_array, compose
 from fastimg.store.paging import Extent, extent_of, huge_page_rows, page_in, page_out
@@ -96,11 +96,13 @@ class Chunks:
 
 
 class Pager:
-    """Reads chunks on background threads. It lasts across epochs, to release what the last one left."""
+    """Reads chunks on background threads, for one pass."""
 
-    def __init__(self, chunks: Chunks, window: int) -> None:
+    def __init__(self, chunks: Chunks, window: int, resident: set[int]) -> None:
+        """`resident` has the chunks that were read and not released. It goes from each pass to the next."""
         self._chunks = chunks
-        self._held: dict[int, Future[None] | None] = {}
+        self._resident = resident
+        self._reading: dict[int, Pending[None]] = {}
         self.ahead = max(1, window // 4)
         count = _LOCAL_THREADS
         if chunks.rows > _MANY_ROWS * len(chunks):
@@ -108,40 +110,35 @@ class Pager:
         if chunks.remote_limit is not None:  # downloads wait on the disk, so more can be under way
             room = chunks.remote_limit // chunks.chunk_bytes - window
             count, self.ahead = _REMOTE_THREADS, max(1, min(max(self.ahead, 2 * _REMOTE_THREADS), room // 3))
-        self._threads = Threads(count, "fastimg-reader")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_held": {}, "_threads": Threads(self._threads.count, "fastimg-reader")}
+        self._threads = Background(count, "fastimg-reader")
 
     def request(self, chunk: int) -> None:
-        if chunk not in self._held:
-            self._held[chunk] = self._threads.submit(self._page_in, chunk)
+        if chunk not in self._resident and chunk not in self._reading:
+            self._reading[chunk] = self._threads.submit(partial(self._page_in, chunk))
 
     def wait(self, chunk: int) -> None:
         self.request(chunk)
-        if (reading := self._held[chunk]) is not None:
+        if (reading := self._reading.pop(chunk, None)) is not None:
             reading.result()
-            self._held[chunk] = None
 
     def release(self, chunk: int) -> None:
-        if chunk in self._held:
-            del self._held[chunk]
-            self._threads.submit(self._page_out, chunk)
+        if chunk in self._resident:
+            self._resident.discard(chunk)
+            self._threads.submit(partial(self._page_out, chunk))
 
     def keep_only(self, chunks: set[int]) -> None:
-        for chunk in set(self._held) - chunks:
+        for chunk in self._resident - chunks:
             self.release(chunk)
 
     def stop(self) -> None:
-        for chunk, reading in list(self._held.items()):
-            if reading is not None and (reading.cancel() or (reading.done() and reading.exception())):
-                del self._held[chunk]
+        while self._reading:
+            self._reading.popitem()[1].cancel()
         self._threads.stop()
-        self._held = dict.fromkeys(self._held)
 
     def _page_in(self, chunk: int) -> None:
         for extent, _ in self._chunks.extents(chunk):
             page_in(extent)
+        self._resident.add(chunk)
 
     def _page_out(self, chunk: int) -> None:
         for extent, is_wide in self._chunks.extents(chunk):
@@ -149,13 +146,13 @@ class Pager:
                 page_out(extent)
 
 
-def exceeds_memory(store: Store, columns: list[str]) -> bool:
-    return sum(row_bytes(store[name]) for name in columns) * len(store) > memory_bytes()
+def exceeds_memory(columns: Iterable[Column]) -> bool:
+    return sum(row_bytes(column) * len(column) for column in columns) > memory_bytes()
 
 
-def warn_of_full_shuffle(store: Store) -> None:
+def warn_of_full_shuffle(path: str) -> None:
     warnings.warn(
-        f"{store.path} is larger than this machine's memory, so a full shuffle will wait on the disk for nearly "
+        f"{path} is larger than this machine's memory, so a full shuffle will wait on the disk for nearly "
         'every row. Use fastimg.ChunkShuffleSampler, or Loader(shuffle="chunks").',
         DataWarning,
         stacklevel=3,

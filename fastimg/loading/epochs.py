@@ -1,6 +1,7 @@
 """One rank's way through the epochs, as a few integers that a checkpoint can hold."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,14 +42,15 @@ class Position:
         places = cut(left, start, stop)
         return places, -(-total // self.world_size) if pad else stop - start
 
-    def rows(self, order: Order, length: int, rank: int, pad: bool) -> Iterator[np.ndarray]:
+    def rows(self, order: Order, length: int, rank: int, pad: bool) -> Generator[np.ndarray, None, None]:
         """The rows that this rank has yet to yield."""
         (places, count), taken = self.share(length, rank, pad), self.taken
         own, last = sum(map(len, places)), None
         for run in cut(places, taken, own):
-            for block in order.rows(run):
-                last = block[-1:] if len(block) else last
-                yield block
+            with closing(order.rows(run)) as blocks:  # here, as a finalizer would lose what that raises
+                for block in blocks:
+                    last = block[-1:] if len(block) else last
+                    yield block
         if count > max(own, taken):  # shares differ by one row at most; the last is still in memory
             place = places[-1][-1] if places else 0
             yield from order.rows(range(place, place + 1)) if last is None else [last]

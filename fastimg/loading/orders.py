@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -42,14 +42,18 @@ def own_rank() -> int:
     return int(text) if text.isdecimal() else 0
 
 
+def is_only_rank() -> bool:
+    return find_rank()[1] == 1 and os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 class Order(Protocol):
     """Every row once. Ranks take runs of places in it."""
 
-    def rows(self, places: range) -> Iterator[np.ndarray]: ...
+    def rows(self, places: range) -> Generator[np.ndarray, None, None]: ...
 
 
 class InOrder:
-    def rows(self, places: range) -> Iterator[np.ndarray]:
+    def rows(self, places: range) -> Generator[np.ndarray, None, None]:
         for start in range(places.start, places.stop, 1 << 16):
             yield np.arange(start, min(start + (1 << 16), places.stop))
 
@@ -58,7 +62,7 @@ class FullShuffle:
     def __init__(self, length: int, seed: int) -> None:
         self._rows = np.random.default_rng(seed).permutation(length)
 
-    def rows(self, places: range) -> Iterator[np.ndarray]:
+    def rows(self, places: range) -> Generator[np.ndarray, None, None]:
         yield self._rows[places.start : places.stop]
 
 
@@ -85,10 +89,10 @@ def places_left(length: int, history: Iterable[tuple[int, int]]) -> list[range]:
     return runs
 
 
-def regrouped(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    """The same rows, `size` at a time."""
+def regrouped(blocks: Iterable[np.ndarray], next_size: Callable[[], int]) -> Iterator[np.ndarray]:
+    """The same rows, `next_size()` at a time."""
     held: list[np.ndarray] = []
-    count = 0
+    count, size = 0, next_size()
     for block in blocks:
         while len(block):
             piece, block = block[: size - count], block[size - count :]
@@ -96,6 +100,6 @@ def regrouped(blocks: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
             count += len(piece)
             if count == size:
                 yield np.concatenate(held)
-                held, count = [], 0
+                held, count, size = [], 0, next_size()
     if held:
         yield np.concatenate(held)

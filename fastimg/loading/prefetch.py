@@ -2,56 +2,48 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from fastimg.augment.program import Draws
+from fastimg.augment.plan import Request
+from fastimg.loading.background import Background, Pending
 
-_TASK_BYTES = 4 << 20  # of stored rows, which a window of chunks has to hold for longer
-_TASK_RESULT_BYTES = 16 << 20
+CollateFn = Callable[[list[Any]], Any]
+Job = Callable[[], list[Callable[[], Any]]]
+"""Runs on a thread. For each batch, it returns what is left to do on the caller's thread."""
 
 
-def batches_per_task(stored_bytes: int, result_bytes: int) -> int:
-    """Handing work to a thread costs more than a small batch does, so those go several at a time."""
-    return max(1, min(64, _TASK_BYTES // max(stored_bytes, 1), _TASK_RESULT_BYTES // max(result_bytes, 1)))
+class Task(NamedTuple):
+    request: Request
+    batches: list[slice]
+    """The places of each batch in the request."""
 
 
 class BatchSource(Protocol):
+    """Both methods are called on the caller's thread, for each task, and go by the dataset as it is then."""
+
     def batches_per_task(self, batch_size: int) -> int: ...
 
-    def prepare(self, draws: Draws, batch_size: int) -> list[Callable[[], Any]]:
-        """Runs on a thread. For each batch, returns what is left to do on the caller's thread."""
+    def job(self, task: Task) -> Job: ...
 
 
-class Threads:
-    """A pool that can be stopped at any time, and starts again if it is given more work."""
+class Ready:
+    """A batch with nothing left to do."""
 
-    def __init__(self, count: int, name: str) -> None:
-        self.count = count
-        self._name = name
-        self._pool: ThreadPoolExecutor | None = None
+    __slots__ = ("batch",)
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        pool = self._pool = self._pool or ThreadPoolExecutor(self.count, self._name)
-        return pool.submit(function, *arguments)
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
 
-    def stop(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            try:
-                pool.shutdown()
-            except RuntimeError:  # the collector closed a forgotten iterator on one of these very threads
-                pool.shutdown(wait=False)
+    def __call__(self) -> Any:
+        return self.batch
 
 
-def prefetched(
-    source: BatchSource, tasks: Iterator[Draws], batch_size: int, threads: Threads, ahead: int
-) -> Generator[Any, None, None]:
-    waiting: deque[Future[Any]] = deque()
+def prefetched(jobs: Iterator[Job], threads: Background, ahead: int) -> Generator[Any, None, None]:
+    waiting: deque[Pending[list[Callable[[], Any]]]] = deque()
 
     def top_up() -> None:
-        while len(waiting) < ahead and (draws := next(tasks, None)) is not None:
-            waiting.append(threads.submit(source.prepare, draws, batch_size))
+        while len(waiting) < ahead and (job := next(jobs, None)) is not None:
+            waiting.append(threads.submit(job))
 
     try:
         top_up()
@@ -61,6 +53,6 @@ def prefetched(
             while batches:
                 yield batches.popleft()()  # no reference stays here, so a dropped batch's memory is reused
     finally:
-        for future in waiting:
-            future.cancel()
+        for pending in waiting:
+            pending.cancel()
         threads.stop()

@@ -7,29 +7,51 @@ follows from the seed, so an epoch can be entered at any place without going thr
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fastimg.loading.chunks import Chunks, Pager, warn_if_lopsided
 from fastimg.loading.orders import share_bounds
-from fastimg.store.store import Store
+from fastimg.store.store import Store, fingerprint
 
 
 class Window:
     """What lasts from one epoch to the next."""
 
-    def __init__(self, store: Store, columns: list[str], size: Any = None, memory: Any = None) -> None:
+    def __init__(self, store: Store, columns: list[str], size: int | None, memory: int | str | None) -> None:
         self.chunks = Chunks(store, columns)
         self.size = self.chunks.window(size, memory)
-        self.pager = Pager(self.chunks, self.size)
-        self._unchecked: Store | None = store
+        self.resident: set[int] = set()
+        self.store = store
+        self._columns = columns
+        self._is_checked = False
+
+    @classmethod
+    def reusing(
+        cls,
+        last: "Window | None",
+        store: Store,
+        columns: list[str],
+        size: int | None,
+        memory: int | str | None,
+    ) -> "Window":
+        """`last` if it is a window on the same rows, and otherwise a new one."""
+        if last is None or (last._columns, last.store.path) != (columns, store.path):
+            return cls(store, columns, size, memory)
+        has_same_rows = last.store is store or last.fingerprint == fingerprint(store)
+        return last if has_same_rows else cls(store, columns, size, memory)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.store)
 
     def check_balance(self, world_size: int) -> None:
-        store, self._unchecked = self._unchecked, None
-        if store is not None:
-            warn_if_lopsided(store, self.chunks, self.size, world_size)
+        if not self._is_checked:
+            self._is_checked = True
+            warn_if_lopsided(self.store, self.chunks, self.size, world_size)
 
     def settings(self) -> dict[str, Any]:
         return {"chunks": self.size, "layout": self.chunks.layout}
@@ -43,7 +65,7 @@ class WindowOrder:
         """
         self._chunks = chunks = window.chunks
         self._window = window.size
-        self._pager = window.pager
+        self._resident = window.resident
         self._seed = seed
         self._lanes = lanes
         self._lag = lag
@@ -52,12 +74,12 @@ class WindowOrder:
         )
         self._starts = np.concatenate([[0], np.cumsum(np.diff(chunks.bounds)[self._sequence])])
 
-    def rows(self, places: range) -> Iterator[np.ndarray]:
+    def rows(self, places: range) -> Generator[np.ndarray, None, None]:
         """`places` lie within one lane."""
         lane = ((places.start + 1) * self._lanes - 1) // self._chunks.rows
         start, stop = share_bounds(self._chunks.rows, lane, self._lanes)
         first, last = (np.searchsorted(self._starts, [start, stop - 1], "right") - 1).tolist()
-        slots, pager = self._sequence[first : last + 1], self._pager
+        slots, pager = self._sequence[first : last + 1], Pager(self._chunks, self._window, self._resident)
         reach = len(slots) if len(slots) <= self._window else self._window // 2
         requested = needed = done = -1
         spent: deque[tuple[int, int]] = deque()

@@ -8,7 +8,7 @@ from typing import Any
 from fastimg.errors import ColumnError, SourceError, UsageError
 from fastimg.format.names import match_split
 from fastimg.options import Options
-from fastimg.sources import hf_dataset, hub, objects, stores
+from fastimg.sources import hf_dataset, hub, image_list, objects, stores
 from fastimg.sources.combining import combine, with_classes
 from fastimg.sources.files import expand, is_folder
 from fastimg.sources.paths import read_paths, read_trees_together
@@ -18,7 +18,7 @@ from fastimg.store.opening import is_store_at
 from fastimg.units import listing
 
 # Each has accepts(source) and read(source, options). The first that accepts a source reads it.
-OBJECT_READERS: tuple[Any, ...] = (hf_dataset, stores, objects)
+OBJECT_READERS: tuple[Any, ...] = (hf_dataset, stores, image_list, objects)
 
 
 def open_source(given: Any, options: Options) -> Source:

@@ -25,6 +25,10 @@ class Field:
     mode: str | None = None
     mask: bool = False
     exif: bool = True
+    # A field's repr is part of the cache's keys. These two are left out of it, and put in the source's identity.
+    as_torchvision: bool = field(default=False, repr=False)
+    """Its images are what Pillow's `convert("RGB")` gives, even where that clips them."""
+    allows_truncated: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from fastimg.format.manifest import PIXEL_KINDS, ColumnSpec
 from fastimg.store.array import BlockArray
 from fastimg.store.files import Files
 from fastimg.store.indexing import Selection, as_array, compose, resolve
+
+Found = tuple[np.ndarray, Callable[[], tuple[np.ndarray, object]]]
+"""Some images' sizes, with one line if all are alike, and a function for their addresses and what owns those."""
 
 
 class Column(ABC):
@@ -83,6 +87,11 @@ class Column(ABC):
     def dtype(self) -> np.dtype:
         return np.dtype(object if self.spec.kind == "arrow" else self.spec.data.dtype)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether any rows form one array."""
+        return self.spec.kind != "arrow" and None not in self.shape
+
     def read(self, rows: int | Selection) -> Any:
         if isinstance(rows, int):
             return self.item(rows)
@@ -103,11 +112,11 @@ class Column(ABC):
         """The column as one view, if it is one."""
         return None
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
-        """For kernels: each image's address, the sizes (one line if all are alike), and what owns the memory."""
+    def find(self, rows: np.ndarray) -> Found:
+        """For kernels, which plan from the sizes before they ask for the pixels."""
         images = [self.item(row) for row in rows.tolist()]
         addresses = np.array([image.ctypes.data for image in images], np.int64)
-        return addresses, np.array([image.shape[:2] for image in images], np.int64), images
+        return np.array([image.shape[:2] for image in images], np.int64), lambda: (addresses, images)
 
     def reader(self) -> Any:
         """The cheapest object that gives `self[i]` for an int. It may raise a bare IndexError."""
@@ -142,9 +151,8 @@ class DenseColumn(Column):
     def whole(self) -> np.ndarray | None:
         return self.data.whole()
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
-        addresses, owners = self.data.addresses(rows)
-        return addresses, self._sizes, owners
+    def find(self, rows: np.ndarray) -> Found:
+        return self._sizes, partial(self.data.addresses, rows)
 
 
 class PackedColumn(Column):
@@ -169,17 +177,19 @@ class PackedColumn(Column):
                 pass
         raise self.damaged(f"item {row} has offset {offset} and shape {shape}, in {limit:,} values")
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
+    def find(self, rows: np.ndarray) -> Found:
         index = self.index.take(rows)
         offsets, sizes, block = index[:, 0], index[:, 1:3].copy(), self.data.block_rows
         channels = math.prod(filter(None, self.spec.item_shape[2:]))
         lengths = sizes[:, 0] * sizes[:, 1] * channels
         sound = (sizes > 0).all() and (sizes < 1 << 28).all() and (index[:, 3:] == channels).all()
         sound = sound and (offsets >= 0).all() and (offsets <= self.spec.data.rows - lengths).all()
-        if not sound or (offsets % block + lengths > block).any():
-            return super().locate(rows)  # joins what lies in two blocks, and names what is damaged
-        addresses, owners = self.data.addresses(offsets)
-        return addresses, sizes, owners
+        find_each = partial(super().find, rows)  # joins what lies in two blocks, and names what is damaged
+        if not sound:
+            return find_each()
+        if (offsets % block + lengths > block).any():
+            return sizes, lambda: find_each()[1]()
+        return sizes, partial(self.data.addresses, offsets)
 
 
 class ListColumn(Column):
@@ -220,8 +230,8 @@ class SelectedColumn(Column):
             return base[self.rows.start : self.rows.stop]
         return None
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, Any]:
-        return self.base.locate(as_array(compose(self.rows, rows)))
+    def find(self, rows: np.ndarray) -> Found:
+        return self.base.find(as_array(compose(self.rows, rows)))
 
     def reader(self) -> Any:
         if self.whole() is not None:

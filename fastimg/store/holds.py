@@ -2,6 +2,9 @@
 
 import os
 from contextlib import suppress
+from functools import partial
+
+from fastimg.finalizers import OnDrop
 
 try:
     import fcntl
@@ -15,18 +18,17 @@ class Hold:
     def __init__(self, store: str, *, create: bool = False, exclusive: bool = False) -> None:
         """Without `create`, a store that has no such file isn't in the cache, and nothing is held."""
         self.path = f"{store}.use"
-        self._descriptor: int | None = None
+        self._closer: OnDrop | None = None
         self.is_taken = fcntl is None
         with suppress(OSError):
             if create:
                 os.makedirs(os.path.dirname(store), exist_ok=True)
             while not self.is_taken:
                 self.release()
-                self._descriptor = os.open(
-                    self.path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY, 0o666
-                )
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-                self.is_taken = os.fstat(self._descriptor).st_nlink > 0  # else it was pruned while we waited
+                descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY, 0o666)
+                self._closer = OnDrop(partial(os.close, descriptor))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+                self.is_taken = os.fstat(descriptor).st_nlink > 0  # else it was pruned while we waited
 
     def __enter__(self) -> "Hold":
         return self
@@ -34,9 +36,5 @@ class Hold:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def release(self, close: object = os.close) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            close(descriptor)  # type: ignore[operator]
-
-    __del__ = release  # `close` is bound early, as modules may be gone when this runs at exit
+    def release(self) -> None:
+        self._closer = None

@@ -1,6 +1,7 @@
 """Turns whatever a caller indexes with into checked row numbers."""
 
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,20 @@ def resolve_rows(key: Any, length: int) -> Selection:
     if isinstance(rows, int):
         raise RowError(f"expected several rows, and got the single index {key!r}")
     return rows
+
+
+def index_array(indices: Sequence[Any]) -> np.ndarray:
+    """Unchecked indices as int64, or as they are if they are something else that a dataset understands."""
+    try:
+        return np.frombuffer(array("q", indices), _ROW)
+    except (OverflowError, TypeError):
+        return np.fromiter(indices, object, len(indices))
+
+
+def checked_rows(indices: np.ndarray, length: int) -> np.ndarray:
+    if indices.dtype == _ROW and len(indices) and indices.view(_UNSIGNED).max() < length:
+        return indices
+    return as_array(resolve_rows(indices.tolist() if indices.dtype == object else indices, length))
 
 
 def as_array(rows: Selection) -> np.ndarray:

@@ -1,16 +1,18 @@
-"""Lets torch's own `default_collate` take a batch whole, instead of stacking it row by row."""
+"""What a `collate_fn` gets: samples that torch's own `default_collate` takes whole, instead of stacking them."""
 
-import sys
+import operator
 from collections.abc import Callable, Iterator, MutableSequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-import numpy as np
-from PIL import Image
-from torch.utils.data._utils.collate import collate, default_collate, default_collate_fn_map
+import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
 
-from fastimg.torch.images import to_tensor
+from fastimg.torch.assemble import Batch
+from fastimg.torch.fields import ImageField, StoredField
+from fastimg.torch.frames import is_default_collate
+from fastimg.torch.images import PIL
 
-_COLLATE, _DEFAULT_COLLATE = collate.__code__, default_collate.__code__
+Source = TypeVar("Source")
 
 
 class _Untouched:
@@ -20,40 +22,41 @@ class _Untouched:
 _UNTOUCHED = _Untouched()
 
 
-class Batch(MutableSequence[Any]):
-    """A list of samples that are made only if somebody looks at them.
+class Samples(MutableSequence[Any], Generic[Source]):
+    """A list of samples that are made from `source` only if somebody looks at them.
 
-    `default_collate` looks at the first only for its type, and is shown one that leads to `whole`.
+    `default_collate` looks at the first only for its type, and is shown one that leads to `collate`.
     Any other use might change a sample, so it makes this an ordinary list and ends the shortcut.
     """
 
-    __slots__ = ("_keys", "_sample", "_samples", "_whole")
+    __slots__ = ("_collate", "_make", "_samples", "_source")
 
     def __init__(
-        self, keys: np.ndarray, sample: Callable[[int], Any], whole: Callable[[np.ndarray], Any]
+        self, source: Source, make: Callable[[Source], list[Any]], collate: Callable[[Source], Any]
     ) -> None:
-        self._keys = keys
-        self._sample = sample
-        self._whole = whole
+        self._source = source
+        self._make = make
+        self._collate = collate
         self._samples: list[Any] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return list  # for a collate_fn that tests with isinstance
 
     @property
     def samples(self) -> list[Any]:
         if self._samples is None:
-            self._samples = list(map(self._sample, self._keys.tolist()))
+            self._samples = self._make(self._source)
         return self._samples
 
+    def collate(self) -> Any:
+        return self._collate(self._source)
+
     def __getitem__(self, key: Any) -> Any:
-        if (
-            self._samples is None
-            and sys._getframe(1).f_code is _COLLATE
-            and sys._getframe(2).f_code is _DEFAULT_COLLATE
-        ):
-            return _UNTOUCHED
-        return self.samples[key]
+        return _UNTOUCHED if self._samples is None and is_default_collate() else self.samples[key]
 
     def __len__(self) -> int:
-        return len(self._keys if self._samples is None else self._samples)
+        return len(self._source if self._samples is None else self._samples)  # type: ignore[arg-type]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.samples[key] = value
@@ -94,15 +97,51 @@ class Batch(MutableSequence[Any]):
         return list(self.samples)
 
 
-def _collate_whole(batch: Batch, *, collate_fn_map: Any = None) -> Any:
-    return batch._whole(batch._keys)
+class LoneSamples(list[Any]):
+    """Samples that are single values. `torch.stack` insists on a real list, so these are made at once."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch.samples())
+        self._batch = batch
+        self._given = self.copy()
+        self._shapes = [getattr(sample, "shape", None) for sample in self]
+
+    def __getitem__(self, key: Any) -> Any:
+        return _UNTOUCHED if is_default_collate() else super().__getitem__(key)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return list, (self.copy(),)
+
+    def collate(self) -> Any:
+        field = self._batch.fields[0]
+        # A kernel's tensors are views of its array, so that has any edits to their pixels.
+        is_intact = (
+            isinstance(field, ImageField)
+            and len(self) == len(self._given)
+            and all(map(operator.is_, self, self._given))
+            and [sample.shape if isinstance(sample, torch.Tensor) else () for sample in self] == self._shapes
+        )
+        batch = self._batch
+        if not is_intact:
+            rows = batch.rows if len(self) == len(self._given) else None
+            batch = Batch(
+                [self.copy()], batch.layout, batch.allocate, rows, batch.origins, batch.channels_last
+            )
+        return batch.collate()
 
 
-def _collate_images(images: Any, *, collate_fn_map: Any = None) -> Any:
-    return collate([to_tensor(np.asarray(image)) for image in images], collate_fn_map=collate_fn_map)
+def for_collate_fn(batch: Batch) -> list[Any]:
+    field = batch.fields[0]
+    is_pil = (isinstance(field, ImageField) and field.container == PIL) or (
+        isinstance(field, StoredField) and field.column.image_type == PIL
+    )
+    if batch.layout.kind is None and not is_pil:
+        return LoneSamples(batch)
+    return Samples(batch, Batch.samples, Batch.collate)  # type: ignore[return-value]
+
+
+def _collate_whole(samples: Samples[Any] | LoneSamples, *, collate_fn_map: object = None) -> Any:
+    return samples.collate()
 
 
 default_collate_fn_map[_Untouched] = _collate_whole
-# torch refuses PIL images. Collating them makes a dataset with no transform give the same batches
-# through a subclass or a ConcatDataset as it does alone.
-default_collate_fn_map.setdefault(Image.Image, _collate_images)

@@ -2,41 +2,33 @@
 
 import copy
 import os
-import sys
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from fastimg.augment.program import kernels
-from fastimg.errors import RowError, UsageError
-from fastimg.loading.batches import stored_form
-from fastimg.store.indexing import as_array, out_of_range, plain_rows, resolve, resolve_rows
+from fastimg.errors import UsageError
+from fastimg.store.indexing import as_array, resolve_rows
 from fastimg.store.opening import is_store_at
 from fastimg.store.opening import open as open_store
 from fastimg.store.store import Store, image_column, target_column
-from fastimg.torch.batches import DatasetBatches
-from fastimg.torch.columns import Cells
-from fastimg.torch.explain import WORKERS_ADVICE, Explanation, explanation
-from fastimg.torch.images import IMAGE_TYPES, PixelArray
-from fastimg.torch.pipeline import Pipeline
-from fastimg.torch.translate import Steps, is_v2
+from fastimg.torch.base import StoreDataset
+from fastimg.torch.columns import EditedColumn, SampleColumn
+from fastimg.torch.description import Description
+from fastimg.torch.images import IMAGE_TYPES
+from fastimg.torch.pixel_array import PixelArray
 from fastimg.units import listing
 
 Transform = Callable[..., Any] | None
 _FIND: Any = "<find>"
-_DERIVED = ("_cells", "_pair", "_set_up")
+_TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")
 
 
-class FastImageDataset(Dataset[Any]):
+class FastImageDataset(StoreDataset):
     """Items are `(image, target)`, as in torchvision. docs/reference.md describes the arguments."""
 
-    _read_by_chunks = False
-    _set_up: tuple[Steps | None, DatasetBatches | None] = None, None
-    """What makes batches, and the steps that it was made for. Assigning any attribute drops it."""
+    _DESCRIBED = frozenset({*_TRANSFORMS, "store", "fuse", "channels_last", "_edited_targets"})
 
     def __init__(
         self,
@@ -90,39 +82,20 @@ class FastImageDataset(Dataset[Any]):
         self.classes: list[str] | None = None if self._target is None else source[self._target].classes
         self.transform = transform
         self.transforms = transforms
+        self._finish_initialising()
 
     def __len__(self) -> int:
         return len(self.store)
 
-    def __getitem__(self, index: Any) -> Any:
-        row = index if type(index) is int else self._row(index)
-        if self._as_dict or self.batch_transform is not None:
-            return self._dicts([self._row(row)])[0]
-        images, targets = self._pair
-        try:
-            image = images.wrap(images.stored[row])
-            target = None if targets is None else targets.value(row)
-        except (IndexError, OverflowError):
-            raise out_of_range(row, len(self)) from None
-        if not (self.transform is None and self.target_transform is None and self.transforms is None):
-            image, target = self._transformed(row, image, target)
-        return image if targets is None else (image, target)
-
-    @property
-    def __getitems__(self) -> Callable[[Sequence[int]], Any] | None:
-        """torch's hook for fetching a batch at once; off wherever it would skip somebody's `__getitem__`."""
-        overridden = type(self).__getitem__ is not FastImageDataset.__getitem__
-        forwarded = sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__")
-        return self._fetch if self.batched and not overridden and not forwarded else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "store" and value is not vars(self).get("store", value):
+            self._replace_store(value)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        steps = ("transform", "target_transform", "transforms", "batch_transform")
         lines = [f"{type(self).__name__} of {self.store!r}"]
         return "\n".join(
-            lines + [f"{name}: {getattr(self, name)!r}" for name in steps if getattr(self, name)]
+            lines + [f"{name}: {getattr(self, name)!r}" for name in _TRANSFORMS if getattr(self, name)]
         )
 
     @property
@@ -162,14 +135,12 @@ class FastImageDataset(Dataset[Any]):
                 "To keep only some rows, use dataset.select(indices_or_mask)."
             )
         self._edited_targets = _own_copy(values)
-        for name in _DERIVED:
-            vars(self).pop(name, None)
 
     def select(self, rows: Any) -> Self:
         """An independent dataset of the given rows: indices, a slice or a boolean mask."""
         chosen = resolve_rows(rows, len(self))
         other, edited = copy.copy(self), self._edited_targets
-        other.store = self.store.select(chosen)
+        other._edited_targets, other.store = None, self.store.select(chosen)
         other.classes = copy.copy(self.classes)
         if isinstance(edited, np.ndarray):
             other._edited_targets = edited[as_array(chosen)]
@@ -183,29 +154,45 @@ class FastImageDataset(Dataset[Any]):
         other.transform, other.transforms = transform, None
         return other
 
-    def explain(self) -> str:
-        """Which steps run fused, and why the others don't. It tries them on the first row."""
-        if self.__getitems__ is None:
-            reason: str | None = (
-                "batched=False" if not self.batched else f"{type(self).__name__} overrides __getitem__"
+    def _describe_samples(self) -> Description:
+        store, as_dict = self.store, self._as_dict or self.batch_transform is not None
+        image = self._image
+        if image is None and (not as_dict or self.transform or self.target_transform or self.transforms):
+            image = image_column(store)
+        columns = {}
+        for name in store.columns if as_dict else filter(None, (image, self._target)):
+            is_edited = name == self._target and self._edited_targets is not None
+            column = EditedColumn(store[name], self._edited_targets) if is_edited else store[name]
+            columns[name] = SampleColumn(column, self._image_type)
+        return Description(
+            store.path,
+            lambda: store,
+            columns,
+            columns.get(image or ""),
+            columns.get(self._target or ""),
+            self.transform,
+            self.target_transform,
+            self.transforms,
+            self.batch_transform,
+            as_dict=as_dict,
+            fuse=self.fuse,
+            channels_last=self.channels_last,
+        )
+
+    def _replace_store(self, store: Store) -> None:
+        """`targets` and `classes` go with the store that they came from."""
+        if not isinstance(store, Store):
+            raise UsageError(f"dataset.store must be a Store, not {store!r:.80}")
+        column = store[self._target] if self._target else None
+        edited = self._edited_targets
+        if edited is not None and not _are_equal(edited, _own_copy(self.store[self._target][:])):
+            raise UsageError(
+                "this dataset's targets were edited, and wouldn't belong to another store's rows. "
+                "To keep only some rows, use dataset.select(indices_or_mask)."
             )
-        else:
-            reason = self._why_per_sample()
-        if reason is not None:
-            return Explanation(f"Nothing is fused, because {reason}.\n{WORKERS_ADVICE}")
-        batches = self._batches()
-        return explanation(batches.pipeline if batches and len(self) else None)
-
-    @cached_property
-    def _cells(self) -> dict[str, Cells]:
-        edited = {self._target: self._edited_targets}
-        return {
-            name: Cells(self.store[name], self._image_type, edited.get(name)) for name in self.store.columns
-        }
-
-    @cached_property
-    def _pair(self) -> tuple[Any, Cells | None]:
-        return self._cells[self._image or image_column(self.store)], self._cells.get(self._target)  # type: ignore[arg-type]
+        self._edited_targets = None
+        if column is not None and column.classes != self.store[self._target].classes:
+            self.classes = column.classes
 
     def _target_name(self) -> str:
         if self._target is None:
@@ -214,120 +201,11 @@ class FastImageDataset(Dataset[Any]):
             )
         return self._target
 
-    def _row(self, index: Any) -> int:
-        row = resolve(index, len(self))
-        if not isinstance(row, int):
-            if _is_lone(index) and len(row) == 1:
-                return int(row[0])
-            raise RowError(
-                f"a dataset takes one index, not {index!r:.80}; for several rows use dataset.select"
-            )
-        return row
 
-    def _transformed(self, row: int, image: Any, target: Any) -> tuple[Any, Any]:
-        images, targets = self._pair
-        if self._image_type == "numpy":
-            image, target = images.own_value(row), targets and targets.own_value(row)
-        if self.transforms is not None:
-            if targets is not None and targets.column.spec.kind == "mask" and is_v2(self.transforms):
-                target = targets.as_mask(row)
-            image, target = self.transforms(image, target)
-        if self.transform is not None:
-            image = list(map(self.transform, image)) if images.is_list else self.transform(image)
-        if self.target_transform is not None and targets is not None:
-            target = self.target_transform(target)
-        return image, target
-
-    def _dicts(self, rows: list[int]) -> list[dict[str, Any]]:
-        samples = [{name: cells.value(row) for name, cells in self._cells.items()} for row in rows]
-        if self._has_transforms():
-            image = self._pair[0].column.spec.name
-            for row, sample in zip(rows, samples, strict=True):
-                sample[image], target = self._transformed(row, sample[image], sample.get(self._target or ""))
-                if self._target is not None:
-                    sample[self._target] = target
-        if self.batch_transform is None:
-            return samples
-        batch = self.batch_transform({name: [sample[name] for sample in samples] for name in self._cells})
-        if not hasattr(batch, "items") or any(len(values) != len(rows) for values in batch.values()):
-            raise UsageError(f"batch_transform must return a mapping of columns with {len(rows)} values each")
-        return [{name: values[place] for name, values in batch.items()} for place in range(len(rows))]
-
-    def _has_transforms(self) -> bool:
-        return not (self.transform is None and self.target_transform is None and self.transforms is None)
-
-    def _why_per_sample(self) -> str | None:
-        """Why the transforms can't be run a batch at a time, if they can't."""
-        if self.batch_transform is not None:
-            return "batch_transform takes lists of samples"
-        if self.transform is None and self.transforms is None:
-            return None
-        if not self.fuse:
-            return "fuse=False"
-        if self._pair[0].is_list:
-            return "each row has a list of images"
-        if self.transforms is None:
-            return None
-        if self.transform is not None or self.target_transform is not None or self._target is None:
-            return "transforms= is fused only on its own, and with a target"
-        return None if is_v2(self.transforms) else "transforms= is not a torchvision v2 transform"
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        vars(self).pop("_set_up", None)
-        super().__setattr__(name, value)
-        if name in ("transform", "transforms") and value is not None and self._may_fuse():
-            kernels()  # now, so that forked workers inherit them instead of each loading its own
-
-    def _may_fuse(self) -> bool:
-        """False too for a subclass that sets its transform before calling `__init__`."""
-        return getattr(self, "fuse", False) and getattr(self, "batched", False)
-
-    def _batches(self) -> DatasetBatches | None:
-        """None where samples have to be made one by one."""
-        steps, batches = self._set_up
-        if steps is None or not steps.are_current():
-            joint, batches, pipeline = self.transforms is not None, None, None
-            steps = Steps(self.transforms if joint else self.transform, joint)
-            if self._why_per_sample() is None:
-                if steps.flat or self._gains_from_kernels():
-                    images, targets = self._pair
-                    pipeline = Pipeline(steps.flat, images, targets if joint else None, self.channels_last)
-                batches = DatasetBatches(self, pipeline)
-            vars(self)["_set_up"] = steps, batches
-        return batches
-
-    def _gains_from_kernels(self) -> bool:
-        """With no transform, colour images still need their channels moved to the front."""
-        form = stored_form(self.store[self._image]) if self._image and self.fuse else None
-        return form is not None and form.channels > 1 and self._image_type != "numpy"
-
-    def _fetch(self, indices: Sequence[int]) -> Any:
-        # A sampler's batch, with transforms that are as they were, needs none of the checks below.
-        steps, batches = self._set_up
-        if steps and batches and (batches.is_untransformed or steps.are_current()):
-            rows = plain_rows(indices, batches.length)
-            if rows is not None:
-                return batches.fetch(rows)
-        try:
-            rows = as_array(resolve_rows(indices, len(self.store)))
-        except RowError:
-            if (flat := subset_rows(indices)) is indices:
-                raise
-            rows = as_array(resolve_rows(flat, len(self.store)))
-        if len(rows) and (batches := self._batches()) is not None:
-            return batches.fetch(rows)
-        if self.batch_transform is not None:
-            return self._dicts(rows.tolist())
-        return [self[row] for row in rows.tolist()]
-
-
-def subset_rows(indices: Any) -> Any:
-    """A `Subset`'s indices as one list: those from `mask.nonzero()` are each a tensor of one number."""
-    return torch.cat(list(indices)) if len(indices) and _is_lone(indices[0]) else indices
-
-
-def _is_lone(index: Any) -> bool:
-    return isinstance(index, torch.Tensor) and index.shape == (1,)
+def _are_equal(first: np.ndarray | list[Any], second: np.ndarray | list[Any]) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.array_equal(first, second, equal_nan=True)
+    return len(first) == len(second) and all(map(np.array_equal, first, second))
 
 
 def _refuse_torchvision_arguments(split: Any, options: dict[str, Any]) -> None:

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from fastimg.augment.program import Draws
 from fastimg.errors import UsageError
-from fastimg.torch.batches import DatasetBatches, Ready, SampleBatches
+from fastimg.loading.prefetch import BatchSource, Job, Ready, Task
+from fastimg.torch.assemble import Allocate
+from fastimg.torch.workers import buffers
+
+Device = torch.device | str | int
 
 
-def checked_device(name: Any) -> torch.device:
+def checked_device(name: Device) -> torch.device:
     try:
         # Making a tensor there also settles which GPU "cuda" means, as that differs between threads.
         return torch.empty(0, device=name).device
@@ -22,22 +25,23 @@ def checked_device(name: Any) -> torch.device:
 
 
 class OnDevice:
-    def __init__(self, source: DatasetBatches | SampleBatches, device: torch.device) -> None:
-        self._source = source
+    def __init__(self, make_source: Callable[[Allocate], BatchSource], device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        if self._stream is not None:
-            source.allocate = self._pinned
+        self._source = make_source(buffers.allocate if self._stream is None else self._pinned)
 
     def batches_per_task(self, batch_size: int) -> int:
         return self._source.batches_per_task(batch_size)
 
-    def prepare(self, draws: Draws, batch_size: int) -> list[Callable[[], Any]]:
+    def job(self, task: Task) -> Job:
+        return partial(self._run, self._source.job(task))
+
+    def _run(self, job: Job) -> list[Callable[[], Any]]:
         return [
             partial(self._adopt, self._send(rest.batch))
             if isinstance(rest, Ready) and self._stream is not None
             else partial(self._finish_and_send, rest)
-            for rest in self._source.prepare(draws, batch_size)
+            for rest in job()
         ]
 
     def _pinned(self, size: int) -> np.ndarray:

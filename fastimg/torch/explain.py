@@ -1,15 +1,18 @@
 """`dataset.explain()`."""
 
+from contextlib import suppress
+
 import numpy as np
 
-from fastimg.augment.program import Draws
-from fastimg.torch.batches import seeded
-from fastimg.torch.pipeline import Pipeline, Work
-from fastimg.torch.translate import label
+from fastimg.augment.plan import Request
+from fastimg.augment.program import Resources
+from fastimg.loading.generators import seeded
+from fastimg.torch.batcher import DatasetBatch
+from fastimg.torch.members import Member
+from fastimg.torch.steps import label
+from fastimg.torch.subclass import SubclassBatch
 
-WORKERS_ADVICE = (
-    "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
-)
+_ADVICE = "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
 
 
 class Explanation(str):
@@ -17,18 +20,40 @@ class Explanation(str):
         return str(self)  # readable at a prompt without print
 
 
-def explanation(pipeline: Pipeline | None) -> Explanation:
-    if pipeline is None or not pipeline.steps:
-        return Explanation("There is nothing to fuse: each batch is gathered in one pass.")
-    first = np.zeros(1, np.int64)
-    work = Work(Draws(0, first, first), None, None)
-    with seeded(work.draws):
-        pipeline.begin(work)
-        pipeline.finish(work)
-    lines = [
-        f"per sample  {label(step)}: {work.reasons[place]}"
-        if place in work.reasons
+def explain(member: Member) -> Explanation:
+    dataset, batcher = member.dataset, member.batcher
+    name = type(dataset).__name__
+    if batcher is None:
+        return _nothing_is_fused(f"{name} overrides __getitems__" if dataset.batched else "batched=False")
+    if batcher.why_per_sample:
+        return _nothing_is_fused(batcher.why_per_sample)
+    if not batcher.steps.flat or not len(batcher.description):
+        how = (
+            f"{name}.__getitem__ makes each sample"
+            if member.is_subclass
+            else "each batch is gathered in one pass"
+        )
+        return Explanation(f"There is nothing to fuse: {how}.")
+
+    request, lines = Request.of(np.zeros(1, np.int64)), []
+    with seeded(0):
+        if member.is_subclass:
+            with suppress(Exception):  # its indices may be of another kind
+                (tried := SubclassBatch(dataset, batcher, request, Resources())).finish()
+                if not tried.fused_calls and not batcher.is_replayed:
+                    return _nothing_is_fused(
+                        f"{name}.__getitem__ doesn't call super().__getitem__, or changes the transform first"
+                    )
+            lines.append(f"per sample  {name}.__getitem__: your own code, around the steps below")
+        (batch := DatasetBatch(batcher, batcher.plan(request), Resources())).finish()
+    lines += [
+        f"per sample  {label(step)}: {batch.refusals[position].reason}"
+        if position in batch.refusals
         else f"fused       {label(step)}"
-        for place, step in enumerate(pipeline.steps)
+        for position, step in enumerate(batcher.steps.flat)
     ]
-    return Explanation("\n".join(lines + [WORKERS_ADVICE] * bool(work.reasons)))
+    return Explanation("\n".join(lines + [_ADVICE] * bool(batch.refusals)))
+
+
+def _nothing_is_fused(reason: str) -> Explanation:
+    return Explanation(f"Nothing is fused, because {reason}.\n{_ADVICE}")

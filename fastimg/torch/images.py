@@ -1,15 +1,18 @@
-"""Stored pixels as the objects that torchvision code expects. None of them aliases the mapping."""
+"""Between arrays and the objects that torchvision code expects. None of those aliases a store's mapping."""
 
-import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.errors import UsageError
 
+# What holds an image's pixels. The first three are also the values of `image_type`.
+PIL, TENSOR, NUMPY, TV_IMAGE, TV_MASK = "pil", "tensor", "numpy", "tv_tensors.Image", "tv_tensors.Mask"
+_PIL_MODES = ("L", "LA", "RGB", "RGBA")
 _GREY = Image.new("L", (0, 0))
 _BYTE = np.dtype(np.uint8)
 
@@ -58,7 +61,7 @@ def to_mask(pixels: np.ndarray) -> torch.Tensor:
     return tv_tensors.Mask(to_tensor(pixels))
 
 
-IMAGE_TYPES: dict[str, Callable[[np.ndarray], Any]] = {"pil": to_pil, "tensor": to_tensor, "numpy": to_numpy}
+IMAGE_TYPES: dict[str, Callable[[np.ndarray], Any]] = {PIL: to_pil, TENSOR: to_tensor, NUMPY: to_numpy}
 
 
 def channels_first(batch: np.ndarray) -> torch.Tensor:
@@ -68,52 +71,41 @@ def channels_first(batch: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(batch).permute(0, 3, 1, 2).contiguous()
 
 
-class _Size(int):
-    """NumPy's `size`, which can also be called as torch's is."""
-
-    _shape: torch.Size
-
-    def __new__(cls, shape: tuple[int, ...]) -> Self:
-        size = super().__new__(cls, math.prod(shape))
-        size._shape = torch.Size(shape)
-        return size
-
-    def __call__(self, dim: int | None = None) -> Any:
-        return self._shape if dim is None else self._shape[dim]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def _is_shape(args: tuple[Any, ...]) -> bool:
-    return bool(args) and all(
-        isinstance(side, int) for side in (args[0] if isinstance(args[0], tuple | list) else args)
-    )
+def examine(image: object) -> tuple[str, ImageFormat] | None:
+    """What a step has returned, if kernels can read it."""
+    if isinstance(image, Image.Image):
+        return (PIL, ImageFormat("uint8", len(image.mode), False)) if image.mode in _PIL_MODES else None
+    if type(image) is np.ndarray:
+        is_image = (
+            image.dtype == np.uint8 and image.ndim >= 2 and image.shape[2:] in ((), (1,), (2,), (3,), (4,))
+        )
+        return (NUMPY, ImageFormat("uint8", (*image.shape, 1)[2], False)) if is_image else None
+    if not isinstance(image, torch.Tensor):
+        return None
+    kind = type(image)
+    is_torchvisions = kind.__module__.startswith("torchvision.tv_tensors")
+    container = TENSOR if kind is torch.Tensor else f"tv_tensors.{kind.__name__}" if is_torchvisions else None
+    plain = image.as_subclass(torch.Tensor)
+    usable = plain.is_cpu and not plain.requires_grad and plain.layout == torch.strided and plain.ndim == 3
+    if container in (TENSOR, TV_IMAGE, TV_MASK) and usable and 1 <= len(plain) <= 4:
+        dtype = dtype_name(plain.dtype)
+        return (container, ImageFormat(dtype, len(plain), True)) if dtype in ITEM_SIZES else None
+    return None
 
 
-class PixelArray(np.ndarray):
-    """`dataset.data`. Scripts for MNIST treat that as a tensor, so tensor methods work, on a copy."""
+def image_size(image: Image.Image | np.ndarray | torch.Tensor) -> tuple[int, ...]:
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    return tuple(image.shape[:2] if isinstance(image, np.ndarray) else image.shape[-2:])
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name.endswith("_") or not hasattr(torch.Tensor, name):
-            raise AttributeError(f"dataset.data is a read-only NumPy array, and has no attribute {name!r}")
-        return getattr(self._tensor(), name)
 
-    def _tensor(self) -> torch.Tensor:
-        return torch.from_numpy(np.array(self))
-
-    # NumPy has these names too, and there they take no whole numbers.
-    def view(self, *args: Any, **kwargs: Any) -> Any:
-        method: Any = self._tensor().view if _is_shape(args) else super().view
-        return method(*args, **kwargs)
-
-    def flatten(self, *args: Any, **kwargs: Any) -> Any:
-        method: Any = self._tensor().flatten if _is_shape(args) or "start_dim" in kwargs else super().flatten
-        return method(*args, **kwargs)
-
-    @property
-    def size(self) -> int:
-        return _Size(self.shape)
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else array.view(PixelArray)
+def to_array(image: Image.Image | np.ndarray | torch.Tensor) -> np.ndarray:
+    """A copy of what `examine` has accepted."""
+    if not isinstance(image, torch.Tensor):
+        return np.asarray(image) if isinstance(image, Image.Image) else image.copy()
+    plain = image.as_subclass(torch.Tensor)
+    return (plain.view(torch.uint16) if plain.dtype is torch.bfloat16 else plain).numpy().copy()

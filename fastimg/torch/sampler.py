@@ -1,15 +1,16 @@
 """`ChunkShuffleSampler`: the chunked shuffle, for torch's `DataLoader`."""
 
 from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from fastimg.finalizers import keep_interrupt
 from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.orders import find_rank, mixed_seed
 from fastimg.loading.window import Window, WindowOrder
-from fastimg.store.store import fingerprint
-from fastimg.torch.loading import note_chunked, store_behind
+from fastimg.torch.loading import store_behind
 from fastimg.units import require_int
 
 
@@ -20,6 +21,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
     Each pass is a new epoch. docs/large-data.md describes the arguments.
     """
 
+    dataset: Any
     shuffle = True
     drop_last = False
 
@@ -36,15 +38,13 @@ class ChunkShuffleSampler(DistributedSampler[int]):
     ) -> None:
         self.dataset = dataset
         self.seed = require_int("seed", seed, least=0)
-        self._store, columns = store_behind(dataset)
-        self._window = Window(self._store, columns, chunks, memory)
+        self._window_size = chunks, memory
+        self._window = Window(*store_behind(dataset, by_chunks=True), chunks, memory)
         self._given_rank = rank, world_size
         self._pad = pad
         self._passes = Passes()
-        self._dataset_key = fingerprint(self._store)
         if world_size is not None:
             find_rank(rank or 0, world_size)
-        note_chunked(dataset)
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -60,16 +60,17 @@ class ChunkShuffleSampler(DistributedSampler[int]):
 
     @property
     def total_size(self) -> int:  # type: ignore[override]
-        return len(self) * self.num_replicas if self._pad else len(self._store)
+        return len(self) * self.num_replicas if self._pad else len(self.dataset)
 
     @property
     def epoch(self) -> int:  # type: ignore[override]
         return self._passes.position.epoch
 
     def __len__(self) -> int:
-        return Position(world_size=self.num_replicas).share(len(self._store), self.rank, self._pad)[1]
+        return Position(world_size=self.num_replicas).share(len(self.dataset), self.rank, self._pad)[1]
 
     def __iter__(self) -> "_Pass":
+        self._update_window()
         if self._pad:  # evaluation doesn't mind the order
             self._window.check_balance(self.num_replicas)
         return _Pass(self, self._passes.upcoming(self.num_replicas))
@@ -81,12 +82,19 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         return self._passes.position.state(self._settings())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._update_window()
         self._passes.restore(Position.from_state(state, self._settings()))
+
+    def _update_window(self) -> None:
+        """The dataset may have other rows than it had in the last epoch."""
+        self._window = Window.reusing(
+            self._window, *store_behind(self.dataset, by_chunks=True), *self._window_size
+        )
 
     def _settings(self) -> dict[str, Any]:
         return {
-            "dataset": self._dataset_key,
-            "rows": len(self._store),
+            "dataset": self._window.fingerprint,
+            "rows": self._window.chunks.rows,
             "seed": self.seed,
             **self._window.settings(),
         }
@@ -122,8 +130,12 @@ def _rows(sampler: ChunkShuffleSampler, position: Position) -> Generator[int, No
     # How far the loader lags behind is unknown here, so chunks stay for a third of a window more.
     lag = chunks.rows * max(window.size // 3, 1) // max(len(chunks), 1)
     order = WindowOrder(window, seed, position.first_world_size, lag)
-    for block in position.rows(order, chunks.rows, sampler.rank, sampler._pad):
-        for row in block.tolist():
-            position.taken += 1
-            yield row
-    position.ended = True
+    try:
+        with closing(position.rows(order, chunks.rows, sampler.rank, sampler._pad)) as blocks:
+            for block in blocks:
+                for row in block.tolist():
+                    position.taken += 1
+                    yield row
+        position.ended = True
+    except KeyboardInterrupt as interrupt:
+        keep_interrupt(interrupt)

@@ -4,29 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from fastimg.augment import opcodes as ops
-from fastimg.augment.program import Draws
-from fastimg.torch.dataset import FastImageDataset
-from fastimg.torch.pipeline import Work
+from fastimg.augment.plan import Request
+from fastimg.augment.program import Resources
+from fastimg.errors import UsageError
+from fastimg.torch.base import StoreDataset
+from fastimg.torch.batcher import DatasetBatch
 
 
-def trace(dataset: FastImageDataset, rows: np.ndarray, seed: int) -> tuple[list[Any], list[dict[int, Any]]]:
-    """The samples, and for each the named parameters of every random step that ran, by its position."""
-    batches = dataset._batches()
-    assert batches is not None and batches.pipeline is not None and batches.pipeline.is_all_fused()
-    pipeline, work = batches.pipeline, Work(Draws(seed, np.arange(len(rows)), rows), lambda: 2, None)
-    pipeline.begin(work)
-    first = pipeline._first(0)
-    assert first is not None
-    plans = first.image.plan(pipeline.images.column.locate(rows)[1], work.draws)[0]
-    crops, others = (ops.RANDOM_CROP, ops.AREA_CROP), (ops.FLIP_X, ops.FLIP_Y, ops.ERASE)
-    named = [
-        {
-            int(line[ops.STREAM]): dict(zip(("top", "left", "height", "width"), values, strict=True))
-            for line, (kind, *values) in zip(first.image.lines, plan.tolist(), strict=True)
-            if line[ops.CODE] in crops or (line[ops.CODE] in others and kind != ops.SKIP)
-        }
-        for plan in plans
-    ]
-    targets = [None] * len(rows) if work.targets is None else work.targets
-    return list(zip(work.images, targets, strict=True)), named
+def trace(
+    dataset: StoreDataset, rows: np.ndarray, seed: int
+) -> tuple[list[Any], list[dict[int, dict[str, float]]]]:
+    """The samples, and for each the named parameters of every step that ran, by the step's position.
+
+    Of a step's ops, the first random one speaks for it, or else the last.
+    """
+    batcher = dataset.as_member().batcher
+    planned = batcher.plan(Request.of(rows, seed)) if batcher and batcher.is_all_fused else None
+    if batcher is None or planned is None or planned.plan is None:
+        raise UsageError(f"not every step is fused:\n{dataset.explain()}")
+    plans = []
+    for image in range(len(rows)):
+        ops = planned.plan.ops(image)
+        drawn = [(leaf, parameters) for leaf, parameters in ops if leaf.op.is_random]
+        plans.append({leaf.place[0]: vars(parameters) for leaf, parameters in (*ops, *reversed(drawn))})
+    return DatasetBatch(batcher, planned, Resources(threads=lambda: 2)).finish().samples(), plans

@@ -1,5 +1,5 @@
-"""Compiled image kernels. They are serial and release the GIL; threads are the caller's business.
+"""Compiled code that ops share. All of it is serial and releases the GIL; threads are the caller's business.
 
-They work on raw addresses. `plan_batch` derives every window and size from the image's own size,
-so `run_batch` stays inside any image whose address and size the caller has checked.
+It works on raw addresses. The planner checks every window and size against the image's own size,
+so the executor stays inside any image whose address and size the caller has checked.
 """

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.augment import opcodes as ops
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import (
     LANES,
@@ -17,16 +16,8 @@ from fastimg.augment.kernels.simd import (
     u32,
     weigh_lanes,
 )
-from fastimg.augment.kernels.views import View, copy_run, dense, plane_of, window
-from fastimg.augment.kernels.weights import axis_weights, fixed_point, nearest_places
-
-
-class Axis(NamedTuple):
-    """Place `n` of the result is place `start + n * step` of the image resized to `length`."""
-
-    length: int
-    start: int
-    step: int
+from fastimg.augment.kernels.views import Axis, View, copy_run, dense, plane_of, window
+from fastimg.augment.kernels.weights import axis_weights, fixed_point
 
 
 class Taps(NamedTuple):
@@ -201,11 +192,8 @@ def _resize_floats(target: View, source: View, down: Taps, across: Taps, middle:
 
 
 @part
-def _resize_nearest(target: View, source: View, down: Axis, across: Axis, kind: int, style: int) -> None:
-    ys, xs = (
-        nearest_places(source.height, down.length, kind, style),
-        nearest_places(source.width, across.length, kind, style),
-    )
+def pick_pixels(target: View, source: View, down: Axis, across: Axis, ys: np.ndarray, xs: np.ndarray) -> None:
+    """Nearest resizing: `ys` and `xs` name the source pixel of each resized one."""
     for channel in range(source.channels):
         for y in range(target.height):
             start = source.address + channel * source.plane + ys[down.start + y * down.step] * source.row
@@ -220,13 +208,6 @@ def _resize_nearest(target: View, source: View, down: Axis, across: Axis, kind: 
                     u32(to)[0] = u32(at)[0]
 
 
-@inlined
-def can_resize(source: View, kind: int, planar: bool) -> bool:
-    """Whether `resize` takes `source` as it lies, or needs a dense copy."""
-    side_by_side = source.pixel == source.channels and (source.channels == 1 or source.plane == 1)
-    return kind < ops.BILINEAR or source.size > 1 or side_by_side or (source.pixel == 1 and planar)
-
-
 @part
 def _single(weights: np.ndarray) -> np.ndarray:
     narrow = np.empty(weights.shape, np.float32)
@@ -237,29 +218,30 @@ def _single(weights: np.ndarray) -> np.ndarray:
 
 
 @part
-def resize(
-    target: View, source: View, down: Axis, across: Axis, kind: int, style: int, adapts: bool, middle: int
+def interpolate_floats(
+    target: View, source: View, down: Axis, across: Axis, kind: int, antialias: bool, middle: int
 ) -> int:
-    if kind < ops.BILINEAR:
-        _resize_nearest(target, source, down, across, kind, style)
-        return 0
-    floats = source.size == 4
-    ys, y_weights, y_count = axis_weights(source.height, down.length, kind, style, floats)
-    xs, x_weights, x_count = axis_weights(source.width, across.length, kind, style, floats)
-    # Numba frees an array after its last mention, so the results mention those that are used by address.
-    if floats:
-        y_single, x_single = _single(y_weights), _single(x_weights)
-        _resize_floats(
-            target,
-            source,
-            _taps(down, ys, y_single, y_count, 0),
-            _taps(across, xs, x_single, x_count, 0),
-            middle,
-        )
-        return len(ys) + len(xs) + len(y_single) + len(x_single)
-    (y_fixed, y_bits), (x_fixed, x_bits) = fixed_point(y_weights, style), fixed_point(x_weights, style)
+    ys, y_weights, y_count = axis_weights(source.height, down.length, kind, antialias, True)
+    xs, x_weights, x_count = axis_weights(source.width, across.length, kind, antialias, True)
+    y_single, x_single = _single(y_weights), _single(x_weights)
+    y_taps, x_taps = _taps(down, ys, y_single, y_count, 0), _taps(across, xs, x_single, x_count, 0)
+    _resize_floats(target, source, y_taps, x_taps, middle)
+    # Numba frees an array after its last mention, so the result mentions those that are used by address.
+    return len(ys) + len(xs) + len(y_single) + len(x_single)
+
+
+@part
+def interpolate_bytes(
+    target: View, source: View, down: Axis, across: Axis,
+    kind: int, antialias: bool, as_pillow: bool, down_first: bool, middle: int,
+) -> int:  # fmt: skip
+    ys, y_weights, y_count = axis_weights(source.height, down.length, kind, antialias, False)
+    xs, x_weights, x_count = axis_weights(source.width, across.length, kind, antialias, False)
+    (y_fixed, y_bits), (x_fixed, x_bits) = (
+        fixed_point(y_weights, as_pillow),
+        fixed_point(x_weights, as_pillow),
+    )
     y_taps, x_taps = _taps(down, ys, y_fixed, y_count, y_bits), _taps(across, xs, x_fixed, x_count, x_bits)
-    down_first = adapts and source.height - down.length > max(2 * (source.width - across.length), 0)
     if source.pixel == source.channels:
         _resize_bytes(target, source, y_taps, x_taps, down_first, middle)
     else:
@@ -267,4 +249,4 @@ def resize(
             _resize_bytes(
                 plane_of(target, channel), plane_of(source, channel), y_taps, x_taps, down_first, middle
             )
-    return len(ys) + len(xs) + len(y_fixed) + len(x_fixed)
+    return len(ys) + len(xs) + len(y_fixed) + len(x_fixed)  # keeps them alive, as above

@@ -31,7 +31,7 @@ def _pointer_maker(kind: Any) -> Any:
 
 
 u8, u16, u32, f32 = map(_pointer_maker, (types.uint8, types.uint16, types.uint32, types.float32))
-i64, f64 = map(_pointer_maker, (types.int64, types.float64))
+i64 = _pointer_maker(types.int64)
 
 
 def _procedure(arguments: int, emit: Callable[..., None]) -> Any:
@@ -95,7 +95,7 @@ def split_16(_: Any, target: Any, plane: Any, source: Any, backwards: Any) -> An
 
 @intrinsic
 def stream_formula(_: Any, target: Any, source: Any, terms: Any) -> Any:
-    """`apply_formula` for a cache line of floats, written past the cache. `terms` has its five numbers."""
+    """`Formula.run` for a cache line of floats, written past the cache. `terms` has its five numbers."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         lanes = LINE // 4

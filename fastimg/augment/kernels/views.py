@@ -1,8 +1,7 @@
-"""An image as an address and strides: crops and flips only change those. Also copying and padding."""
+"""An image as an address and strides: crops and flips only change those. Also copying and filling."""
 
 from typing import NamedTuple
 
-from fastimg.augment import opcodes as ops
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import copy_16, copy_bytes, split_16, u8, u16, u32
 
@@ -19,6 +18,14 @@ class View(NamedTuple):
     plane: int
 
 
+class Axis(NamedTuple):
+    """Part of an axis of `length` pixels: its place `n` is the axis's place `start + n * step`."""
+
+    length: int
+    start: int
+    step: int
+
+
 @inlined
 def dense(address: int, height: int, width: int, channels: int, size: int, planar: bool) -> View:
     if planar or channels == 1:
@@ -31,6 +38,13 @@ def is_dense(view: View, planar: bool) -> bool:
     wanted = dense(view.address, view.height, view.width, view.channels, view.size, planar)
     same_planes = view.channels == 1 or view.plane == wanted.plane
     return view.row == wanted.row and view.pixel == wanted.pixel and same_planes
+
+
+@inlined
+def has_rows(view: View, planar: bool) -> bool:
+    """Whether the pixels of a row lie side by side: interleaved, or in planes if `planar`."""
+    interleaved = view.pixel == view.channels * view.size and (view.channels == 1 or view.plane == view.size)
+    return interleaved or (planar and view.pixel == view.size)
 
 
 @inlined
@@ -63,7 +77,7 @@ def copy_run(target: int, source: int, count: int) -> None:
 
 
 @part
-def _copy_values(target: int, target_step: int, source: int, step: int, count: int, size: int) -> None:
+def copy_values(target: int, target_step: int, source: int, step: int, count: int, size: int) -> None:
     if size == 1:
         for n in range(count):
             u8(target + n * target_step)[0] = u8(source + n * step)[0]
@@ -80,7 +94,7 @@ def _split_rgb(target: int, plane: int, source: int, step: int, count: int) -> N
     """`step` is 3, or -3 for a flipped line."""
     if count < 16:
         for channel in range(3):
-            _copy_values(target + channel * plane, 1, source + channel, step, count, 1)
+            copy_values(target + channel * plane, 1, source + channel, step, count, 1)
         return
     for start in range(0, count, 16):
         x = min(start, count - 16)  # the last 16 overlap their neighbours, and so stay inside
@@ -122,7 +136,7 @@ def copy(target: View, source: View) -> None:
                         copy_16(to + done, start - done - 15, 1)
                     copy_16(to + width - 16, start - width + 1, 1)
                 else:
-                    _copy_values(to, target.pixel, start, source.pixel, width, size)
+                    copy_values(to, target.pixel, start, source.pixel, width, size)
 
 
 @part
@@ -139,41 +153,4 @@ def fill(target: View, colour: int) -> None:
                 for x in range(width):
                     line[x] = value
             else:
-                _copy_values(to, target.pixel, colour + channel * size, 0, width, size)
-
-
-@inlined
-def _mirrored(place: int, length: int, mode: int) -> int:
-    """The place inside an image that padding repeats at `place`."""
-    if mode == ops.EDGE or length == 1:
-        return min(max(place, 0), length - 1)
-    period = 2 * length - (2 if mode == ops.REFLECT else 0)
-    place %= period
-    return place if place < length else period - place - (0 if mode == ops.REFLECT else 1)
-
-
-@part
-def place(target: View, source: View, top: int, left: int, colour: int) -> None:
-    """Constant padding, of which only a window is wanted: `source` may reach over any edge of `target`."""
-    fill(target, colour)
-    y, x = max(top, 0), max(left, 0)
-    height, width = min(top + source.height, target.height) - y, min(left + source.width, target.width) - x
-    if height > 0 and width > 0:
-        copy(window(target, y, x, height, width), window(source, y - top, x - left, height, width))
-
-
-@part
-def pad(target: View, source: View, top: int, left: int, mode: int) -> None:
-    """Padding that repeats the image."""
-    copy(window(target, top, left, source.height, source.width), source)
-    for x in range(target.width):
-        if not left <= x < left + source.width:
-            inside = left + _mirrored(x - left, source.width, mode)
-            for channel in range(target.channels):
-                first = target.address + channel * target.plane + top * target.row
-                to, start = first + x * target.pixel, first + inside * target.pixel
-                _copy_values(to, target.row, start, target.row, source.height, target.size)
-    for y in range(target.height):
-        if not top <= y < top + source.height:
-            inside = top + _mirrored(y - top, source.height, mode)
-            copy(window(target, y, 0, 1, target.width), window(target, inside, 0, 1, target.width))
+                copy_values(to, target.pixel, colour + channel * size, 0, width, size)

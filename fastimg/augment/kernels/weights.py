@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from fastimg.augment import opcodes as ops
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import multiply_add
 
+BILINEAR, BICUBIC = range(2)
 _PILLOW_BITS = 22
 
 
 @inlined
 def _filter(distance: float, kind: int, sharpness: float) -> float:
     x = abs(distance)
-    if kind == ops.BILINEAR:
+    if kind == BILINEAR:
         return max(1.0 - x, 0.0)
     if x < 1.0:
         return ((sharpness + 2.0) * x - (sharpness + 3.0)) * x * x + 1.0
@@ -22,22 +22,8 @@ def _filter(distance: float, kind: int, sharpness: float) -> float:
 
 
 @part
-def nearest_places(old: int, new: int, kind: int, style: int) -> np.ndarray:
-    places = np.empty(new, np.int64)
-    step, single_step = old / new, np.float32(old) / np.float32(new)
-    place = step * 0.5
-    for n in range(new):
-        if style == ops.PILLOW:  # Pillow adds up its steps, rounding errors and all
-            found, place = int(place), place + step
-        else:
-            found = int(np.float32(n + (0.5 if kind == ops.NEAREST_EXACT else 0.0)) * single_step)
-        places[n] = min(found, old - 1)
-    return places
-
-
-@part
 def axis_weights(
-    old: int, new: int, kind: int, style: int, single: bool
+    old: int, new: int, kind: int, antialias: bool, single: bool
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Each output's first source pixel, its weights from there on, and how many of those count.
 
@@ -45,15 +31,15 @@ def axis_weights(
     float32, as torch does for float images.
     """
     scale = float(np.float32(old) / np.float32(new)) if single else old / new
-    reach = 1 if kind == ops.BILINEAR else 2
-    stretch = 1.0 if style == ops.TORCH_ALIASED else max(scale, 1.0)
+    reach = 1 if kind == BILINEAR else 2
+    stretch = max(scale, 1.0) if antialias else 1.0
     support, shrink = reach * stretch, 1.0 / stretch
     width = 2 * math.ceil(support) + 1
     firsts, counts, weights = np.empty(new, np.int64), np.empty(new, np.int64), np.empty((new, width))
     for n in range(new):
         for tap in range(width):
             weights[n, tap] = 0.0
-        if style == ops.TORCH_ALIASED:
+        if not antialias:
             centre = scale * (n + 0.5) - 0.5
             if single:
                 centre = float(multiply_add(np.float32(scale), np.float32(n + 0.5), np.float32(-0.5)))
@@ -83,11 +69,11 @@ def axis_weights(
 
 
 @part
-def fixed_point(weights: np.ndarray, style: int) -> tuple[np.ndarray, int]:
+def fixed_point(weights: np.ndarray, as_pillow: bool) -> tuple[np.ndarray, int]:
     """The weights as integers, and their bits of fraction, as each library rounds them for uint8."""
     count, width = weights.shape
     bits = _PILLOW_BITS
-    if style != ops.PILLOW:  # torch takes as many bits as keep the largest weight in an int16
+    if not as_pillow:  # torch takes as many bits as keep the largest weight in an int16
         largest = 0.0
         for n in range(count):
             for tap in range(width):

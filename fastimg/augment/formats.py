@@ -1,0 +1,52 @@
+"""How images lie in memory, and whose arithmetic a step has to match."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+ITEM_SIZES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
+MAX_SIDE = 1 << 24
+"""Keeps every product of sizes far inside 64 bits."""
+
+
+class Backend(IntEnum):
+    """Pillow and torchvision's two versions differ in where they sample and how they round."""
+
+    PILLOW = 0
+    TORCH_V1 = 1
+    TORCH_V2 = 2
+
+
+class ImageFormat(NamedTuple):
+    dtype: str
+    channels: int
+    planar: bool
+    """Whether an image is `(C, H, W)` in memory, rather than `(H, W, C)`."""
+
+    @property
+    def numpy_dtype(self) -> str:
+        return "uint16" if self.dtype == "bfloat16" else self.dtype
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.channels * ITEM_SIZES[self.dtype]
+
+    def shape(self, height: int, width: int) -> tuple[int, int, int]:
+        return (self.channels, height, width) if self.planar else (height, width, self.channels)
+
+
+def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+    """`values` as float32, after rounding to `dtype`."""
+    values = np.array(values, np.float32)
+    if dtype == "bfloat16":
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)
+    return values.astype(dtype).astype(np.float32)
+
+
+def to_bytes(values: np.ndarray, dtype: str) -> bytes:
+    """`values` as they lie in memory as `dtype`, which may be one that NumPy lacks."""
+    if dtype == "bfloat16":
+        return (rounded(values, dtype).view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    return np.asarray(values).astype(dtype).tobytes()

@@ -1,0 +1,80 @@
+"""A tree as the flat table that the planner and the executor read."""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, fields
+from enum import IntEnum
+
+import numpy as np
+import xxhash
+
+from fastimg.augment.formats import ITEM_SIZES, ImageFormat
+from fastimg.augment.op import Constants, Op, Window, Writes, record_dtype
+from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Place
+
+Compile = Callable[[type[Op]], tuple[int, int]]
+"""Gives the addresses of an op's compiled `plan` and `run`, with 0 for one that it doesn't have."""
+
+
+class Kind(IntEnum):
+    LEAF = 0
+    CHAIN = 1
+    MAYBE = 2
+
+
+@dataclass
+class Row:
+    kind: int
+    stream: int
+    first_child: int = 0
+    children: int = 0
+    chance: float = 0
+    # The rest is for leaves. The first three are addresses.
+    arguments: int = 0
+    plan: int = 0
+    run: int = 0
+    reads: int = 0
+    writes: int = 0
+    item_size: int = 0
+    channels: int = 0
+
+
+class NodeTable:
+    """It holds addresses, and so is good only in this process and its forks."""
+
+    def __init__(self, root: Node, compile_op: Compile, masks: ImageFormat | None = None) -> None:
+        """With `masks`, the table that runs the same plans on masks of that format."""
+        self.nodes = [root]
+        self._buffers: list[np.ndarray] = []
+        rows = []
+        for node in self.nodes:  # breadth first, which puts siblings side by side
+            row = Row(_KINDS[type(node)], _stream(node.place))
+            if not isinstance(node, Leaf):
+                row.first_child, row.children = len(self.nodes), len(node.children)
+                row.chance = getattr(node, "chance", 0)
+                self.nodes += node.children
+            elif (op := node.op if masks is None else node.mask_op) is None:
+                row.writes = Writes.NOTHING
+            else:
+                row.arguments, (row.plan, row.run) = self._store_arguments(op), compile_op(type(op))
+                row.reads, row.writes = op.access()
+                row.item_size, row.channels = ITEM_SIZES[(masks or node).dtype], (masks or node).channels
+            rows.append(astuple(row))
+        self.address = self._store(np.array(rows, record_dtype(Row)).tobytes())
+        kinds = [node.op.parameters for node in self.nodes if isinstance(node, Leaf)]
+        self.plan_shape = len(kinds), max(len(fields(kind)) for kind in [Window, *kinds])
+        """The most entries in one image's plan, and the numbers in an entry."""
+
+    def _store_arguments(self, op: Op) -> int:
+        values = tuple(self._store(value) if isinstance(value, Constants) else value for value in astuple(op))
+        return self._store(np.array(values, record_dtype(type(op))).tobytes())
+
+    def _store(self, content: bytes) -> int:
+        self._buffers.append(np.frombuffer(content, np.uint8).copy())
+        return self._buffers[-1].ctypes.data
+
+
+_KINDS = {Leaf: Kind.LEAF, Chain: Kind.CHAIN, Maybe: Kind.MAYBE}
+
+
+def _stream(place: Place) -> int:
+    return place[0] if len(place) == 1 else xxhash.xxh3_64_intdigest(repr(place).encode()) >> 2

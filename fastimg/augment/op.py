@@ -1,0 +1,114 @@
+"""What an op declares about itself. docs/architecture.md shows how to add one."""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fastimg.augment.formats import Backend
+
+Constants = bytes
+"""An op's table or colour. Compiled code sees its address."""
+
+
+class Reads(IntEnum):
+    """The layout that an op's kernel needs. An image that lies otherwise is copied first."""
+
+    ANY = 0
+    """Any strides, negative ones too."""
+    ROWS = 1
+    """The pixels of each row lie side by side, left to right."""
+    DENSE = 2
+    """No gaps, and the target's order of axes."""
+
+
+class Writes(IntEnum):
+    NOTHING = 0
+    """It isn't run. That is what becomes of a value op on a mask."""
+    WINDOW = 1
+    """It plans a `Window` and has no kernel: crops and flips only change strides."""
+    IN_PLACE = 2
+    IMAGE = 3
+    PART = 4
+    """A new image, of which it computes only what the windows after it keep."""
+
+
+class Outcome(IntEnum):
+    """Of planning an op for one image."""
+
+    FAILED = 0
+    SKIPPED = 1
+    PLANNED = 2
+
+
+@dataclass
+class Parameters:
+    """An op's entry in one image's plan. Subclasses add numbers, which start as 0."""
+
+    node: int
+    """The op's place in its program."""
+    height: int
+    """With `width`, the image's size: before the op when `plan` is called, and after it from then on."""
+    width: int
+
+
+@dataclass
+class Window(Parameters):
+    top: int
+    left: int
+    flip_y: bool
+    flip_x: bool
+
+
+class MaskRules(NamedTuple):
+    """How the masks beside an image are resized and padded."""
+
+    backend: Backend
+    fill: float = 0
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operation on an image. Its fields are its arguments, and it may have two methods that Numba compiles:
+
+    `plan(self, parameters, stream) -> Outcome` draws from `stream` and fills in the parameters. Without it,
+    the op always runs and keeps the image's size.
+
+    `run(self, parameters, target, source, context) -> True` writes `target`. A kernel that raises gives False.
+    """
+
+    # None of these has a default, because a wrong one would spoil images or masks in silence.
+    is_random: ClassVar[bool]
+    moves_pixels: ClassVar[bool]
+    """If so, masks follow it, through `for_masks`."""
+
+    parameters: ClassVar[type[Parameters]] = Parameters
+
+    def __init_subclass__(cls) -> None:
+        missing = [name for name in ("is_random", "moves_pixels", "access") if not _declares(cls, name)]
+        if missing:
+            raise TypeError(f"the op {cls.__name__} must declare {' and '.join(missing)}")
+
+    def access(self) -> tuple[Reads, Writes]:
+        raise NotImplementedError
+
+    def for_masks(self, rules: MaskRules) -> "Op":
+        """The op that moves a mask as this one moves its image. It runs on this one's parameters."""
+        if self.access()[1] is not Writes.WINDOW:
+            raise TypeError(f"the op {type(self).__name__} moves pixels, so it must define for_masks")
+        return self
+
+    def failure(self, height: int, width: int) -> str:
+        return f"an image of {height}×{width} would become empty or impossibly large"
+
+
+def _declares(op: type[Op], name: str) -> bool:
+    return any(name in vars(kind) for kind in op.__mro__ if kind is not Op)
+
+
+def record_dtype(kind: type) -> np.dtype:
+    """A dataclass as compiled code sees it: a record with the same names, and 8 bytes for each."""
+    return np.dtype(
+        [(field.name, "f8" if field.type is float else "i8") for field in fields(kind)], align=True
+    )

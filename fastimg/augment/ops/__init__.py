@@ -1,0 +1,1 @@
+"""One file for each family of transforms: its steps, and their ops with planning and kernels."""

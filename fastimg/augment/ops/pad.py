@@ -1,0 +1,132 @@
+"""Padding, with a colour or with the image's own pixels."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fastimg.augment.builder import Builder, Colour, Size, Step, require, whole_numbers
+from fastimg.augment.kernels.calls import Context
+from fastimg.augment.kernels.jit import inlined, part
+from fastimg.augment.kernels.views import Axis, View, copy, copy_values, fill, flipped, window
+from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes
+
+MODES = ("constant", "edge", "reflect", "symmetric")
+CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
+
+
+@dataclass(frozen=True)
+class Pad(Step):
+    padding: Size
+    fill: Colour = 0
+    padding_mode: str = "constant"
+
+    def add_to(self, builder: Builder) -> None:
+        add_padding(builder, self.padding, self.fill, self.padding_mode)
+
+
+def add_padding(
+    builder: Builder,
+    padding: Size,
+    colour: Colour,
+    mode: str,
+    min_size: tuple[int, int] = (0, 0),
+    centred: bool = False,
+) -> None:
+    require(mode in MODES, f"no kernel pads with {mode!r}")
+    left, top, right, bottom = (whole_numbers(padding, (1, 2, 4), least=0) * 4)[:4]
+    pixel = builder.pixel(colour if mode == "constant" else 0, "fill")
+    builder.add(Padding(left, top, right, bottom, *min_size, centred, MODES.index(mode), pixel))
+
+
+@dataclass
+class Margins(Parameters):
+    above: int
+    before: int
+
+
+@dataclass(frozen=True)
+class Padding(Op):
+    left: int
+    top: int
+    right: int
+    bottom: int
+    min_height: int
+    min_width: int
+    centred: bool
+    """What an image lacks of the least size is split between its sides. Otherwise each side gets all of it."""
+    mode: int
+    colour: Constants
+
+    is_random = False
+    moves_pixels = True
+    parameters = Margins
+
+    def access(self) -> tuple[Reads, Writes]:
+        return Reads.ANY, Writes.PART if self.mode == CONSTANT else Writes.IMAGE
+
+    def for_masks(self, rules: MaskRules) -> Op:
+        require(0 <= rules.fill <= 255, "its fill for masks is outside 0 to 255")
+        return replace(self, colour=bytes([int(rules.fill)] * 4))
+
+    def plan(self, margins: Margins, stream: np.uint64) -> int:
+        size = margins.height, margins.width
+        margins.above, margins.height = _padded(size[0], self.top, self.bottom, self.min_height, self.centred)
+        margins.before, margins.width = _padded(size[1], self.left, self.right, self.min_width, self.centred)
+        return Outcome.SKIPPED.value if (margins.height, margins.width) == size else Outcome.PLANNED.value
+
+    def run(self, margins: Margins, target: View, source: View, context: Context) -> bool:
+        if self.mode != CONSTANT:
+            _repeat(target, source, margins.above, margins.before, self.mode)
+            return True
+        source = flipped(source, False) if context.down.step < 0 else source
+        source = flipped(source, True) if context.across.step < 0 else source
+        top = _start(context.down, margins.above, source.height)
+        left = _start(context.across, margins.before, source.width)
+        # Only a part is wanted, so the source may reach over any edge of the target.
+        fill(target, self.colour)
+        y, x = max(top, 0), max(left, 0)
+        height = min(top + source.height, target.height) - y
+        width = min(left + source.width, target.width) - x
+        if height > 0 and width > 0:
+            copy(window(target, y, x, height, width), window(source, y - top, x - left, height, width))
+        return True
+
+
+@inlined
+def _padded(length: int, before: int, after: int, least: int, centred: bool) -> tuple[int, int]:
+    """The padding before the image on one axis, and the length with all padding."""
+    length += before + after
+    short = max(least - length, 0)
+    return (before + short // 2, length + short) if centred else (before + short, length + 2 * short)
+
+
+@inlined
+def _start(axis: Axis, before: int, length: int) -> int:
+    """Where the image begins in the wanted part of its padded self, which may be flipped."""
+    return before - axis.start if axis.step > 0 else axis.start - (before + length - 1)
+
+
+@inlined
+def _mirrored(place: int, length: int, mode: int) -> int:
+    """The place inside an image that padding repeats at `place`."""
+    if mode == EDGE or length == 1:
+        return min(max(place, 0), length - 1)
+    period = 2 * length - (2 if mode == REFLECT else 0)
+    place %= period
+    return place if place < length else period - place - (0 if mode == REFLECT else 1)
+
+
+@part
+def _repeat(target: View, source: View, top: int, left: int, mode: int) -> None:
+    copy(window(target, top, left, source.height, source.width), source)
+    for x in range(target.width):
+        if not left <= x < left + source.width:
+            inside = left + _mirrored(x - left, source.width, mode)
+            for channel in range(target.channels):
+                first = target.address + channel * target.plane + top * target.row
+                to, start = first + x * target.pixel, first + inside * target.pixel
+                copy_values(to, target.row, start, target.row, source.height, target.size)
+    for y in range(target.height):
+        if not top <= y < top + source.height:
+            inside = top + _mirrored(y - top, source.height, mode)
+            copy(window(target, y, 0, 1, target.width), window(target, inside, 0, 1, target.width))

@@ -1,0 +1,40 @@
+"""The global random generators of `random`, NumPy and torch, which user code draws from."""
+
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from fastimg.augment.plan import Request
+from fastimg.loading.orders import mixed_seed
+
+
+def batch_seed(request: Request) -> int:
+    return mixed_seed(request.seed, request.keys[0])
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the generators for the block, and then gives the caller's back.
+
+    Only on the main thread: from another, that would rewind whatever the main thread has drawn meanwhile.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    torchs = getattr(sys.modules.get("torch"), "default_generator", None)
+    saved = random.getstate(), np.random.get_state(), torchs and torchs.get_state()
+    try:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if torchs:
+            torchs.manual_seed(seed)
+        yield
+    finally:
+        random.setstate(saved[0])
+        np.random.set_state(saved[1])
+        if torchs:
+            torchs.set_state(saved[2])

@@ -1,0 +1,194 @@
+"""Recycled memory that a worker process fills and its parent reads, with only a handle sent between them.
+
+A slot is a memfd: it needs no room in /dev/shm, and it is gone with its last mapping, however the processes end.
+The receiver opens it through /proc. Its first page has a byte that retires it, and a byte for each handle that is
+out, which the receiver clears when it has dropped every view.
+"""
+
+import mmap
+import os
+import secrets
+import threading
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fastimg.finalizers import lend
+from fastimg.loading.buffers import suits
+
+_HEADER = 4096
+_RETIRED = 0  # the place of that byte; handles have the others
+_FREE, _SENT, _RECEIVED = range(3)
+_MAX_AGE = 64
+"""A slot that has gone unused for this many allocations is given up, which bounds files and idle memory."""
+
+
+class Handle(NamedTuple):
+    """Good for one `receive`, while its sender lives."""
+
+    pid: int
+    sender: str
+    lifeline: int
+    """The sender's end of a pipe, which closes when it dies."""
+    slot: int
+    descriptor: int
+    flag: int
+    start: int
+    stop: int
+
+
+def is_available() -> bool:
+    """Whether there are memfds, and /proc shows this process's files to its parent."""
+    try:
+        os.close(os.memfd_create("fastimg"))
+        return (
+            os.readlink("/proc/self") == str(os.getpid()) and os.stat("/proc/self/fd").st_uid == os.geteuid()
+        )
+    except (AttributeError, OSError):
+        return False
+
+
+def _map(path: str) -> np.ndarray:
+    with pa.memory_map(path, "r+") as file:  # unlike Python's mmap, it holds no file descriptor
+        mapping = file.read_buffer()
+    # pyarrow calls whatever is read from a file immutable, though this mapping is not.
+    interface = {"data": (mapping.address, False), "shape": (mapping.size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, mapping=mapping))
+
+
+def _slot_name(sender: str, number: int) -> str:
+    return f"fastimg-{sender}-{number}"
+
+
+class _Slot:
+    def __init__(self, sender: str, number: int, size: int) -> None:
+        self.number = self.last_used = number
+        self.descriptor = os.memfd_create(_slot_name(sender, number))
+        os.posix_fallocate(self.descriptor, 0, _HEADER + size + -size % mmap.PAGESIZE)
+        self.memory = _map(f"/proc/self/fd/{self.descriptor}")
+        self.address = self.memory.ctypes.data
+        self.header = self.memory[:_HEADER].data
+        self.flags = 1
+        """How much of the header has been used."""
+        self.is_lent = False
+
+    def is_free(self) -> bool:
+        return not self.is_lent and not any(self.header[: self.flags])
+
+
+class Sender:
+    def __init__(self) -> None:
+        self._name = secrets.token_hex(8)
+        self._slots: list[_Slot] = []
+        self._allocations = 0
+        self._lock = threading.Lock()
+        reading, self._lifeline = os.pipe()
+        os.close(reading)
+
+    def allocate(self, size: int) -> np.ndarray:
+        """`size` bytes, which come back only when no process has a view of them."""
+        with self._lock:
+            self._allocations += 1
+            self._drop_old_slots()
+            free = (
+                slot for slot in self._slots if suits(len(slot.memory) - _HEADER, size) and slot.is_free()
+            )
+            if (slot := next(free, None)) is None:
+                self._slots.append(slot := _Slot(self._name, self._allocations, size))
+            slot.is_lent, slot.last_used, slot.flags = True, self._allocations, 1
+            return lend(slot.memory[_HEADER : _HEADER + size], partial(setattr, slot, "is_lent", False))
+
+    def handle(self, address: int, size: int) -> Handle | None:
+        """For bytes that the caller holds. None unless they came from `allocate`, and a flag is left."""
+        with self._lock:
+            for slot in self._slots:
+                start = address - slot.address
+                if _HEADER <= start <= len(slot.memory) - size and slot.flags < _HEADER:
+                    flag, slot.flags = slot.flags, slot.flags + 1
+                    slot.header[flag] = _SENT
+                    where = slot.number, slot.descriptor, flag, start, start + size
+                    return Handle(os.getpid(), self._name, self._lifeline, *where)
+        return None
+
+    def close(self) -> None:
+        for descriptor in (self._lifeline, *(slot.descriptor for slot in self._slots)):
+            os.close(descriptor)
+        self._slots = []
+
+    def _drop_old_slots(self) -> None:
+        for slot in list(self._slots):
+            is_old = slot.header[_RETIRED] or slot.last_used < self._allocations - _MAX_AGE
+            if is_old and _SENT not in slot.header[1 : slot.flags]:  # else the receiver has yet to open it
+                slot.header[_RETIRED] = 1
+                self._slots.remove(slot)
+                os.close(slot.descriptor)
+
+
+class _Receiver:
+    """Keeps slots mapped from one batch to the next, as mapping costs about as much as making a batch."""
+
+    def __init__(self) -> None:
+        self._senders: dict[str, dict[int, np.ndarray]] = {}
+        self._lock = threading.Lock()
+
+    def receive(self, handle: Handle) -> np.ndarray:
+        with self._lock:
+            slots = self._senders.get(handle.sender)
+            if slots is None:
+                lifeline = os.open(f"/proc/{handle.pid}/fd/{handle.lifeline}", os.O_RDONLY)
+                slots = self._senders[handle.sender] = {}
+                forget = partial(self._forget_at_death, handle.sender, lifeline)
+                threading.Thread(target=forget, name="fastimg-worker-watch", daemon=True).start()
+            if (memory := slots.get(handle.slot)) is None:
+                path = f"/proc/{handle.pid}/fd/{handle.descriptor}"
+                if f"{_slot_name(handle.sender, handle.slot)} " not in os.readlink(path):
+                    raise FileNotFoundError(
+                        f"worker process {handle.pid} ended before its batch was received"
+                    )
+                memory = slots[handle.slot] = _map(path)
+            header = memory[:_HEADER].data
+            header[handle.flag] = _RECEIVED
+            for number in [number for number, other in slots.items() if other[_RETIRED]]:
+                del slots[number]
+            return lend(memory[handle.start : handle.stop], partial(header.__setitem__, handle.flag, _FREE))
+
+    def before_fork(self) -> None:
+        """A child inherits the views that are out, and no flag can speak for two processes."""
+        self._lock.acquire()
+        for slots in self._senders.values():
+            for memory in slots.values():
+                if (memory[1:_HEADER] == _RECEIVED).any():
+                    memory[_RETIRED] = 1
+
+    def after_fork_in_parent(self) -> None:
+        self._lock.release()
+
+    def after_fork_in_child(self) -> None:
+        for slots in self._senders.values():
+            slots.clear()
+        self._senders.clear()
+        self._lock.release()
+
+    def _forget_at_death(self, sender: str, lifeline: int) -> None:
+        with suppress(OSError), open(lifeline, "rb", buffering=0) as pipe:
+            pipe.read()
+        with self._lock:
+            del self._senders[sender]
+
+
+_receiver = _Receiver()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_receiver.before_fork,
+        after_in_parent=_receiver.after_fork_in_parent,
+        after_in_child=_receiver.after_fork_in_child,
+    )
+
+
+def receive(handle: Handle) -> np.ndarray:
+    """The bytes, which the sender leaves alone for as long as any view of them is left."""
+    return _receiver.receive(handle)

@@ -1,0 +1,103 @@
+"""A `Loader`'s batches from a `Store`: dicts of NumPy arrays, with fused transforms and no torch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastimg.augment.builder import Step, compile_steps
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.program import Program, Resources
+from fastimg.augment.tree import leaves
+from fastimg.errors import UsageError
+from fastimg.loading.batches import BatchMaker, Values, stored_format
+from fastimg.loading.buffers import Buffers
+from fastimg.loading.generators import batch_seed, seeded
+from fastimg.loading.prefetch import CollateFn, Job, Ready, Task
+from fastimg.store.columns import Column
+from fastimg.store.indexing import checked_rows
+from fastimg.store.store import Store, image_column
+
+
+class StoreSource:
+    def __init__(
+        self,
+        store: Store,
+        transform: Sequence[Step] | None,
+        image: str | None,
+        channels_first: bool,
+        collate_fn: CollateFn | None,
+    ) -> None:
+        steps = [transform] if isinstance(transform, Step) else transform or []
+        if not isinstance(steps, Sequence) or not all(isinstance(step, Step) for step in steps):
+            raise UsageError(
+                "over a Store, transform must be a list of steps from fastimg.augment. "
+                "For torchvision's transforms, load a FastImageDataset."
+            )
+        columns: dict[str, Column] = {name: store[name] for name in store.columns}
+        programs: dict[str, Program] = {}
+        if steps or channels_first:
+            image = image or image_column(store)
+            programs[image] = program = _compile(store[image], steps, channels_first)
+            for name, column in columns.items():
+                if column.spec.kind == "mask" and name != image:
+                    programs[name] = program.for_masks(_format(column), planar=channels_first)
+        self._maker = BatchMaker(columns, programs)
+        self._length = len(store)
+        self._collate_fn = collate_fn
+        self._buffers = Buffers()
+
+    def batches_per_task(self, batch_size: int) -> int:
+        return self._maker.batches_per_task(batch_size) if self._collate_fn is None else 1
+
+    def job(self, task: Task) -> Job:
+        return partial(self._make, task)
+
+    def _make(self, task: Task) -> list[Callable[[], Any]]:
+        request = task.request._replace(rows=checked_rows(task.request.rows, self._length))
+        made = self._maker.make(self._maker.plan(request), Resources(self._buffers.allocate))
+        values = {name: self._assembled(name, made[name], request.rows) for name in self._maker.columns}
+        if self._collate_fn is not None:
+            return [partial(self._collated, values, batch_seed(request))]
+        return [Ready({name: column[batch] for name, column in values.items()}) for batch in task.batches]
+
+    def _assembled(self, name: str, values: Values, rows: np.ndarray) -> Values:
+        if (program := self._maker.programs.get(name)) is None:
+            return values
+        is_grey = program.result.channels == 1 and not program.result.planar
+        if isinstance(values, np.ndarray):
+            return values[..., 0] if is_grey else values
+        if self._collate_fn is not None:
+            return [image[..., 0] for image in values] if is_grey else values
+        odd = next(place for place, image in enumerate(values) if image.shape != values[0].shape)
+        last = ["loading", *(leaf.label for leaf in leaves(program.tree))][-1]
+        raise UsageError(
+            f"after {last}, row {rows[0]} has shape {values[0].shape} and row {rows[odd]} has "
+            f"{values[odd].shape}. Add a Resize or a crop, or pass a collate_fn."
+        )
+
+    def _collated(self, values: dict[str, Values], seed: int) -> Any:
+        assert self._collate_fn is not None
+        columns = [own.tolist() if getattr(own, "ndim", 0) == 1 else own for own in values.values()]  # type: ignore[union-attr]
+        with seeded(seed):
+            return self._collate_fn(
+                [dict(zip(values, row, strict=True)) for row in zip(*columns, strict=True)]
+            )
+
+
+def _format(column: Column) -> ImageFormat:
+    if (format := stored_format(column)) is None:
+        raise UsageError(f"transforms need one uint8 image in each row, which {column!r} doesn't have")
+    return format
+
+
+def _compile(column: Column, steps: Sequence[Step], planar: bool) -> Program:
+    format = _format(column)
+    try:
+        program = compile_steps(steps, format, planar=planar)
+    except UsageError as error:
+        raise UsageError(f"on column {column.spec.name!r}, {error}") from None
+    if program.result.dtype == "bfloat16":
+        raise UsageError("NumPy has no bfloat16; use float16, or a FastImageDataset")
+    return program

@@ -1,0 +1,265 @@
+"""Batches of one dataset: the fused steps that read the store, then whatever has to run sample by sample."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fastimg.augment.plan import Images, Request
+from fastimg.augment.program import Destination, Resources
+from fastimg.errors import UsageError
+from fastimg.loading.batches import BatchMaker, PlannedBatch, SizeMismatch, Values, stored_format
+from fastimg.torch.assemble import Batch, Layout, Origin
+from fastimg.torch.columns import COLLATED_DTYPES, SampleColumn
+from fastimg.torch.description import Description
+from fastimg.torch.fields import Field, ImageField, StoredField
+from fastimg.torch.generators import has_seen_replay, with_seed
+from fastimg.torch.images import NUMPY, to_array
+from fastimg.torch.pipeline import Inputs, Pipeline, Refusal, Segment
+from fastimg.torch.started import StartedBatch, UnfusedBatch
+from fastimg.torch.steps import Steps, label
+
+_MAX_DIRECT_ROW_BYTES = 4096  # batches of larger rows gain more from recycled memory
+_REPLAYED = Refusal("your code seeds or replays the random generators, which fused steps wouldn't follow")
+
+
+class Batcher:
+    """It stands for the dataset for as long as the description does, and the steps are current."""
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        image, target, joint = description.image, description.target, description.transforms is not None
+        self.steps = Steps(description.image_transform, joint)
+        self.why_per_sample = description.why_per_sample()
+        self.image, self.target = image.name if image else "", target.name if target else ""
+        self.pipeline = Pipeline(self.steps, self.image, self.target, description.channels_last)
+        self.inputs = None if self.why_per_sample else _stored_inputs(description, joint)
+        self.first = self._first_segment()
+        """The fused steps that read the store."""
+        self.plain_maker = BatchMaker({name: own.column for name, own in description.columns.items()})
+        self.maker = replace(self.plain_maker, programs=self.first.maker.programs if self.first else {})
+        self.target_transform = description.target_transform if target else None
+        self.is_all_fused = (self.first.stop if self.first else 0) == len(self.steps.flat)
+        self.runs_user_code = bool(self.why_per_sample or self.target_transform or not self.is_all_fused)
+        self.is_replayed = False
+        """User code has been seen to replay the generators, so random steps are left to their library."""
+        self.expects_own_rows = True
+        """A subclass last asked `super()` for the rows that it was asked for."""
+
+        names = tuple(description.columns)
+        kind = dict if description.as_dict else tuple if len(names) > 1 else None
+        self.layout = Layout(kind, names if description.as_dict else tuple(range(len(names))))
+        last = label(self.steps.flat[-1]) if self.steps.flat else ""
+        self.origins = [
+            Origin(name, own.is_pixels, last if own.is_pixels else "")
+            for name, own in description.columns.items()
+        ]
+        self.channels_last = names.index(self.image) if description.channels_last and image else None
+        self.direct_pair = self._direct_pair()
+
+    def batches_per_task(self, batch_size: int) -> int:
+        return 1 if self.runs_user_code else self.maker.batches_per_task(batch_size)
+
+    def plan(self, request: Request) -> PlannedBatch:
+        """The plan is None where no fused step reads the store."""
+        if self.first is not None and not self.is_replayed:
+            try:
+                return self.maker.plan(with_seed(request, self.first.program))
+            except SizeMismatch:
+                pass
+        return self.plain_maker.plan(request)
+
+    def start(self, request: Request, resources: Resources) -> StartedBatch:
+        if self.why_per_sample:
+            own = self.description
+            return UnfusedBatch(request.rows.tolist(), own.sample, own.samples, resources.allocate)
+        return DatasetBatch(self, self.plan(request), resources)
+
+    def notices_replay(self) -> bool:
+        if not self.is_replayed and has_seen_replay():
+            self.is_replayed = not self.is_all_fused or (
+                self.first is not None and self.first.program.is_random
+            )
+        return self.is_replayed
+
+    def take_pair(self, rows: np.ndarray) -> list[torch.Tensor]:
+        """MNIST's case. Copying a batch empties the core's cache, so every call here costs as much as many rows."""
+        images, targets = self.direct_pair  # type: ignore[misc]
+        return [torch.from_numpy(images.take(rows, 0)), torch.from_numpy(targets.take(rows, 0))]
+
+    def take_samples(self, rows: np.ndarray) -> list[Any]:
+        return self.description.samples(rows.tolist())
+
+    def _first_segment(self) -> Segment | None:
+        if self.inputs is None:
+            return None
+        first = self.pipeline.segment(0, self.inputs)
+        # With no step, colour images still need their channels moved to the front.
+        has_work = first.stop > 0 or (not self.steps.flat and self.inputs.image.channels > 1)
+        return first if has_work and self.description.fuse and first.outputs.container != NUMPY else None
+
+    def _direct_pair(self) -> list[np.ndarray] | None:
+        """Both columns whole, if they are small and lie in memory as a batch has them."""
+        image, target = self.description.image, self.description.target
+        if self.layout.kind is not tuple or self.description.has_transforms or not image or not target:
+            return None
+        images, targets = image.column.whole(), target.column.whole()
+        if (
+            images is None
+            or targets is None
+            or images.ndim != 3
+            or image.image_type == NUMPY
+            or target.is_pixels
+        ):
+            return None
+        is_small = max(images.strides[0], targets.strides[0]) <= _MAX_DIRECT_ROW_BYTES
+        is_collated = targets.ndim > 1 or targets.dtype == COLLATED_DTYPES[targets.dtype.kind]
+        return [images[:, None], targets] if is_small and is_collated and self.channels_last is None else None
+
+
+def _stored_inputs(description: Description, joint: bool) -> Inputs | None:
+    """What the first step receives, if kernels can read that from the store."""
+    image, target = description.image, description.target
+    if image is None or (format := stored_format(image.column)) is None:
+        return None
+    if not joint or target is None or (target.wrap is None and target.column.is_dense):
+        return Inputs(image.image_type, format, None)
+    mask = stored_format(target.column) if _is_mask(target) else None
+    return mask and Inputs(image.image_type, format, mask)
+
+
+def _is_mask(column: SampleColumn | None) -> bool:
+    return column is not None and column.column.spec.kind == "mask"
+
+
+class _Waiting(NamedTuple):
+    """A sample's pixels before its last segment, which runs for all the samples at once."""
+
+    place: int
+    arrays: list[np.ndarray]
+
+
+class DatasetBatch(StartedBatch):
+    def __init__(
+        self,
+        batcher: Batcher,
+        planned: PlannedBatch,
+        resources: Resources,
+        destination: Destination | None = None,
+    ) -> None:
+        """With a `destination`, the images go there. That needs all steps to be fused."""
+        self.batcher = batcher
+        self.request = planned.request
+        self.resources = resources
+        first = batcher.first if planned.plan is not None else None
+        values = (batcher.maker if first else batcher.plain_maker).make(planned, resources, destination)
+        if destination is not None:
+            values[batcher.image] = list(map(destination.array.__getitem__, destination.places.tolist()))
+        made = first.fields(values) if first else {}
+        self.fields: dict[str, Field] = {
+            name: made[name] if name in made else StoredField(values[name], column)
+            for name, column in batcher.description.columns.items()
+        }
+        self.position = first.stop if first else 0
+        """Of the first step that has yet to run."""
+        self.runs_user_code = batcher.target_transform is not None or self.position < len(batcher.steps.flat)
+        self.refusals: dict[int, Refusal] = {}
+        self._changed: dict[str, dict[int, Any]] = {}
+        self._waiting: dict[Segment, list[_Waiting]] = {}
+
+    def __len__(self) -> int:
+        return len(self.request.rows)
+
+    def sample(self, place: int) -> Any:
+        """One sample, finished now. It takes the place of `run_user_code` and `assemble`."""
+        changed = self._transform(place, may_wait=False) if self.runs_user_code else {}
+        return self.batcher.layout.sample(
+            [changed[name] if name in changed else field[place] for name, field in self.fields.items()]
+        )
+
+    def run_user_code(self, place: int) -> None:
+        for name, value in self._transform(place, may_wait=True).items():
+            self._changed.setdefault(name, {})[place] = value
+
+    def assemble(self) -> Batch:
+        batcher, fields = self.batcher, self.fields
+        for segment, waiting in self._waiting.items():
+            for name, field in self._run(segment, waiting).items():
+                if len(waiting) == len(self):
+                    fields[name] = field
+                else:
+                    self._changed.setdefault(name, {}).update(
+                        zip((one.place for one in waiting), field, strict=True)
+                    )
+        for name, changed in self._changed.items():
+            fields[name] = [
+                changed[place] if place in changed else fields[name][place] for place in range(len(self))
+            ]
+        allocate, rows = self.resources.allocate, self.request.rows
+        return Batch(
+            list(fields.values()), batcher.layout, allocate, rows, batcher.origins, batcher.channels_last
+        )
+
+    def _transform(self, place: int, may_wait: bool) -> dict[str, Any]:
+        """The sample's values that user code has changed, or that came after it."""
+        batcher, changed = self.batcher, {}
+        if self.position and batcher.notices_replay():
+            changed = self._run_steps(place, 0, may_wait)
+        elif self.position < len(batcher.steps.flat):
+            changed = self._run_steps(place, self.position, may_wait)
+        if batcher.target_transform is not None:
+            changed[batcher.target] = batcher.target_transform(self.fields[batcher.target][place])
+        return changed
+
+    def _run_steps(self, place: int, position: int, may_wait: bool) -> dict[str, Any]:
+        batcher, pipeline = self.batcher, self.batcher.pipeline
+        names = (batcher.image, batcher.target) if pipeline.joint else (batcher.image,)
+        values = {name: self._value(name, place, position) for name in names}
+        while position < len(pipeline.steps):
+            segment = pipeline.segment_for(position, values[batcher.image], values.get(batcher.target))
+            if isinstance(segment, Segment) and batcher.notices_replay():
+                segment = _REPLAYED
+            if isinstance(segment, Refusal):
+                values = dict(zip(names, self._call(position, segment, place, *values.values()), strict=True))
+                position += 1
+                continue
+            # Copied, as user code may fill one buffer again for the next sample.
+            sample = _Waiting(place, [to_array(values[name]) for name in segment.maker.programs])
+            if may_wait and segment.stop == len(pipeline.steps):
+                self._waiting.setdefault(segment, []).append(sample)
+                return {name: value for name, value in values.items() if name not in segment.maker.programs}
+            values |= {name: field[0] for name, field in self._run(segment, [sample]).items()}
+            position = segment.stop
+        return values
+
+    def _value(self, name: str, place: int, position: int) -> Any:
+        """What the step at `position` receives."""
+        column, field = self.batcher.description.columns[name], self.fields[name]
+        if not column.is_pixels or (position and isinstance(field, ImageField)):
+            return field[place]
+        row = self.request.rows.item(place)
+        stored = field.values[place] if isinstance(field, StoredField) else column.stored[row]
+        is_mask = name != self.batcher.image and _is_mask(column)
+        return column.as_mask(stored) if is_mask else column.own(stored)
+
+    def _call(self, position: int, refusal: Refusal, place: int, *inputs: Any) -> tuple[Any, ...]:
+        step, row = self.batcher.pipeline.steps[position], self.request.rows[place]
+        self.refusals[position] = refusal
+        try:
+            return (step(*inputs),) if len(inputs) == 1 else step(*inputs)
+        except Exception as error:
+            if refusal.is_mistake:
+                raise UsageError(f"row {row}: {label(step)}: {refusal.reason}") from error
+            error.add_note(f"in {label(step)}, on row {row}")
+            raise
+
+    def _run(self, segment: Segment, samples: list[_Waiting]) -> dict[str, ImageField]:
+        self.request = with_seed(self.request, segment.program)
+        images = {
+            name: Images.of([sample.arrays[number] for sample in samples], program.source)
+            for number, (name, program) in enumerate(segment.maker.programs.items())
+        }
+        planned = segment.maker.plan(self.request.part([sample.place for sample in samples]), images)
+        values: dict[str, Values] = segment.maker.make(planned, self.resources)
+        return segment.fields(values)

@@ -1,0 +1,104 @@
+"""A dataset as it is at one moment: all that serving needs to know, and the plain way to make its samples."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fastimg.errors import UsageError
+from fastimg.store.indexing import out_of_range
+from fastimg.store.store import Store
+from fastimg.torch.columns import SampleColumn
+from fastimg.torch.images import NUMPY
+from fastimg.torch.steps import Transform, is_v2
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    path: str
+    store: Callable[[], Store]
+    """Gives the dataset's rows in the dataset's order."""
+    columns: Mapping[str, SampleColumn]
+    """Those that a sample has, in order."""
+    image: SampleColumn | None
+    target: SampleColumn | None
+    transform: Transform | None = None
+    target_transform: Transform | None = None
+    transforms: Transform | None = None
+    batch_transform: Transform | None = None
+    as_dict: bool = False
+    fuse: bool = True
+    channels_last: bool = False
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())).column)
+
+    @cached_property
+    def has_transforms(self) -> bool:
+        return not (self.transform is None and self.target_transform is None and self.transforms is None)
+
+    @property
+    def image_transform(self) -> Transform | None:
+        return self.transform if self.transforms is None else self.transforms
+
+    def why_per_sample(self) -> str | None:
+        """Why no step can be fused, if none can."""
+        if self.batch_transform is not None:
+            return "batch_transform takes lists of samples"
+        if self.transform is None and self.transforms is None:
+            return None
+        if not self.fuse:
+            return "fuse=False"
+        if self.image is not None and self.image.is_list:
+            return "each row has a list of images"
+        if self.transforms is None:
+            return None
+        if self.transform is not None or self.target_transform is not None or self.target is None:
+            return "transforms= is fused only on its own, and with a target"
+        return None if is_v2(self.transforms) else "transforms= is not a torchvision v2 transform"
+
+    def sample(self, row: int) -> Any:
+        """With torchvision's own steps and draws."""
+        if self.as_dict:
+            return self.samples([row])[0]
+        images, targets = self.image, self.target
+        try:
+            image = images.wrap(images.stored[row])  # type: ignore[misc, union-attr]
+            target = None if targets is None else targets.value(row)
+        except (IndexError, OverflowError):
+            raise out_of_range(row, len(self)) from None
+        if self.has_transforms:
+            image, target = self._transformed(row, image, target)
+        return image if targets is None else (image, target)
+
+    def samples(self, rows: list[int]) -> list[Any]:
+        if not self.as_dict:
+            return list(map(self.sample, rows))
+        samples = [{name: column.value(row) for name, column in self.columns.items()} for row in rows]
+        if self.has_transforms and self.image is not None:
+            image, target = self.image.name, self.target and self.target.name
+            for row, sample in zip(rows, samples, strict=True):
+                sample[image], value = self._transformed(row, sample[image], target and sample[target])
+                if target:
+                    sample[target] = value
+        if self.batch_transform is None:
+            return samples
+        batch = self.batch_transform({name: [sample[name] for sample in samples] for name in self.columns})
+        if not hasattr(batch, "items") or any(len(values) != len(rows) for values in batch.values()):
+            raise UsageError(f"batch_transform must return a mapping of columns with {len(rows)} values each")
+        return [{name: values[place] for name, values in batch.items()} for place in range(len(rows))]
+
+    def _transformed(self, row: int, image: Any, target: Any) -> tuple[Any, Any]:
+        images, targets = self.image, self.target
+        assert images is not None
+        if images.image_type == NUMPY:
+            image, target = images.own(images.stored[row]), targets and targets.own(targets.stored[row])
+        if self.transforms is not None:
+            if targets is not None and targets.column.spec.kind == "mask" and is_v2(self.transforms):
+                target = targets.as_mask(targets.stored[row])
+            image, target = self.transforms(image, target)
+        if self.transform is not None:
+            image = list(map(self.transform, image)) if images.is_list else self.transform(image)
+        if self.target_transform is not None and targets is not None:
+            target = self.target_transform(target)
+        return image, target

@@ -1,0 +1,57 @@
+"""The only code that looks at its callers. torch offers no other way to learn these two things.
+
+Each answer is tried once, here. If this Python or torch gives another, the safe one is used: slower, and right.
+"""
+
+import sys
+from collections.abc import Callable
+
+from torch.utils.data._utils.collate import collate, default_collate
+
+_COLLATE, _DEFAULT_COLLATE = collate.__code__, default_collate.__code__
+
+
+def _is_default_collate() -> bool:
+    """Whether the caller's caller is `default_collate`, looking at a batch that it has just been given."""
+    return sys._getframe(2).f_code is _COLLATE and sys._getframe(3).f_code is _DEFAULT_COLLATE
+
+
+def _is_forwarded() -> bool:
+    """Whether the calling property is read by a wrapper that passes on the attributes it lacks."""
+    return sys._getframe(2).f_code.co_name in ("__getattr__", "__getattribute__")
+
+
+def sees_default_collate(check: Callable[[], bool]) -> bool:
+    answers = []
+
+    class Probe(list[int]):
+        def __getitem__(self, key: object) -> int:  # type: ignore[override]
+            answers.append(check())
+            return 0
+
+    try:
+        default_collate(Probe([0]))
+        in_collate, _ = answers[0], Probe([0])[0]
+        return in_collate and not answers[-1]
+    except Exception:
+        return False
+
+
+def sees_forwarding(check: Callable[[], bool]) -> bool:
+    class Probe:
+        @property
+        def answer(self) -> bool:
+            return check()
+
+    class Wrapper:
+        def __getattr__(self, name: str) -> bool:
+            return getattr(Probe(), name)
+
+    try:
+        return Wrapper().answer and not Probe().answer
+    except Exception:
+        return False
+
+
+is_default_collate = _is_default_collate if sees_default_collate(_is_default_collate) else lambda: False
+is_forwarded = _is_forwarded if sees_forwarding(_is_forwarded) else lambda: True

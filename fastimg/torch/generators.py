@@ -1,0 +1,100 @@
+"""Where fused draws meet the global generators: a batch's seed, and noticing user code that replays them."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+import torch
+
+from fastimg.augment.plan import Request
+from fastimg.augment.program import Program
+from fastimg.loading.orders import mixed_seed, own_rank
+
+UNDRAWN = 2**64 - 1
+"""In place of a request's seed. Steps that draw nothing then leave torch's generator alone, as in torchvision."""
+
+_REPLAYING = [
+    *((module, name) for module in (torch, torch.random) for name in ("manual_seed", "get_rng_state", "set_rng_state")),
+    *((random, name) for name in ("seed", "getstate", "setstate")),
+    *((np.random, name) for name in ("seed", "get_state", "set_state")),
+]  # fmt: skip
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def draw_seed() -> int:
+    return torch.randint(2**62, (), device="cpu").item()  # type: ignore[return-value]
+
+
+def with_seed(request: Request, program: Program) -> Request:
+    """One draw from torch's generator, so that `manual_seed` and the workers' seeds govern the batch."""
+    if request.seed != UNDRAWN:
+        return request
+    return (
+        Request(request.rows, draw_seed() ^ _salt(own_rank()), request.keys) if program.is_random else request
+    )
+
+
+@cache
+def _salt(rank: int) -> int:
+    """Ranks often share one manual_seed."""
+    return mixed_seed(rank)
+
+
+class _Watch(threading.local):
+    depth = 0
+    initial_seed = 0
+    has_seen_replay = False
+
+
+_watch = _Watch()
+_lock = threading.Lock()
+_watching: set[int] = set()
+
+
+@contextmanager
+def watching_for_replay() -> Iterator[None]:
+    """Notes whether this thread seeds a global generator, or saves or restores its state.
+
+    Scripts do that to give a mask its image's crop. Fused steps draw from streams of their own, and wouldn't follow.
+    """
+    if not _watch.depth:
+        _watch.initial_seed, _watch.has_seen_replay = torch.initial_seed(), False
+        _set_watching(True)
+    _watch.depth += 1
+    try:
+        yield
+    finally:
+        _watch.depth -= 1
+        if not _watch.depth:
+            _set_watching(False)
+
+
+def has_seen_replay() -> bool:
+    # The seed also gives away a `manual_seed` that was imported by name.
+    return _watch.depth > 0 and (_watch.has_seen_replay or torch.initial_seed() != _watch.initial_seed)
+
+
+def _set_watching(is_on: bool) -> None:
+    """The functions are wrapped for as long as any thread watches."""
+    with _lock:
+        was_on = bool(_watching)
+        (_watching.add if is_on else _watching.discard)(threading.get_ident())
+        for module, name in _REPLAYING if was_on != bool(_watching) else ():
+            function = getattr(module, name)
+            setattr(module, name, _noting(function) if is_on else getattr(function, "unwatched", function))
+
+
+@cache
+def _noting(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    @wraps(function)
+    def noted(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        _watch.has_seen_replay = True
+        return function(*arguments, **options)
+
+    noted.unwatched = function  # type: ignore[attr-defined]
+    return noted

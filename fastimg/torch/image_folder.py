@@ -1,0 +1,118 @@
+"""`fastimg.ImageFolder`: torchvision's class, with its pixels served from a store."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torchvision
+from torchvision.datasets.folder import default_loader, pil_loader
+
+from fastimg.errors import UsageError
+from fastimg.options import Options
+from fastimg.torch.base import StoreDataset
+from fastimg.torch.columns import SampleColumn
+from fastimg.torch.description import Description
+from fastimg.torch.images import PIL
+from fastimg.torch.listed import ListedImages, ListedLabels, StoreLoader
+from fastimg.torch.steps import Transform
+from fastimg.units import listing
+
+_LAYOUT_OPTIONS = ("split", "columns", "metadata", "masks", "config", "revision", "token")
+
+
+class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
+    """torchvision's `ImageFolder`, which lists the files itself. They are decoded once, into the cache.
+
+    The keywords after `allow_empty` are fastimg's: `channels_last`, `fuse` and `batched` as in `FastImageDataset`,
+    and the options of `fastimg.load`, such as `resize=256`. As in torchvision, `samples` decides what is served.
+    """
+
+    _DESCRIBED = frozenset({"samples", "loader", "transform", "target_transform", "fuse", "channels_last"})
+    loader: Any
+    classes: list[str]
+    class_to_idx: dict[str, int]
+    fuse = True
+    channels_last = False
+
+    def __init__(
+        self,
+        root: str | Path,
+        transform: Transform | None = None,
+        target_transform: Transform | None = None,
+        loader: Callable[[str], Any] = default_loader,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+        *,
+        channels_last: bool = False,
+        fuse: bool = True,
+        batched: bool = True,
+        **options: Any,
+    ) -> None:
+        if refused := [name for name in _LAYOUT_OPTIONS if options.get(name) is not None]:
+            raise UsageError(
+                f"ImageFolder takes a folder of class folders as it is, so {listing(refused)} can't apply. "
+                "Give it that folder, or use FastImageDataset, which takes every option."
+            )
+        options = {**options, "exif": bool(options.get("exif"))}
+        classes = Options.parse(options).classes
+        _check_loader(loader)
+        super().__init__(root, transform, target_transform, default_loader, is_valid_file, allow_empty)
+        self.channels_last, self.fuse, self.batched = channels_last, fuse, batched
+        if classes is not None:
+            self.__renumber(list(classes))
+        paths = [os.fspath(sample[0]) for sample in self.samples]
+        self.loader = StoreLoader(os.fspath(self.root), paths, {**options, "classes": None})
+        if len(self.loader.rows) < len(paths):  # on_error="skip" has left some out
+            self.samples[:] = [sample for sample in self.samples if os.fspath(sample[0]) in self.loader.rows]
+            self.targets = [sample[1] for sample in self.samples]
+        self._finish_initialising()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loader":
+            _check_loader(value)
+            if not isinstance(value, StoreLoader):  # torchvision's own, for which ours stands
+                value = vars(self).get("loader", value)
+        super().__setattr__(name, value)
+
+    def _describe_samples(self) -> Description:
+        listed = ListedImages(self.loader, self.samples)
+        image, target = SampleColumn(listed, PIL), SampleColumn(ListedLabels(self.loader, self.samples), PIL)
+        return Description(
+            self.loader.store.path,
+            listed.as_store,
+            {image.name: image, target.name: target},
+            image,
+            target,
+            self.transform,
+            self.target_transform,
+            fuse=self.fuse,
+            channels_last=self.channels_last,
+        )
+
+    def __renumber(self, classes: list[str]) -> None:
+        if unknown := [name for name in self.classes if name not in classes]:
+            raise UsageError(
+                f"{self.root} has the class folders {listing(unknown)}, which classes= doesn't list"
+            )
+        numbers = {name: number for number, name in enumerate(classes)}
+        labels = {label: numbers[name] for name, label in self.class_to_idx.items()}
+        self.classes, self.class_to_idx = classes, numbers
+        self.samples[:] = [(path, labels[label]) for path, label in self.samples]
+        self.targets = [label for _, label in self.samples]
+
+
+def _check_loader(loader: object) -> None:
+    is_default = loader is default_loader and torchvision.get_image_backend() == "PIL"
+    if not (is_default or loader is pil_loader or isinstance(loader, StoreLoader)):
+        name = (
+            "the accimage backend"
+            if loader is default_loader
+            else getattr(loader, "__qualname__", repr(loader))
+        )
+        raise UsageError(
+            f"fastimg can't stand in for {name} as the loader: it stores what Image.open(path).convert('RGB') gives. "
+            'If yours does no more, leave out loader=. For grey images pass mode="L", for EXIF rotation exif=True, '
+            'and for broken files on_error="skip". For anything else, store what your loader returns: '
+            "FastImageDataset(torchvision.datasets.ImageFolder(root, loader=loader), transform=transform)"
+        )

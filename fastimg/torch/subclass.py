@@ -1,0 +1,112 @@
+"""Batches of a subclass that overrides `__getitem__`. Its code runs for each sample, and `super()` is fused."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from fastimg.augment.plan import Request
+from fastimg.augment.program import Resources
+from fastimg.errors import Error
+from fastimg.loading.orders import mixed_seed
+from fastimg.store.indexing import index_array
+from fastimg.torch.assemble import Batch
+from fastimg.torch.batcher import Batcher, DatasetBatch
+from fastimg.torch.description import Description
+from fastimg.torch.fields import ImageField
+from fastimg.torch.generators import UNDRAWN
+from fastimg.torch.started import StartedBatch
+
+in_progress: dict[int, "SubclassBatch"] = {}
+"""By thread, the batch whose subclass code is running."""
+
+
+class SubclassBatch(StartedBatch):
+    """The first time a sample's code asks for its own row, the whole batch is made, and so on for the second time.
+
+    Any other row is made alone. No image is given out twice, and both ways give the same draws.
+    """
+
+    def __init__(self, dataset: Any, batcher: Batcher, request: Request, resources: Resources) -> None:
+        """The request's rows are the indices as they were given, which only the subclass may understand."""
+        self.dataset = dataset
+        self.fused_calls = 0
+        self._batcher = batcher
+        self._request = request
+        self._resources = resources
+        self._indices = request.rows.tolist()
+        rows = index_array(self._indices)
+        are_rows = rows.dtype != object and 0 <= rows.min() <= rows.max() < len(batcher.description)
+        self._rows = rows if are_rows else None
+        self._rounds: dict[int, DatasetBatch | None] = {}
+        self._samples: list[Any] = []
+        self._place = self._round = self._own_rows = 0
+        if (
+            request.seed != UNDRAWN and batcher.expects_own_rows
+        ):  # on a Loader's thread, so ahead of the caller
+            self._batch_for(0)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def run_user_code(self, place: int) -> None:
+        thread, self._place, self._round = threading.get_ident(), place, 0
+        outer, in_progress[thread] = in_progress.get(thread), self
+        try:
+            self._samples.append(self.dataset[self._indices[place]])
+        finally:
+            if outer is None:
+                del in_progress[thread]
+            else:
+                in_progress[thread] = outer
+
+    def serve(self, description: Description, row: int) -> Any:
+        """What `super().__getitem__(row)` returns."""
+        batcher, place, number = self._batcher, self._place, self._round
+        self._round += 1
+        is_unchanged = description is batcher.description and batcher.steps.are_current()
+        if not is_unchanged or batcher.notices_replay() or not -len(description) <= row < len(description):
+            return description.sample(row)
+        self.fused_calls += 1
+        if self._rows is not None and row == self._rows[place] and (batch := self._batch_for(number)):
+            self._own_rows += number == 0
+            return batch.sample(place)
+        alone = Request(
+            np.array([row % len(description)]), self._seed(number), self._request.keys[place : place + 1]
+        )
+        return DatasetBatch(batcher, batcher.plan(alone), self._resources).sample(0)
+
+    def assemble(self) -> Batch:
+        self._batcher.expects_own_rows = 2 * self._own_rows > len(self)
+        batch = Batch.of(self._samples, self._resources.allocate)
+        self._samples.clear()
+        for made in filter(None, self._rounds.values()):
+            if isinstance(images := made.fields[self._batcher.image], ImageField):
+                batch.fields = [
+                    images.take_back(field) if type(field) is list else field for field in batch.fields
+                ]
+        return batch
+
+    def _seed(self, number: int) -> int:
+        seed = self._request.seed
+        return seed if seed == UNDRAWN or number == 0 else mixed_seed(seed, number)
+
+    def _batch_for(self, number: int) -> DatasetBatch | None:
+        if number not in self._rounds and self._rows is not None:
+            self._rounds[number] = None
+            with suppress(
+                Error
+            ):  # a row that fails may be one that the subclass skips, or whose error it catches
+                planned = self._batcher.plan(Request(self._rows, self._seed(number), self._request.keys))
+                batch = self._rounds[number] = DatasetBatch(self._batcher, planned, self._resources)
+                if isinstance(images := batch.fields[self._batcher.image], ImageField):
+                    images.start_lending()
+        return self._rounds.get(number)
+
+
+def serving(dataset: object) -> Callable[[Description, int], Any] | None:
+    """`serve`, if this thread is in the middle of a batch of `dataset`."""
+    batch = in_progress.get(threading.get_ident())
+    return batch.serve if batch is not None and batch.dataset is dataset else None
