@@ -112,7 +112,7 @@ def geometry(rng, T, channels, is_pil, *, joint=False):
         if is_pil and not joint
         else {**padding, "padding_mode": mode if mode == "constant" else "edge"}
     )
-    nearest = rng.choice([Mode.NEAREST, Mode.NEAREST if joint else Mode.NEAREST_EXACT])
+    nearest = rng.choice([Mode.NEAREST, Mode.NEAREST if joint or (channels == 4 and not is_pil) else Mode.NEAREST_EXACT])
     smooth = rng.choice([Mode.BILINEAR, Mode.BICUBIC]) if is_pil and channels % 2 else nearest
     return rng.choice(
         [

@@ -52,7 +52,7 @@ class Builder:
         self._masks = MaskRules(Backend.PILLOW)
         self._label = ""
         self._place: Place = ()
-        self._deferred_by = self._place, self._label
+        self._deferred_by: tuple[Place, str] = (), ""
         self._nodes: tuple[Node, ...] = ()
 
     def after(self, step: Step, position: int, label: str, backend: Backend, masks: MaskRules) -> "Builder":

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
-from fastimg.augment.op import Constants, Op, Window, Writes, record_dtype
+from fastimg.augment.op import Constants, Op, Parameters, Window, Writes, record_dtype
 from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Place
 
 Compile = Callable[[type[Op]], tuple[int, int]]
@@ -60,8 +60,8 @@ class NodeTable:
                 row.item_size, row.channels = ITEM_SIZES[(masks or node).dtype], (masks or node).channels
             rows.append(astuple(row))
         self.address = self._store(np.array(rows, record_dtype(Row)).tobytes())
-        kinds = [node.op.parameters for node in self.nodes if isinstance(node, Leaf)]
-        self.plan_shape = len(kinds), max(len(fields(kind)) for kind in [Window, *kinds])
+        kinds: list[type[Parameters]] = [node.op.parameters for node in self.nodes if isinstance(node, Leaf)]
+        self.plan_shape = len(kinds), max([len(fields(Window)), *(len(fields(kind)) for kind in kinds)])
         """The most entries in one image's plan, and the numbers in an entry."""
 
     def _store_arguments(self, op: Op) -> int:

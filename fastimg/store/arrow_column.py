@@ -12,6 +12,7 @@ from fastimg.store.columns import Column, PackedColumn, SelectedColumn
 from fastimg.store.files import Files
 from fastimg.store.indexing import as_array, compose
 
+_MIN_ROWS_A_TAKE = 32  # Arrow's take costs as much as that many single values, once for each batch
 _BAD_VALUE = (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, KeyError)
 
 
@@ -71,8 +72,12 @@ class ArrowColumn(Column):
             raise self.damaged(f"row {row} can't be read ({error})") from None
 
     def take(self, rows: np.ndarray) -> list[Any]:
+        numbers = np.searchsorted(self.starts, rows, "right") - 1
         try:
-            return self.take_arrow(rows).to_pylist()
+            if len(rows) >= _MIN_ROWS_A_TAKE * len(set(numbers.tolist())):
+                return self.take_arrow(rows).to_pylist()
+            places = zip(numbers.tolist(), (rows - self.starts[numbers]).tolist(), strict=True)
+            return [self.batch(number)[place].as_py() for number, place in places]
         except _BAD_VALUE:
             return super().take(rows)  # names the row
 
