@@ -4,10 +4,15 @@ import sys
 from typing import Any
 
 from tqdm import tqdm
+from tqdm.std import TqdmDefaultWriteLock
 
 
 class _Bar(tqdm):
     monitor_interval = 0  # tqdm's watcher thread would outlive the work
+
+
+# By default tqdm also locks across processes, and a forked child that is killed then blocks its parent for ever.
+_Bar.set_lock(TqdmDefaultWriteLock.th_lock)
 
 
 def progress_bar(label: str, total: int | None, *, show: bool, unit: str = " rows", done: int = 0) -> Any:
