@@ -4,7 +4,8 @@ BIN := .venv/bin
 # The other checks make their environments afresh, here.
 ENVS ?= build/envs
 OLDEST_PYTHON ?= python3.11
-TORCH_TESTS := tests/test_dataset.py tests/test_fusion.py tests/test_loader.py
+TORCH_TESTS := tests/test_dataset.py tests/test_fusion.py tests/test_loader.py tests/test_user_code.py \
+	tests/test_composition.py tests/test_image_folder.py tests/test_workers.py
 
 .PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch package notebooks faults lint bench
 

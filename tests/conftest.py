@@ -1,6 +1,7 @@
 import builtins
 import os
 import re
+import signal
 import tempfile
 from importlib.util import find_spec
 
@@ -100,6 +101,14 @@ def own_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FASTIMG_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell ignores SIGINT for the jobs that it runs in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """The chunked shuffle: coverage, its window, ranks and resuming."""
 
+import gc
 import itertools
 import json
 import os
 import random
+import signal
 import threading
+import time
 import tracemalloc
 from collections import Counter
 from dataclasses import replace
@@ -343,3 +346,63 @@ def test_real_processes(store, tmp_path, call, checks):
         "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
     }
     assert python(code, **loopback).count("checked") == checks
+
+
+def test_the_rows_may_change_between_epochs(store, dataset):
+    subset = Subset(dataset, list(range(100)))
+    for loader in (Loader(subset, 10, "chunks"), DataLoader(subset, 10, sampler=ChunkShuffleSampler(subset))):
+        for rows in (range(100), range(300), range(103, ROWS), range(5)):
+            subset.indices = list(rows)
+            assert (len(loader), sorted(rows_of(loader))) == (-(-len(rows) // 10), list(rows))
+    loader = Loader(dataset, 10, "chunks")
+    before = loader.state_dict()["dataset"]
+    dataset.store = store.select(slice(50, 60))
+    assert (sorted(rows_of(loader)), loader.state_dict()["dataset"] == before) == (list(range(50, 60)), False)
+
+
+def test_an_abandoned_iterator_leaves_a_live_passs_reading_alone(store, monkeypatch):
+    sampler, gate, reads = (
+        ChunkShuffleSampler(FastImageDataset(store, target=None), 32),
+        threading.Event(),
+        [],
+    )
+    monkeypatch.setattr(chunks_module, "_LOCAL_THREADS", 1)
+    abandoned = iter(sampler)
+    next(abandoned)
+    time.sleep(0.1)  # lets its reading ahead finish
+    needed, request = set(), chunks_module.Pager.request
+
+    def slow_ahead(extent):
+        reads.append(extent[1] // CHUNK_ROWS)
+        assert len(reads) <= 20 or gate.wait(60)
+
+    monkeypatch.setattr(chunks_module, "page_in", slow_ahead)
+    monkeypatch.setattr(
+        chunks_module.Pager, "request", lambda pager, chunk: (needed.add(chunk), request(pager, chunk))
+    )
+    sampler._window.resident.clear()
+    live = iter(sampler)
+    next(live)
+    del abandoned
+    gc.collect()
+    gate.set()
+    deadline = time.monotonic() + 20
+    while set(reads) != needed and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert set(reads) == needed
+    assert len(needed) > 22
+    assert len(list(live)) == ROWS - 1
+
+
+@pytest.mark.skipif(os.name != "posix", reason="forks")
+def test_a_forked_child_goes_on_with_a_pass_and_starts_another(dataset):
+    loader = Loader(dataset, 1, "chunks", chunks=4)
+    batches = iter(loader)
+    first = rows_of([next(batches)])
+    if not (child := os.fork()):
+        signal.alarm(60)
+        try:
+            os._exit(not sorted(first + rows_of(batches)) == sorted(rows_of(loader)) == list(range(ROWS)))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

@@ -356,3 +356,15 @@ loaded = jit.address_of.cache_info().currsize
 list(fastimg.Loader(dataset, 8))
 assert jit.address_of.cache_info().currsize == loaded > 0
 """)
+
+
+def test_an_assigned_store_is_served_with_its_own_labels(store, converted):
+    dataset = FastImageDataset(store)
+    dataset[0], batches(dataset), dataset.targets
+    dataset.store = store.select([4, 8])
+    assert (dataset[0][1], dataset.targets.tolist(), batches(dataset)[0][1].tolist()) == (1, [1, 2], [1, 2])
+    dataset.store = converted({"image": [pixels(0)], "label": ["yak"]}, classes=["ox", "yak"])
+    assert (dataset.classes, dataset[0][1]) == (["ox", "yak"], 1)
+    dataset.targets[0] = 0
+    with pytest.raises(fastimg.UsageError, match=r"edited.*select"):
+        dataset.store = store

@@ -56,14 +56,30 @@ def test_mnist(run, tmp_path):
     assert figures("test accuracy", run("mnist.py", tmp_path / "mnist.zarr"))[0] > 0.5
 
 
-def test_timm_finetune(run, tmp_path):
+@pytest.fixture
+def photos(tmp_path):
     rng = np.random.default_rng(0)
     for split, count in (("train", 96), ("val", 30)):
         for row in range(count):
             classes = np.full(rng.integers(40, 60, 2), row % 3)
             save(noisy(rng, classes), tmp_path / "photos" / split / f"class{row % 3}" / f"{row}.jpg")
+    return tmp_path / "photos"
+
+
+def test_imagenet_differs_from_torchvisions_only_in_its_import(run, photos, tmp_path):
+    script = (EXAMPLES / "imagenet.py").read_text()
+    (tmp_path / "before.py").write_text(
+        script.replace("from fastimg import", "from torchvision.datasets import")
+    )
+    arguments = photos, "--size=32", "--batch-size=16", "--workers=2", "--lr=0.01"
+    output = run("imagenet.py", *arguments, "--epochs=3")
+    assert output.startswith(run(str(tmp_path / "before.py"), *arguments, "--epochs=0"))
+    assert figures("accuracy", output)[-1] > 0.6
+
+
+def test_timm_finetune(run, photos, tmp_path):
     with tarfile.open(tmp_path / "photos.tar", "w") as archive:
-        archive.add(tmp_path / "photos", "photos")
+        archive.add(photos, "photos")
     output = run("timm_finetune.py", tmp_path / "photos.tar", "--size", 32, "--epochs", 3, "--from-scratch")
     assert "fused" in output
     assert "per sample" not in output

@@ -112,7 +112,9 @@ def geometry(rng, T, channels, is_pil, *, joint=False):
         if is_pil and not joint
         else {**padding, "padding_mode": mode if mode == "constant" else "edge"}
     )
-    nearest = rng.choice([Mode.NEAREST, Mode.NEAREST if joint or (channels == 4 and not is_pil) else Mode.NEAREST_EXACT])
+    nearest = rng.choice(
+        [Mode.NEAREST, Mode.NEAREST if joint or (channels == 4 and not is_pil) else Mode.NEAREST_EXACT]
+    )
     smooth = rng.choice([Mode.BILINEAR, Mode.BICUBIC]) if is_pil and channels % 2 else nearest
     return rng.choice(
         [
@@ -504,3 +506,44 @@ def test_a_failing_step_keeps_its_exception(stores):
     with pytest.raises(ZeroDivisionError) as error:
         batch(FastImageDataset(stores[3], transform=lambda image: 1 / (image.height - 47), target="label"))
     assert "on row 2" in error.value.__notes__[0]
+
+
+def assert_as_unfused(store, transform, **options):
+    ours, theirs = (
+        batch(FastImageDataset(store, transform=transform, target=None, fuse=fuse, **options))
+        for fuse in (True, False)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("T", [v1, v2])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_nearest_resizing_of_tensors_breaks_ties_as_torch_does(converted, T, channels):
+    rng = random.Random(0)
+    store = converted({"image": [pixels(side, (side, 20 - side, channels)) for side in range(2, 19, 2)]})
+    for size in [
+        (97, 50),
+        (97, 31),
+        (97, 32),
+        *((rng.randrange(1, 250, 2), rng.randrange(1, 99)) for _ in range(40)),
+    ]:
+        for mode in (Mode.NEAREST, Mode.NEAREST_EXACT):
+            assert_as_unfused(store, T.Compose([T.PILToTensor(), T.Resize(size, mode)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_the_default_dtype_is_followed(rgb, dtype):
+    steps = v1.Compose([v1.ToTensor(), v1.Normalize([0.4], [0.3])])
+    dataset = FastImageDataset(rgb, transform=steps, target=None)
+    batch(dataset)
+    torch.set_default_dtype(dtype)
+    try:
+        assert batch(dataset).dtype == dtype
+        assert_as_unfused(rgb, steps)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_torchvision_has_the_last_word_on_what_is_a_mistake(stores):
+    floats = [v2.CenterCrop(5), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    assert_as_unfused(stores[1], v2.Compose([*floats, v2.Normalize([0.1, 0.2, 0.3], [1, 1, 1]), v2.Pad(1)]))

@@ -1,7 +1,11 @@
-import os
+import gc
+import itertools
+import json
 import random
 import signal
+import sys
 import threading
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +23,22 @@ from helpers import (
     write_parquet,
 )
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, WeightedRandomSampler, random_split
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    WeightedRandomSampler,
+    default_collate,
+    random_split,
+)
 from torch_cases import WithIndex
 from torchvision import transforms as T
 
 import fastimg
-from fastimg import FastImageDataset, Loader, augment
+from fastimg import ChunkShuffleSampler, FastImageDataset, Loader, augment
+from fastimg.loading.background import Background
 
 ROWS = 103
 
@@ -148,7 +162,7 @@ def test_a_kept_batch_never_changes_and_a_dropped_one_is_reused(store, monkeypat
         assert len(set(addresses)) < len(addresses) // 2
 
 
-def test_no_thread_is_left_behind(store):
+def test_no_thread_is_left_behind(store, ctrl_c):
     loader = Loader(FastImageDataset(store, transform=T.Resize(600)), 4, threads=3)
     for _ in loader:
         assert loader_threads()
@@ -157,7 +171,7 @@ def test_no_thread_is_left_behind(store):
 
     with pytest.raises(KeyboardInterrupt):
         for _ in loader:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
     assert not loader_threads()
 
     unfinished = iter(loader)
@@ -236,6 +250,8 @@ def test_device(store, device, extra):
         {"batch_size": 0},
         {"shuffle": "yes"},
         {"shuffle": True, "sampler": [0]},
+        {"batch_sampler": [[0]], "drop_last": True},
+        {"collate_fn": "stack"},
         {"threads": 0},
         {"device": "nowhere"},
         {"transform": [T.ToTensor()]},
@@ -245,3 +261,153 @@ def test_bad_arguments(store, options):
     for source in (store, FastImageDataset(store)):
         with pytest.raises(fastimg.UsageError, match=next(iter(options))):
             Loader(source, **options)
+
+
+def shuffled_batches(count):
+    """A batch sampler that draws from every global generator, with batches of many sizes."""
+
+    class Batches:
+        def __len__(self):
+            return count
+
+        def __iter__(self):
+            order = torch.randperm(ROWS).tolist()
+            for number in range(count):
+                yield random.sample(order, 1 + number % 5) + [np.random.randint(ROWS)] * 2
+
+    return Batches()
+
+
+def mixing(samples):
+    images, labels = default_collate(samples)
+    return images + torch.rand(1) + random.random(), labels
+
+
+@pytest.mark.parametrize(
+    "collate_fn", [None, default_collate, list, lambda samples: default_collate(samples[::-1])]
+)
+@pytest.mark.parametrize("kind", [FastImageDataset, WithIndex])
+def test_batch_sampler_and_collate_fn_are_dataloaders(store, kind, collate_fn):
+    dataset, batches = kind(store, transform=T.ToTensor()), list(shuffled_batches(9))
+    for options in ({"batch_sampler": batches}, {"batch_size": 10}):
+        ours, theirs = (make(dataset, collate_fn=collate_fn, **options) for make in (Loader, DataLoader))
+        assert len(ours) == len(theirs)
+        torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("collate_fn", [None, mixing])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda dataset: dataset,
+        lambda dataset: dataset + dataset,
+        lambda dataset: dataset.with_transform(T.Compose([T.RandomPerspective(), dataset.transform])),
+        lambda dataset: type("Own", (FastImageDataset,), {"__getitem__": noisy_item})(
+            dataset.store, transform=dataset.transform
+        ),
+    ],
+)
+@pytest.mark.parametrize(
+    "order", [{"batch_sampler": shuffled_batches(12)}, {"batch_size": 9, "shuffle": True}]
+)
+def test_seed_and_resume_hold_with_them(store, make, collate_fn, order):
+    def loader(**options):
+        dataset = FastImageDataset(store, transform=T.Compose([T.RandomCrop(3), T.ToTensor()]))
+        torch.rand(random.randrange(1, 9))
+        return Loader(make(dataset), collate_fn=collate_fn, **order, **options)
+
+    whole, stopped, resumed = loader(seed=1, threads=1, prefetch=1), loader(seed=1), loader()
+    expected = [list(whole) for _ in range(3)]
+    assert not torch.equal(expected[0][0][0], expected[1][0][0])
+    assert not torch.equal(expected[0][0][0], next(iter(loader(seed=2)))[0])
+    before = [*stopped, *itertools.islice(stopped, 5)]
+    resumed.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
+    torch.testing.assert_close(
+        [*before, *resumed, *resumed], list(itertools.chain(*expected)), rtol=0, atol=0
+    )
+
+
+def noisy_item(self, index):
+    image, label = FastImageDataset.__getitem__(self, index)
+    return image + FastImageDataset.__getitem__(self, random.randrange(ROWS))[0], label
+
+
+def test_a_batch_sampler_is_told_the_epoch_may_be_endless_and_is_checked(store):
+    sampler = DistributedSampler(store, 2, 1)
+    loader = Loader(store, batch_sampler=BatchSampler(sampler, 8, False))
+    loader.set_epoch(3)
+    assert (sampler.epoch, rows_of(loader)) == (3, list(sampler))
+    endless = Loader(store, batch_sampler=([row % ROWS, 0] for row in itertools.count()))
+    assert rows_of(itertools.islice(endless, 2)) == [0, 0, 1, 0]
+    with pytest.raises(fastimg.UsageError, match="shuffle='batch_sampler'"):
+        Loader(store).load_state_dict(loader.state_dict())
+    for bad in ([[0], []], [1, 2]):
+        with pytest.raises(fastimg.UsageError, match="lists of indices"):
+            list(Loader(store, batch_sampler=bad))
+
+
+def test_a_stores_collate_fn_gets_its_rows(tmp_path, converted):
+    store = converted(numbered_parquet(tmp_path / "a.parquet", 5, make=varied))
+    (rows,) = Loader(store, 5, transform=[augment.RandomVerticalFlip(1)], collate_fn=list)
+    for number, row in enumerate(rows):
+        assert_same(row["image"], varied(number)[::-1])
+        assert (type(row["label"]), row["label"]) == (int, number % 3)
+
+
+@pytest.mark.parametrize("make", [lambda dataset: dataset, lambda dataset: dataset + dataset])
+@pytest.mark.parametrize("transform", [None, T.ToTensor()])
+def test_small_batches_are_tensors_of_their_own(store, make, transform):
+    for tensor in next(iter(Loader(make(FastImageDataset(store, transform=transform)), 4))):
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        if tensor.is_floating_point():
+            tensor += torch.zeros(1, requires_grad=True)
+            tensor.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda own: own, lambda own: Subset(own, range(ROWS)), lambda own: own + own]
+)
+def test_changes_to_the_dataset_take_effect_within_an_epoch(store, wrap, monkeypatch):
+    monkeypatch.setattr("fastimg.loading.batches._MAX_TASK_BATCHES", 2)
+    dataset = FastImageDataset(store, transform=T.Compose([T.Resize((9, 9)), T.ToTensor()]))
+    batches = iter(Loader(wrap(dataset), 2, threads=1))
+    for side, edit in (
+        (4, lambda: setattr(dataset.transform.transforms[0], "size", (4, 4))),
+        (3, lambda: setattr(dataset, "transform", T.Compose([T.CenterCrop(3), np.array]))),
+    ):
+        edit()
+        assert [images.shape[2] for images, _ in itertools.islice(batches, 12)][-4:] == [side] * 4
+    dataset.store = store.select([0])
+    with pytest.raises(IndexError):
+        list(batches)
+
+
+def test_ctrl_c_is_not_lost_while_a_broken_loop_waits_for_its_threads(store, ctrl_c, monkeypatch):
+    stop = Background.stop
+
+    def interrupted(pool):
+        stop(pool)
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+
+    chunked = ChunkShuffleSampler(store)
+    for loader in (Loader(store), Loader(store, shuffle="chunks"), DataLoader(range(ROWS), sampler=chunked)):
+        with pytest.raises(KeyboardInterrupt):
+            for _ in loader:
+                monkeypatch.setattr(Background, "stop", interrupted)
+                break
+            for _ in range(1000):
+                time.sleep(0.01)
+
+
+def test_dropping_a_batch_or_a_store_runs_no_python_that_could_swallow_ctrl_c(store):
+    cached = fastimg.load({"image": [pixels(0)] * 9}, progress=False)
+    held = [next(iter(DataLoader(FastImageDataset(store, transform=T.Resize(600)), 4))), cached.select([0])]
+    held += next(iter(DataLoader(FastImageDataset(store, transform=T.Resize(600)), 4, num_workers=1)))
+    del cached
+    calls = []
+    gc.collect()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_qualname))
+    held.clear()
+    sys.setprofile(None)
+    assert calls == []

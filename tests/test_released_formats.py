@@ -8,6 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import released_states
 from helpers import CLASSES, REPO, convert
 
 import fastimg
@@ -43,3 +44,10 @@ def test_it_opens_whole_and_can_be_appended_to(tmp_path, version):
             ] * copies
         if copies == 1:
             convert(path, path, append=True)
+
+
+def test_saved_loader_states_go_on_with_the_same_batches(converted):
+    saved = json.loads((REPO / "tests" / "data" / "loader-states.json").read_text())
+    for name, loader in released_states.loaders(converted(released_states.source())).items():
+        loader.load_state_dict(saved[name]["state"])
+        assert released_states.digest([*loader, *loader]) == saved[name]["rest"], name

@@ -24,6 +24,10 @@ class Unsupported(UsageError):
     """No kernel gives this step's exact result for these images. The message says why."""
 
 
+class DependsOnStrides(Unsupported):
+    """Nor can the steps before it be fused, as their tensors would lie otherwise than their library's."""
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)

@@ -108,7 +108,8 @@ class Program:
         else:
             memory, places = self._checked(destination, plan), destination.places
         work_bytes, bypass_cache = self.work_bytes(plan), len(memory) > _MAX_CACHED_BYTES
-        fixed = self.table.address, self._layout, addresses, plan.sizes, plan.entries, plan.results
+        table = self.table  # held, in case another thread replaces it
+        fixed = table.address, self._layout, addresses, plan.sizes, plan.entries, plan.results
         execute = kernels().execute
 
         def execute_some(start: int, stop: int) -> None:
@@ -132,7 +133,9 @@ class Program:
     def apply(self, image: np.ndarray) -> np.ndarray:
         """Plans and executes for a single image."""
         images = Images.of([image], self.source)
-        return self.execute(self.plan(images.sizes, Request.of(np.zeros(1))), images, Resources())[0]
+        return self.execute(self.plan(images.sizes, Request.of(np.zeros(1, np.int64))), images, Resources())[
+            0
+        ]
 
     def work_bytes(self, plan: Plan) -> int:
         """Three areas that each hold the largest image of any op, with room to align them."""

@@ -150,19 +150,21 @@ class _RowDecoder:
         cell = self.rows.columns[field.name][row]
         images: Sequence[Any] = cell if field.kind == "images" and cell is not None else [cell]
         decoded = []
-        for number, image in enumerate(images):
+        for number, cell_image in enumerate(images):
             seen: list[str] = []
             try:
                 original, image = (
-                    (image.original, image.pixels)
-                    if isinstance(image, WithOriginal)
-                    else [_loaded(image, self.options.max_member_bytes)] * 2
+                    (cell_image.original, cell_image.pixels)
+                    if isinstance(cell_image, WithOriginal)
+                    else [_loaded(cell_image, self.options.max_member_bytes)] * 2
                 )
                 decoded.append((original, self.decoders[column].decode(image, seen), seen))
             except MemoryError:
                 raise
             except Exception as error:  # decoders raise anything at all for a damaged file
                 which = f", image {number}" if field.kind == "images" else ""
+                if isinstance(cell_image, ImageFile) and self.rows.names is None:
+                    which += f" ({cell_image.path})"
                 cause = str(error).rstrip(".") or type(error).__name__
                 raise _BadImage(f"column {field.name!r}{which}: can't decode the image: {cause}") from error
         return decoded

@@ -19,11 +19,12 @@ import pyarrow as pa
 
 from fastimg.finalizers import lend
 from fastimg.loading.buffers import suits
+from fastimg.store.paging import advise
 
 _HEADER = 4096
 _RETIRED = 0  # the place of that byte; handles have the others
 _FREE, _SENT, _RECEIVED = range(3)
-_MAX_AGE = 64
+_MAX_AGE = 192
 """A slot that has gone unused for this many allocations is given up, which bounds files and idle memory."""
 
 
@@ -70,6 +71,7 @@ class _Slot:
         self.descriptor = os.memfd_create(_slot_name(sender, number))
         os.posix_fallocate(self.descriptor, 0, _HEADER + size + -size % mmap.PAGESIZE)
         self.memory = _map(f"/proc/self/fd/{self.descriptor}")
+        advise(self.memory, "MADV_POPULATE_WRITE")  # a quarter quicker than a fault for each page
         self.address = self.memory.ctypes.data
         self.header = self.memory[:_HEADER].data
         self.flags = 1

@@ -20,7 +20,7 @@ Extent = tuple[BlockArray, int, int]
 """An array, and a run of its rows."""
 HUGE_PAGE = 2 << 20
 _MOST_SEARCHED_ROWS = 1 << 23
-_LINUX_ADVICE = {"MADV_POPULATE_READ": 22}
+_LINUX_ADVICE = {"MADV_POPULATE_READ": 22, "MADV_POPULATE_WRITE": 23}
 _HINT_BYTES = 1 << 20  # the system cuts a longer read-ahead hint short
 
 
@@ -64,16 +64,15 @@ def page_in(extent: Extent) -> None:
         start, stop, huge = _byte_range(array, start, stop)
         for first, last in ((start, huge.start), (huge.stop, stop)) if huge else ((start, stop),):
             for done in range(first, last, _HINT_BYTES):
-                _advise(content[done : min(done + _HINT_BYTES, last)], "MADV_WILLNEED")
+                advise(content[done : min(done + _HINT_BYTES, last)], "MADV_WILLNEED")
         if huge:
             with suppress(OSError):  # through a mapping of its own, so that other reads stay small
                 pages = map_file(_path(array, block))[huge.start : huge.stop]
                 if not all(
-                    _advise(pages, advice)
-                    for advice in ("MADV_HUGEPAGE", "MADV_RANDOM", "MADV_POPULATE_READ")
+                    advise(pages, advice) for advice in ("MADV_HUGEPAGE", "MADV_RANDOM", "MADV_POPULATE_READ")
                 ):
-                    _advise(pages, "MADV_WILLNEED")
-        if not _advise(content[start:stop], "MADV_POPULATE_READ"):
+                    advise(pages, "MADV_WILLNEED")
+        if not advise(content[start:stop], "MADV_POPULATE_READ"):
             content[start : stop : mmap.PAGESIZE].max()
 
 
@@ -86,7 +85,7 @@ def page_out(extent: Extent) -> None:
         start, stop = (
             (min(start, huge.start), max(stop, huge.stop)) if huge else (start + -start % mmap.PAGESIZE, stop)
         )
-        _advise(array.block(block).reshape(-1).view(np.uint8)[start:stop], "MADV_DONTNEED")
+        advise(array.block(block).reshape(-1).view(np.uint8)[start:stop], "MADV_DONTNEED")
         if hasattr(os, "posix_fadvise") and start < stop:
             with suppress(OSError), open(_path(array, block), "rb", buffering=0) as file:
                 os.posix_fadvise(
@@ -122,7 +121,7 @@ def _madvise() -> Any:
     return function
 
 
-def _advise(mapped: np.ndarray, advice: str) -> bool:
+def advise(mapped: np.ndarray, advice: str) -> bool:
     """Whether the system took the advice."""
     number = getattr(mmap, advice, _LINUX_ADVICE.get(advice) if sys.platform == "linux" else None)
     before = mapped.ctypes.data % mmap.PAGESIZE

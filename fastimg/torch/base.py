@@ -12,18 +12,18 @@ from fastimg.errors import RowError
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.store.indexing import checked_rows, index_array, plain_rows, resolve
 from fastimg.torch.batcher import Batcher
-from fastimg.torch.collate import Samples
 from fastimg.torch.description import Description
 from fastimg.torch.explain import explain
 from fastimg.torch.frames import is_forwarded
 from fastimg.torch.generators import UNDRAWN
 from fastimg.torch.members import Member
+from fastimg.torch.pairs import FusedPairs, StoredPairs, short_path
 from fastimg.torch.routing import FusedConcatDataset, Routable, fetch, samples_of
 from fastimg.torch.steps import Steps
 from fastimg.torch.subclass import in_progress, serving
 from fastimg.torch.workers import local_resources
 
-_DERIVED = tuple(f"_StoreDataset__{name}" for name in ("description", "batcher", "is_too_large"))
+_DERIVED = tuple(f"_StoreDataset__{name}" for name in ("description", "batcher", "pairs", "is_too_large"))
 _loaded: set[tuple[object, ...]] = set()
 
 
@@ -35,6 +35,7 @@ class StoreDataset(Routable, Dataset[Any]):
     _DESCRIBED: ClassVar[frozenset[str]]
     """The attributes that `_describe_samples` reads. Assigning one takes effect at once."""
     __batcher: Batcher | None = None
+    __pairs: StoredPairs | FusedPairs | None = None
     __is_initialised = False
     __is_read_by_chunks = False
 
@@ -97,17 +98,16 @@ class StoreDataset(Routable, Dataset[Any]):
     def __current_batcher(self) -> Batcher:
         batcher = self.__batcher
         if batcher is None or not batcher.steps.are_current():
-            batcher = self.__batcher = Batcher(self.__description)
+            batcher = Batcher(self.__description)
+            self.__pairs, self.__batcher = short_path(batcher), batcher
         return batcher
 
     def __fetch(self, indices: Sequence[Any]) -> Any:
+        batcher = self.__current_batcher()
         if type(self).__getitem__ is not StoreDataset.__getitem__:
-            member = Member(self, self.__current_batcher(), is_subclass=True)
-            return fetch(member, indices)
-        batcher = self.__batcher
-        if batcher is None or batcher.direct_pair is None:
-            batcher = self.__current_batcher()
-        length = len(batcher.direct_pair[0] if batcher.direct_pair else batcher.description)
+            return fetch(Member(self, batcher, is_subclass=True), indices)
+        pairs = self.__pairs
+        length = len(batcher.description) if pairs is None else pairs.length
         if (rows := plain_rows(indices, length)) is None:
             if not len(indices):
                 return []
@@ -115,8 +115,8 @@ class StoreDataset(Routable, Dataset[Any]):
         if self.__is_too_large and (rows[1:] < rows[:-1]).any():
             self.__is_too_large = False
             warn_of_full_shuffle(batcher.description.path)
-        if batcher.direct_pair is not None:
-            return Samples(rows, batcher.take_samples, batcher.take_pair)
+        if pairs is not None:
+            return pairs.fetch(rows)
         return samples_of(batcher.start(Request.of(rows, UNDRAWN), local_resources()))
 
     def __load_kernels(self) -> None:

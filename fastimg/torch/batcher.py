@@ -4,14 +4,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from fastimg.augment.plan import Images, Request
 from fastimg.augment.program import Destination, Resources
 from fastimg.errors import UsageError
-from fastimg.loading.batches import BatchMaker, PlannedBatch, SizeMismatch, Values, stored_format
+from fastimg.loading.batches import BatchMaker, PlannedBatch, SizeMismatch, stored_format
 from fastimg.torch.assemble import Batch, Layout, Origin
-from fastimg.torch.columns import COLLATED_DTYPES, SampleColumn
+from fastimg.torch.columns import SampleColumn
 from fastimg.torch.description import Description
 from fastimg.torch.fields import Field, ImageField, StoredField
 from fastimg.torch.generators import has_seen_replay, with_seed
@@ -20,7 +19,6 @@ from fastimg.torch.pipeline import Inputs, Pipeline, Refusal, Segment
 from fastimg.torch.started import StartedBatch, UnfusedBatch
 from fastimg.torch.steps import Steps, label
 
-_MAX_DIRECT_ROW_BYTES = 4096  # batches of larger rows gain more from recycled memory
 _REPLAYED = Refusal("your code seeds or replays the random generators, which fused steps wouldn't follow")
 
 
@@ -56,7 +54,6 @@ class Batcher:
             for name, own in description.columns.items()
         ]
         self.channels_last = names.index(self.image) if description.channels_last and image else None
-        self.direct_pair = self._direct_pair()
 
     def batches_per_task(self, batch_size: int) -> int:
         return 1 if self.runs_user_code else self.maker.batches_per_task(batch_size)
@@ -83,14 +80,6 @@ class Batcher:
             )
         return self.is_replayed
 
-    def take_pair(self, rows: np.ndarray) -> list[torch.Tensor]:
-        """MNIST's case. Copying a batch empties the core's cache, so every call here costs as much as many rows."""
-        images, targets = self.direct_pair  # type: ignore[misc]
-        return [torch.from_numpy(images.take(rows, 0)), torch.from_numpy(targets.take(rows, 0))]
-
-    def take_samples(self, rows: np.ndarray) -> list[Any]:
-        return self.description.samples(rows.tolist())
-
     def _first_segment(self) -> Segment | None:
         if self.inputs is None:
             return None
@@ -98,24 +87,6 @@ class Batcher:
         # With no step, colour images still need their channels moved to the front.
         has_work = first.stop > 0 or (not self.steps.flat and self.inputs.image.channels > 1)
         return first if has_work and self.description.fuse and first.outputs.container != NUMPY else None
-
-    def _direct_pair(self) -> list[np.ndarray] | None:
-        """Both columns whole, if they are small and lie in memory as a batch has them."""
-        image, target = self.description.image, self.description.target
-        if self.layout.kind is not tuple or self.description.has_transforms or not image or not target:
-            return None
-        images, targets = image.column.whole(), target.column.whole()
-        if (
-            images is None
-            or targets is None
-            or images.ndim != 3
-            or image.image_type == NUMPY
-            or target.is_pixels
-        ):
-            return None
-        is_small = max(images.strides[0], targets.strides[0]) <= _MAX_DIRECT_ROW_BYTES
-        is_collated = targets.ndim > 1 or targets.dtype == COLLATED_DTYPES[targets.dtype.kind]
-        return [images[:, None], targets] if is_small and is_collated and self.channels_last is None else None
 
 
 def _stored_inputs(description: Description, joint: bool) -> Inputs | None:
@@ -185,7 +156,7 @@ class DatasetBatch(StartedBatch):
     def assemble(self) -> Batch:
         batcher, fields = self.batcher, self.fields
         for segment, waiting in self._waiting.items():
-            for name, field in self._run(segment, waiting).items():
+            for name, field in self._run(segment, waiting, self.resources).items():
                 if len(waiting) == len(self):
                     fields[name] = field
                 else:
@@ -229,7 +200,7 @@ class DatasetBatch(StartedBatch):
             if may_wait and segment.stop == len(pipeline.steps):
                 self._waiting.setdefault(segment, []).append(sample)
                 return {name: value for name, value in values.items() if name not in segment.maker.programs}
-            values |= {name: field[0] for name, field in self._run(segment, [sample]).items()}
+            values |= {name: field[0] for name, field in self._run(segment, [sample], Resources()).items()}
             position = segment.stop
         return values
 
@@ -254,12 +225,11 @@ class DatasetBatch(StartedBatch):
             error.add_note(f"in {label(step)}, on row {row}")
             raise
 
-    def _run(self, segment: Segment, samples: list[_Waiting]) -> dict[str, ImageField]:
+    def _run(self, segment: Segment, samples: list[_Waiting], resources: Resources) -> dict[str, ImageField]:
         self.request = with_seed(self.request, segment.program)
         images = {
             name: Images.of([sample.arrays[number] for sample in samples], program.source)
             for number, (name, program) in enumerate(segment.maker.programs.items())
         }
         planned = segment.maker.plan(self.request.part([sample.place for sample in samples]), images)
-        values: dict[str, Values] = segment.maker.make(planned, self.resources)
-        return segment.fields(values)
+        return segment.fields(segment.maker.make(planned, resources))

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Callable, Iterator, MutableSequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from fastimg.torch.assemble import Batch
-from fastimg.torch.fields import ImageField, StoredField
+from fastimg.torch.fields import ImageField, StoredField, geometry
 from fastimg.torch.frames import is_default_collate
 from fastimg.torch.images import PIL
 
@@ -104,7 +104,8 @@ class LoneSamples(list[Any]):
         super().__init__(batch.samples())
         self._batch = batch
         self._given = self.copy()
-        self._shapes = [getattr(sample, "shape", None) for sample in self]
+        # A kernel's tensors are views of its array, so that has any edits to their pixels.
+        self._geometry = list(map(geometry, self)) if isinstance(batch.fields[0], ImageField) else None
 
     def __getitem__(self, key: Any) -> Any:
         return _UNTOUCHED if is_default_collate() else super().__getitem__(key)
@@ -113,21 +114,11 @@ class LoneSamples(list[Any]):
         return list, (self.copy(),)
 
     def collate(self) -> Any:
-        field = self._batch.fields[0]
-        # A kernel's tensors are views of its array, so that has any edits to their pixels.
-        is_intact = (
-            isinstance(field, ImageField)
-            and len(self) == len(self._given)
-            and all(map(operator.is_, self, self._given))
-            and [sample.shape if isinstance(sample, torch.Tensor) else () for sample in self] == self._shapes
-        )
         batch = self._batch
-        if not is_intact:
-            rows = batch.rows if len(self) == len(self._given) else None
-            batch = Batch(
-                [self.copy()], batch.layout, batch.allocate, rows, batch.origins, batch.channels_last
-            )
-        return batch.collate()
+        if len(self) != len(self._given) or not all(map(operator.is_, self, self._given)):
+            return Batch([self.copy()], batch.layout, batch.allocate).collate()
+        is_intact = self._geometry is not None and self._geometry == list(map(geometry, self))
+        return (batch if is_intact else replace(batch, fields=[self.copy()])).collate()
 
 
 def for_collate_fn(batch: Batch) -> list[Any]:

@@ -64,7 +64,7 @@ class Description:
         images, targets = self.image, self.target
         try:
             image = images.wrap(images.stored[row])  # type: ignore[misc, union-attr]
-            target = None if targets is None else targets.value(row)
+            target = targets and (targets.stored[row] if targets.wrap is None else targets.value(row))
         except (IndexError, OverflowError):
             raise out_of_range(row, len(self)) from None
         if self.has_transforms:

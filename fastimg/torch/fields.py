@@ -70,7 +70,7 @@ class ImageField(ArrayField):
 
             tensor = tensor.as_subclass(tv_tensors.Mask if self.container == TV_MASK else tv_tensors.Image)
         if self._lent is not None:
-            self._lent[place] = tensor, _geometry(tensor), weakref.ref(array)
+            self._lent[place] = tensor, geometry(tensor), weakref.ref(array)
         return tensor
 
     def tensor(self, places: slice) -> torch.Tensor | None:
@@ -88,7 +88,7 @@ class ImageField(ArrayField):
         """
         lent = self._lent or {}
         if not len(lent) == len(values) == len(self) or not all(
-            value is lent[place][0] and _geometry(value) == lent[place][1]
+            value is lent[place][0] and geometry(value) == lent[place][1]
             for place, value in enumerate(values)
         ):
             return values
@@ -106,7 +106,7 @@ class ImageField(ArrayField):
         return tensor if self.dtype is None else tensor.to(self.dtype)
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[object, ...]:
+def geometry(tensor: torch.Tensor) -> tuple[object, ...]:
     """What in-place methods can change, besides the values."""
     with torch._C.DisableTorchFunctionSubclass():  # ten times quicker for a tv_tensor
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad

@@ -1,5 +1,6 @@
 """Where fused draws meet the global generators: a batch's seed, and noticing user code that replays them."""
 
+import os
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -54,6 +55,8 @@ class _Watch(threading.local):
 _watch = _Watch()
 _lock = threading.Lock()
 _watching: set[int] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @contextmanager

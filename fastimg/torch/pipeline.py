@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastimg.augment.builder import Builder, Unsupported
+from fastimg.augment.builder import Builder, DependsOnStrides, Unsupported
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.program import Program
 from fastimg.errors import UsageError
@@ -102,13 +102,15 @@ class Pipeline:
             inputs = Inputs(segment.outputs.container, segment.program.result, inputs.mask)
 
     def _translate(self, start: int, inputs: Inputs) -> Segment:
-        translator = Translator(Builder(inputs.image), inputs.container, inputs.mask)
+        translator = untouched = Translator(Builder(inputs.image), inputs.container, inputs.mask)
         stop, refusal = start, None
         while stop < len(self.steps) and refusal is None:
             try:
                 translator, stop = translate(translator, self.steps[stop], stop, self.joint), stop + 1
             except UsageError as error:
                 refusal = Refusal(str(error), is_mistake=not isinstance(error, Unsupported))
+                if isinstance(error, DependsOnStrides):
+                    translator, stop = untouched, start
         interleaved = self._channels_last if stop == len(self.steps) else translator.container == PIL
         program = translator.builder.build(planar=not interleaved)
         programs = [program, *([program.for_masks(inputs.mask, planar=True)] if inputs.mask else [])]

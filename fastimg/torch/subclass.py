@@ -24,9 +24,10 @@ in_progress: dict[int, "SubclassBatch"] = {}
 
 
 class SubclassBatch(StartedBatch):
-    """The first time a sample's code asks for its own row, the whole batch is made, and so on for the second time.
+    """When a sample's code first asks for its own row, the whole batch is made.
 
-    Any other row is made alone. No image is given out twice, and both ways give the same draws.
+    If every sample asks a second time, as for two views, so is a second batch, and so on. Any other request is
+    made alone. No image is given out twice, and with a given seed both ways give the same draws.
     """
 
     def __init__(self, dataset: Any, batcher: Batcher, request: Request, resources: Resources) -> None:
@@ -43,6 +44,8 @@ class SubclassBatch(StartedBatch):
         self._rounds: dict[int, DatasetBatch | None] = {}
         self._samples: list[Any] = []
         self._place = self._round = self._own_rows = 0
+        self._common_rounds = 1
+        """How often all the samples so far have called `super()`."""
         if (
             request.seed != UNDRAWN and batcher.expects_own_rows
         ):  # on a Loader's thread, so ahead of the caller
@@ -56,6 +59,7 @@ class SubclassBatch(StartedBatch):
         outer, in_progress[thread] = in_progress.get(thread), self
         try:
             self._samples.append(self.dataset[self._indices[place]])
+            self._common_rounds = max(min(self._round, self._common_rounds) if place else self._round, 1)
         finally:
             if outer is None:
                 del in_progress[thread]
@@ -76,7 +80,7 @@ class SubclassBatch(StartedBatch):
         alone = Request(
             np.array([row % len(description)]), self._seed(number), self._request.keys[place : place + 1]
         )
-        return DatasetBatch(batcher, batcher.plan(alone), self._resources).sample(0)
+        return DatasetBatch(batcher, batcher.plan(alone), Resources()).sample(0)
 
     def assemble(self) -> Batch:
         self._batcher.expects_own_rows = 2 * self._own_rows > len(self)
@@ -94,7 +98,7 @@ class SubclassBatch(StartedBatch):
         return seed if seed == UNDRAWN or number == 0 else mixed_seed(seed, number)
 
     def _batch_for(self, number: int) -> DatasetBatch | None:
-        if number not in self._rounds and self._rows is not None:
+        if number not in self._rounds and number < self._common_rounds and self._rows is not None:
             self._rounds[number] = None
             with suppress(
                 Error

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Size, Step, require, whole_numbers
+from fastimg.augment.builder import Builder, DependsOnStrides, Size, Step, require, whole_numbers
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.jit import part
@@ -36,10 +36,10 @@ class Resize(Step):
         as_pillow = builder.backend is Backend.PILLOW
         if self.interpolation in ("nearest", "nearest-exact"):
             is_exact = self.interpolation == "nearest-exact"
-            require(
-                as_pillow or not is_exact or builder.channels < 4,
-                "with four channels, torch's nearest-exact depends on the tensor's strides",
-            )
+            if is_exact and not as_pillow and builder.channels == 4:
+                raise DependsOnStrides(
+                    "torch's nearest-exact on four channels depends on the tensor's strides"
+                )
             builder.add(ResizeNearest(*size, as_pillow, is_exact))
             return
 
