@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from tqdm import tqdm
-from tqdm.std import TqdmDefaultWriteLock
+from tqdm.std import TqdmDefaultWriteLock  # type: ignore[attr-defined]
 
 
 class _Bar(tqdm):
