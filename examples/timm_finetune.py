@@ -31,8 +31,7 @@ def main():
         "resnet18.a1_in1k", pretrained=not args.from_scratch, num_classes=len(train.classes)
     ).to(device)
     config = timm.data.resolve_model_data_config(model) | {"input_size": (3, args.size, args.size)}
-    # ColorJitter, which timm adds by default, has no kernel and would run per sample.
-    train.transform = timm.data.create_transform(**config, is_training=True, color_jitter=None)
+    train.transform = timm.data.create_transform(**config, is_training=True)
     validation.transform = timm.data.create_transform(**config)
     print(train.explain(), validation.explain(), sep="\n\n")
 

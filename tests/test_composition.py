@@ -180,6 +180,11 @@ def reshaping(get, index, _):
     return get(index)[0].unsqueeze_(0), index
 
 
+def relabelling(get, index, dataset):
+    dataset.targets[index] = 100 + index
+    return get(index)
+
+
 def toggling(get, index, dataset):
     dataset.transform = T.PILToTensor()
     whole = get(index)[0]
@@ -211,7 +216,9 @@ BODIES = {
 
 
 @pytest.mark.parametrize(
-    "body", [*BODIES.values(), toggling, resizing], ids=[*BODIES, "toggling", "resizing"]
+    "body",
+    [*BODIES.values(), relabelling, toggling, resizing],
+    ids=[*BODIES, "relabelling", "toggling", "resizing"],
 )
 def test_a_subclass_gives_its_own_samples(store, body, torchvision_calls):
     order = random.Random(0).choices(range(ROWS), k=20)
@@ -304,6 +311,18 @@ def test_a_subclass_may_skip_rows_that_fail(converted):
         ]
         with pytest.raises(IndexError):
             list(kind(WithIndex(store, transform=RANDOM), sampler=[6]))
+
+
+def test_a_transform_may_be_a_property(store):
+    class Switching(FastImageDataset):
+        is_training = True
+        transform = property(lambda self: FIXED if self.is_training else None, lambda self, _: None)
+
+    dataset = Switching(store)
+    for dataset.is_training, side in ((True, 6), (False, 30), (True, 6)):
+        assert (
+            default_collate([dataset[0]])[0].shape[-1] == next(iter(DataLoader(dataset)))[0].shape[-1] == side
+        )
 
 
 def test_explain_speaks_of_the_subclass(store):

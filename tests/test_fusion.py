@@ -49,6 +49,12 @@ def rgb(tmp_path_factory):
     return build(tmp_path_factory.mktemp("fusion"), 3, [(20, 24)] * 32)
 
 
+def drawn(plan, position):
+    """The parameters that the step there drew, or None if it didn't run."""
+    own = sorted((one for one in plan if one.step == position), key=lambda one: not one.op.is_random)
+    return own[0].parameters if own else None
+
+
 def box_of(parameters):
     names = (
         "top",
@@ -83,7 +89,7 @@ def fused_and_reference(store, steps, *, joint=False, seed=0, **options):
     dataset = FastImageDataset(store, **how, **options)
     samples, plans = trace(dataset, ROWS, seed)
     for row, ours, plan in zip(ROWS, samples, plans, strict=True):
-        compose.transforms = [pinned(step, plan.get(position)) for position, step in enumerate(steps)]
+        compose.transforms = [pinned(step, drawn(plan, position)) for position, step in enumerate(steps)]
         theirs = dataset[row]
         yield (ours, theirs) if joint else (ours[0], theirs[0])
 
@@ -246,13 +252,10 @@ def test_timms_other_steps_are_left_to_timm(rgb):
         lines = FastImageDataset(rgb, transform=transform, target="label").explain().splitlines()
         return [line.removeprefix("per sample  ") for line in lines if line.startswith("per sample")]
 
-    (jitter,) = unfused(timm.data.create_transform(8, is_training=True))
-    assert jitter.startswith("ColorJitter")
-    crop, _, erasing = unfused(
-        timm.data.create_transform(8, is_training=True, interpolation="random", re_prob=1)
-    )
-    assert "draws a filter" in crop
-    assert erasing.startswith("RandomErasing")
+    for options in ({}, {"interpolation": "random", "auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25}):
+        assert not unfused(timm.data.create_transform(8, is_training=True, **options))
+    (erasing,) = unfused(timm.data.create_transform(8, is_training=True, re_prob=1, re_count=2))
+    assert "several boxes" in erasing
     assert unfused(timm.data.ToTensor())  # it doesn't scale, unlike torchvision's of that name
 
 
@@ -280,7 +283,7 @@ def test_random_boxes_have_torchvisions_distribution(rgb, step):
     arguments = (step.size,) if isinstance(step, v1.RandomCrop) else (step.scale, step.ratio)
     theirs = np.array([step.get_params(torch.empty(3, 20, 24), *arguments)[:4] for _ in range(5000)])
     dataset = FastImageDataset(rgb, transform=step, target=None, image_type="tensor")
-    ours = np.array([box_of(plan.get(0, {})) for plan in trace(dataset, np.zeros(50_000, int), 1)[1]])
+    ours = np.array([box_of(drawn(plan, 0) or {}) for plan in trace(dataset, np.zeros(50_000, int), 1)[1]])
     for measure in (
         *(lambda box, n=n: box[:, n] for n in range(4)),
         lambda box: box[:, 0] - box[:, 1],
@@ -293,7 +296,7 @@ def test_steps_draw_independently_and_noise_is_normal(rgb):
     flips = v1.Compose([v1.RandomHorizontalFlip(0.3), v1.RandomVerticalFlip(0.6)])
     dataset = FastImageDataset(rgb, transform=flips, target=None, image_type="tensor")
     across, down = np.array(
-        [[0 in plan, 1 in plan] for plan in trace(dataset, np.zeros(50_000, int), 1)[1]]
+        [[bool(drawn(plan, 0)), bool(drawn(plan, 1))] for plan in trace(dataset, np.zeros(50_000, int), 1)[1]]
     ).T
     assert [across.mean(), down.mean(), (across & down).mean()] == pytest.approx([0.3, 0.6, 0.18], abs=0.01)
 
@@ -357,7 +360,7 @@ def hooked():
 @pytest.mark.parametrize(
     ("middle", "unfused"),
     [
-        ([v1.RandomSolarize(99, p=1), v1.ToTensor()], "no kernel"),
+        ([v1.RandomPerspective(0, p=1), v1.ToTensor()], "no kernel"),
         ([v1.ToTensor(), lambda image: image * 2], "no kernel"),
         (
             [v1.ToTensor(), lambda image: image.flip(1).double(), v1.ConvertImageDtype(torch.float32)],
@@ -366,13 +369,13 @@ def hooked():
         ([np.array, v1.ToTensor()], "no kernel"),
         ([Inverting()], "subclassed or altered ToTensor"),
         ([hooked(), v1.ToTensor()], "altered CenterCrop"),
-        ([v1.Resize(18, Mode.LANCZOS), v1.ToTensor()], "'lanczos'"),
+        ([v1.Resize(18, Mode.HAMMING), v1.ToTensor()], "'hamming'"),
         ([v1.Pad(-1), v1.ToTensor()], "size -1"),
         ([v2.ToImage(), v2.ToDtype(torch.int16), v2.ToDtype(torch.float32)], "int16"),
     ],
 )
 def test_other_steps_run_through_torchvision_between_fused_ones(stores, channels, middle, unfused):
-    if channels == 4 and isinstance(middle[0], v1.RandomSolarize):
+    if channels == 4 and isinstance(middle[0], v1.RandomPerspective):
         middle, unfused = [v1.Resize(18), v1.ToTensor()], "alpha"
     steps = v1.Compose(
         [v1.CenterCrop(20), v1.Compose(middle), v1.Normalize([0.5], [0.25]), v1.RandomVerticalFlip(1)]
@@ -391,9 +394,9 @@ def test_other_steps_run_through_torchvision_between_fused_ones(stores, channels
 def test_joint_transforms_around_an_unfused_step(stores, target):
     steps = [
         v2.Resize((20, 22)),
-        v2.RandomRotation((30, 30)),
+        v2.RandomPerspective(0, p=1),
         v2.ToImage(),
-        v2.RandomAutocontrast(1),
+        v2.JPEG((50, 50)),
         v2.CenterCrop(16),
     ]
     dataset = FastImageDataset(stores[3], transforms=v2.Compose(steps), target=target)

@@ -200,6 +200,43 @@ def test_subclasses_as_scripts_write_them(root):
     torch.testing.assert_close(list(DataLoader(ours, 3)), list(DataLoader(theirs, 3)), rtol=0, atol=0)
 
 
+def test_subclasses_that_change_the_ground_under_a_batch(root):
+    def subclasses(base):
+        class Relabelling(base):
+            def __getitem__(self, index):
+                self.samples[index] = self.samples[-1 if index % 3 == 1 else index][0], 100 + index
+                return super().__getitem__(index)
+
+        class Fold(base):
+            samples = property(
+                lambda self: self.every[self.start :], lambda self, new: setattr(self, "every", new)
+            )
+            start = 0
+
+        class Offset(KINDS[1]):
+            def __getitem__(self, index):
+                image, label = super().__getitem__(index)
+                return image, label + 10
+
+        class Bare(base):
+            def __init__(self):
+                vars(self).update(vars(KINDS[1](root, STEPS)))
+                self.loader = lambda path: default_loader(path).reduce(2)
+
+        mixed = Offset if base is KINDS[1] else type("Mixed", (base, Offset), {})
+        fold, updated = Fold(root, STEPS), base(root, STEPS)
+        list(DataLoader(fold)), list(DataLoader(updated))
+        fold.start = 7
+        vars(updated).update(samples=updated.samples[3:])
+        return Relabelling(root, STEPS), fold, updated, mixed(root, STEPS), Bare()
+
+    for kind in (DataLoader, fastimg.Loader):
+        for ours, theirs in zip(*map(subclasses, KINDS), strict=True):
+            torch.testing.assert_close(list(kind(ours, 5)), list(DataLoader(theirs, 5)), rtol=0, atol=0)
+            torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0)
+            assert "fused" in ours.explain()
+
+
 def test_files_are_decoded_once_and_again_when_they_change(root, tmp_path, capsys):
     fastimg.ImageFolder(root)
     assert "converting" in capsys.readouterr().err
@@ -242,7 +279,7 @@ def test_broken_files(root, monkeypatch):
     (root / "cat" / "cut.jpg").write_bytes(cut)
     with pytest.raises(fastimg.SourceError, match=r"cut\.jpg.*truncated.*skip"):
         fastimg.ImageFolder(root)
-    with pytest.warns(fastimg.DataWarning, match=r"cut\.jpg"):
+    with pytest.warns(fastimg.DataWarning, match="skipped"):
         assert_alike(fastimg.ImageFolder(root, on_error="skip"), whole)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     assert_alike(*(kind(root) for kind in KINDS))

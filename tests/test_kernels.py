@@ -41,7 +41,9 @@ def fenced():
 
 rng, source, result, work, ran = random.Random(0), fenced(), fenced(), fenced(), 0
 side = lambda: rng.choice([1, 2, 3, 15, 16, 17, 31, 32, 33, rng.randint(1, 90)])
-for seed in range(8000):
+wild = lambda: rng.choice([1e-8, 0.01, 0.5, 1, 2, 90, 1e4, 1e7])
+for seed in range(12000):
+    warp = rng.choice(["nearest", "bilinear", "bicubic"])
     form = ImageFormat("uint8", rng.randint(1, 4), rng.random() < 0.3)
     builder, mode = Builder(form), rng.choice(["nearest", "nearest-exact", "bilinear", "bicubic"])
     steps = [
@@ -51,12 +53,19 @@ for seed in range(8000):
         a.CenterCrop((side(), side())), a.RandomHorizontalFlip(), a.RandomVerticalFlip(),
         a.Grayscale(rng.choice([1, 3])),
         a.RandomErasing(1, (0, 1), (0.01, 100)), a.ToDtype("float32", True), a.ToDtype("float16"), a.Normalize(1, 2),
+        a.Resize((side(), side()), rng.choice(["lanczos", "box"])), a.ColorJitter(wild(), wild(), wild(), 0.5),
+        a.RandomAdjustSharpness(wild(), 1), a.GaussianBlur(2 * side() - 1, (1e-9, wild())),
+        a.RandomOrder([a.RandomEqualize(), a.RandomAutocontrast(), a.RandomSolarize(wild()), a.RandomPosterize(3)]),
+        a.RandomRotation(wild(), warp, rng.random() < 0.5, rng.choice([None, (wild(), -wild())])),
+        a.RandomAffine(wild(), (wild(), 1), (1e-9, wild()), rng.choice([wild(), (90, 90)]), warp),
     ]
     try:
         for position, step in enumerate(rng.sample(steps, rng.randint(0, 4))):
             builder = builder.after(step, position, "", rng.choice(list(Backend)), MaskRules(Backend.PILLOW, 9))
         program, shape = builder.build(planar=rng.random() < 0.5), form.shape(side(), side())
         plan = program.plan(np.array([shape[1:] if form.planar else shape[:2]]), Request.of(np.zeros(1), seed))
+        if program.work_bytes(plan) > ROOM:
+            continue
         if seed % 5 == 0:
             program = program.for_masks(form, planar=rng.random() < 0.5)
         image = source(int(np.prod(shape)))

@@ -16,7 +16,8 @@ def test_the_op_in_the_docs_works(tmp_path):
 import fastimg, numpy as np, torch
 from typing import Any
 from fastimg import augment
-from fastimg.torch.translate import Translator, _translates
+from fastimg.torch.translator import Translator, translates
+import fastimg.torch.pipeline
 from torchvision.transforms import v2
 augment.RandomNegative = RandomNegative
 {translation}

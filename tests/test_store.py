@@ -60,7 +60,7 @@ def test_kernels_find_each_image_before_and_after_all_shards_are_mapped(
     assert column.data.blocks > 2
     for count in (1, 2, ROWS, 1, 20, ROWS):
         rows = rng.permutation(ROWS)[:count]
-        addresses, _, _owners = column.locate(rows)
+        addresses, _owners = column.find(rows)[1]()
         for row, address in zip(rows.tolist(), addresses.tolist(), strict=True):
             assert ctypes.string_at(address, make(row).nbytes) == make(row).tobytes()
     column.data.addresses(np.arange(0, column.spec.data.rows, column.data.block_rows))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
-from torch import manual_seed
+from torch import get_rng_state, manual_seed
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.transforms import v2
@@ -107,15 +108,16 @@ def replays():
         seeding(seed)
         return lambda: seeding(seed)
 
-    def by_state():
-        state = torch.get_rng_state()
+    def by_state(getting):
+        state = getting()
         return lambda: torch.set_rng_state(state)
 
     return [
         lambda: by_seed(torch.manual_seed),
         lambda: by_seed(manual_seed),
         lambda: by_seed(torch.default_generator.manual_seed),
-        by_state,
+        lambda: by_state(torch.get_rng_state),
+        lambda: by_state(get_rng_state),
     ]
 
 
@@ -186,6 +188,7 @@ def test_a_loader_on_another_thread_never_rewinds_the_main_threads_generators(st
 def test_a_collate_fn_gets_something_that_passes_for_a_list(store):
     def checking(samples):
         assert isinstance(samples, list)
+        assert len(type(samples)(samples[:2])) == 2 <= len(tree_leaves(samples))
         return torch.stack(samples) if isinstance(samples[0], torch.Tensor) else len(samples)
 
     paired, lone = (FastImageDataset(store, transform=T.ToTensor(), target=name) for name in ("mask", None))
@@ -219,12 +222,31 @@ def test_a_collate_fn_may_edit_lone_images_before_default_collate(store, edit):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("options", [{}, {"target": None}, {"as_dict": True, "channels_last": True}])
+def test_editing_a_collated_batch_leaves_the_samples_alone(converted, options):
+    def twice(samples):
+        first = torch.utils.data.default_collate(samples)
+        kept = [tensor.clone() for tensor in tree_leaves(first)]
+        for tensor in tree_leaves(first):
+            tensor += 1
+        return kept, tree_leaves(torch.utils.data.default_collate(samples)), samples[0]
+
+    store = converted({"image": [pixels(row, (5, 5, 3)) for row in range(8)], "label": range(8)})
+    dataset = FastImageDataset(store, transform=T.ToTensor(), **options)
+    for kind in (DataLoader, Loader):
+        first, second, sample = next(iter(kind(dataset, 4, collate_fn=twice)))
+        torch.testing.assert_close((second, sample), (first, dataset[0]), rtol=0, atol=0)
+        assert second[0].is_contiguous() != ("channels_last" in options)
+
+
 def test_frame_inspection_passes_its_self_test_and_a_broken_one_fails_it():
     assert frames.sees_default_collate(frames.is_default_collate)
     assert frames.sees_forwarding(frames.is_forwarded)
+    assert frames.sees_the_fetcher(frames.is_the_collate_fn)
     for broken in (lambda: True, lambda: False, lambda: 1 / 0):
         assert not frames.sees_default_collate(broken)
         assert not frames.sees_forwarding(broken)
+        assert not frames.sees_the_fetcher(broken)
 
 
 def test_batches_are_the_same_without_frame_inspection(store, monkeypatch):

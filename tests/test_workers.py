@@ -97,7 +97,7 @@ def test_batches_are_not_copied_and_kept_ones_never_change(dataset, expected, me
         lambda store: FastImageDataset(store, transform=STEPS, target=None),
         lambda store: FastImageDataset(store, transform=STEPS, as_dict=True, channels_last=True),
         lambda store: FastImageDataset(store, transform=T.Compose([STEPS, torch.sqrt])),
-        lambda store: FastImageDataset(store, transform=T.Compose([T.RandomInvert(1), STEPS])),
+        lambda store: FastImageDataset(store, transform=T.Compose([T.Pad(-1), STEPS])),
         lambda store: FastImageDataset(
             store, transform=v2.Compose([v2.Resize(40), v2.ToImage(), v2.ToDtype(torch.bfloat16)])
         ),

@@ -8,6 +8,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fastimg.augment.builder import Step
+    from fastimg.augment.ops.affine import RandomAffine as RandomAffine
+    from fastimg.augment.ops.affine import RandomRotation as RandomRotation
+    from fastimg.augment.ops.blur import GaussianBlur as GaussianBlur
+    from fastimg.augment.ops.choices import Compose as Compose
+    from fastimg.augment.ops.choices import Identity as Identity
+    from fastimg.augment.ops.choices import RandomApply as RandomApply
+    from fastimg.augment.ops.choices import RandomChoice as RandomChoice
+    from fastimg.augment.ops.choices import RandomOrder as RandomOrder
+    from fastimg.augment.ops.colour import ColorJitter as ColorJitter
+    from fastimg.augment.ops.colour import RandomAdjustSharpness as RandomAdjustSharpness
     from fastimg.augment.ops.crop import CenterCrop as CenterCrop
     from fastimg.augment.ops.crop import RandomCrop as RandomCrop
     from fastimg.augment.ops.crop import RandomResizedCrop as RandomResizedCrop
@@ -17,22 +27,50 @@ if TYPE_CHECKING:
     from fastimg.augment.ops.flip import RandomHorizontalFlip as RandomHorizontalFlip
     from fastimg.augment.ops.flip import RandomVerticalFlip as RandomVerticalFlip
     from fastimg.augment.ops.grayscale import Grayscale as Grayscale
+    from fastimg.augment.ops.grayscale import RandomGrayscale as RandomGrayscale
+    from fastimg.augment.ops.levels import RandomAutocontrast as RandomAutocontrast
+    from fastimg.augment.ops.levels import RandomEqualize as RandomEqualize
+    from fastimg.augment.ops.levels import RandomInvert as RandomInvert
+    from fastimg.augment.ops.levels import RandomPosterize as RandomPosterize
+    from fastimg.augment.ops.levels import RandomSolarize as RandomSolarize
     from fastimg.augment.ops.pad import Pad as Pad
+    from fastimg.augment.ops.policies import AutoAugment as AutoAugment
+    from fastimg.augment.ops.policies import RandAugment as RandAugment
+    from fastimg.augment.ops.policies import TrivialAugmentWide as TrivialAugmentWide
     from fastimg.augment.ops.resize import Resize as Resize
 
 # Each step's file in ops/. Those import Numba, so they are loaded on first use.
 _FILES = {
+    "AutoAugment": "policies",
     "CenterCrop": "crop",
+    "ColorJitter": "colour",
+    "Compose": "choices",
+    "GaussianBlur": "blur",
     "Grayscale": "grayscale",
+    "Identity": "choices",
     "Normalize": "dtype",
     "Pad": "pad",
+    "RandAugment": "policies",
+    "RandomAdjustSharpness": "colour",
+    "RandomAffine": "affine",
+    "RandomApply": "choices",
+    "RandomAutocontrast": "levels",
+    "RandomChoice": "choices",
     "RandomCrop": "crop",
+    "RandomEqualize": "levels",
     "RandomErasing": "erase",
+    "RandomGrayscale": "grayscale",
     "RandomHorizontalFlip": "flip",
+    "RandomInvert": "levels",
+    "RandomOrder": "choices",
+    "RandomPosterize": "levels",
     "RandomResizedCrop": "crop",
+    "RandomRotation": "affine",
+    "RandomSolarize": "levels",
     "RandomVerticalFlip": "flip",
     "Resize": "resize",
     "ToDtype": "dtype",
+    "TrivialAugmentWide": "policies",
 }
 __all__ = list(_FILES)
 

@@ -2,9 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from numbers import Integral
 from typing import Protocol
 
@@ -13,7 +13,7 @@ import numpy as np
 from fastimg.augment.formats import MAX_SIDE, Backend, ImageFormat, to_bytes
 from fastimg.augment.op import Constants, MaskRules, Op, Writes
 from fastimg.augment.program import Program
-from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Place, leaves
+from fastimg.augment.tree import Chain, Leaf, Maybe, Node, OneOf, Place, Shuffled, leaves
 from fastimg.errors import UsageError
 
 Size = int | Sequence[int]
@@ -40,6 +40,20 @@ class Step(ABC):
     def add_to(self, builder: "Builder") -> None: ...
 
 
+@dataclass(frozen=True)
+class Configured(Step):
+    """A step with its name for messages, and the arithmetic that it has to match."""
+
+    step: Step
+    label: str
+    backend: Backend
+    masks: MaskRules | None
+
+    def add_to(self, builder: "Builder") -> None:
+        builder.configure(self.label, self.backend, self.masks)
+        self.step.add_to(builder)
+
+
 class Deferred(Protocol):
     """A change of values that is put off, so that it can absorb the next ones and run after any crops."""
 
@@ -53,24 +67,29 @@ class Builder:
         self.channels = source.channels
         self.deferred: Deferred | None = None
         self.backend = Backend.PILLOW
-        self._masks = MaskRules(Backend.PILLOW)
+        self._masks: MaskRules | None = None
         self._label = ""
         self._place: Place = ()
         self._deferred_by: tuple[Place, str] = (), ""
         self._nodes: tuple[Node, ...] = ()
 
-    def after(self, step: Step, position: int, label: str, backend: Backend, masks: MaskRules) -> "Builder":
+    def after(
+        self, step: Step, position: int, label: str, backend: Backend, masks: MaskRules | None
+    ) -> "Builder":
         """A builder with `step` added. This one stays as it is, also if the step is refused."""
         other = copy.copy(self)
-        other._place, other._label, other.backend, other._masks = (position,), label, backend, masks
-        step.add_to(other)
+        other._place = (position,)
+        Configured(step, label, backend, masks).add_to(other)
         return other
+
+    def configure(self, label: str, backend: Backend, masks: MaskRules | None) -> None:
+        self._label, self.backend, self._masks = label, backend, masks
 
     def add(self, op: Op, dtype: str = "", channels: int = 0) -> None:
         """`dtype` and `channels` are those of the op's result, where it changes them."""
         numbers = [value for value in astuple(op) if not isinstance(value, Constants)]
         require(all(abs(value) <= MAX_SIDE for value in numbers), "an argument is too large or not a number")
-        mask_op = op.for_masks(self._masks) if op.moves_pixels else None
+        mask_op = op.for_masks(self._masks) if op.moves_pixels and self._masks else None
         self._append(
             Leaf(op, mask_op, dtype or self.dtype, channels or self.channels, self._place, self._label)
         )
@@ -84,14 +103,21 @@ class Builder:
     def maybe(self, chance: float) -> Iterator[None]:
         """Each image meets the ops that are added within the block with this chance."""
         require(abs(chance) <= MAX_SIDE, "its chance is not a number")
-        outer, before = (self._nodes, self.deferred, self._deferred_by), (self.dtype, self.channels)
-        self._nodes, self.deferred = (), None
-        yield
-        require((self.dtype, self.channels) == before, "it changes the type or channels of only some images")
-        self._add_deferred()
-        node = Maybe(self._nodes, self._place, chance)
-        self._nodes, self.deferred, self._deferred_by = outer
-        self._append(node)
+        with self._enclosing() as nodes:
+            yield
+        self._append(Maybe(tuple(nodes), self._place, chance))
+
+    def each(self, steps: Sequence[Step]) -> None:
+        """Adds steps that are enclosed by the current one, each with a random stream of its own."""
+        for number, step in enumerate(steps):
+            self._add_enclosed(number, step)
+
+    def one_of(self, steps: Sequence[Step], weights: Sequence[float]) -> None:
+        self._append(OneOf(self._branches(steps), self._place, tuple(weights)))
+
+    def shuffled(self, steps: Sequence[Step]) -> None:
+        if steps:
+            self._append(Shuffled(self._branches(steps), self._place))
 
     def pixel(self, value: Colour | str, what: str) -> Constants:
         """A number, or one for each channel, as a pixel of the current type."""
@@ -110,6 +136,33 @@ class Builder:
         done = copy.copy(self)
         done._add_deferred()
         return Program(Chain(done._nodes), self.source, ImageFormat(self.dtype, self.channels, planar))
+
+    @contextmanager
+    def _enclosing(self) -> Iterator[list[Node]]:
+        """Diverts the nodes that the block adds into the list. Only some images will meet them."""
+        outer, before = (self._nodes, self.deferred, self._deferred_by), (self.dtype, self.channels)
+        self._nodes, self.deferred = (), None
+        nodes: list[Node] = []
+        yield nodes
+        require((self.dtype, self.channels) == before, "it changes the type or channels of only some images")
+        self._add_deferred()
+        nodes += self._nodes
+        self._nodes, self.deferred, self._deferred_by = outer
+
+    def _branches(self, steps: Sequence[Step]) -> tuple[Node, ...]:
+        branches = []
+        for number, step in enumerate(steps):
+            with self._enclosing() as nodes:
+                self._add_enclosed(number, step)
+            branches.append(nodes[0] if len(nodes) == 1 else Chain(tuple(nodes)))
+        return tuple(branches)
+
+    def _add_enclosed(self, number: int, step: Step) -> None:
+        require(isinstance(step, Step), f"{step!r} is not a step from fastimg.augment")
+        outer = self._place, self._label, self.backend, self._masks
+        self._place += (number,)
+        step.add_to(self)
+        self._place, self._label, self.backend, self._masks = outer
 
     def _append(self, node: Node) -> None:
         if any(leaf.op.access()[1] is not Writes.WINDOW for leaf in leaves(node)):
@@ -132,6 +185,14 @@ def compile_steps(steps: Sequence[Step], source: ImageFormat, *, planar: bool) -
         except UsageError as error:
             raise UsageError(f"{step!r} can't run: {error}") from None
     return builder.build(planar=planar)
+
+
+def as_range(
+    given: float | Sequence[float], around: Callable[[float], tuple[float, float]]
+) -> tuple[float, float]:
+    """torchvision takes `(least, most)`, or one number that stands for a range."""
+    low, high = around(float(given)) if np.ndim(given) == 0 else given  # type: ignore[arg-type, misc]
+    return float(low), float(high)
 
 
 def whole_numbers(value: Size | None, lengths: tuple[int, ...], least: int) -> list[int]:

@@ -9,7 +9,7 @@ import xxhash
 
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.op import Constants, Op, Parameters, Window, Writes, record_dtype
-from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Place
+from fastimg.augment.tree import Chain, Leaf, Maybe, Node, OneOf, Place, Shuffled, most_ops
 
 Compile = Callable[[type[Op]], tuple[int, int]]
 """Gives the addresses of an op's compiled `plan` and `run`, with 0 for one that it doesn't have."""
@@ -19,6 +19,8 @@ class Kind(IntEnum):
     LEAF = 0
     CHAIN = 1
     MAYBE = 2
+    ONE_OF = 3
+    SHUFFLED = 4
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Row:
     first_child: int = 0
     children: int = 0
     chance: float = 0
+    share: float = 0
+    """Under a `OneOf`, the chance of this child and those before it."""
     # The rest is for leaves. The first three are addresses.
     arguments: int = 0
     plan: int = 0
@@ -45,13 +49,17 @@ class NodeTable:
         """With `masks`, the table that runs the same plans on masks of that format."""
         self.nodes = [root]
         self._buffers: list[np.ndarray] = []
-        rows = []
-        for node in self.nodes:  # breadth first, which puts siblings side by side
-            row = Row(_KINDS[type(node)], _stream(node.place))
+        rows: list[tuple[float, ...]] = []
+        shares: dict[int, float] = {}
+        for number, node in enumerate(self.nodes):  # breadth first, which puts siblings side by side
+            row = Row(_KINDS[type(node)], _stream(node.place), share=shares.get(number, 0))
             if not isinstance(node, Leaf):
                 row.first_child, row.children = len(self.nodes), len(node.children)
                 row.chance = getattr(node, "chance", 0)
                 self.nodes += node.children
+                if isinstance(node, OneOf):
+                    sums = np.cumsum(node.weights)
+                    shares.update(enumerate(sums / sums[-1], row.first_child))
             elif (op := node.op if masks is None else node.mask_op) is None:
                 row.writes = Writes.NOTHING
             else:
@@ -61,7 +69,7 @@ class NodeTable:
             rows.append(astuple(row))
         self.address = self._store(np.array(rows, record_dtype(Row)).tobytes())
         kinds: list[type[Parameters]] = [node.op.parameters for node in self.nodes if isinstance(node, Leaf)]
-        self.plan_shape = len(kinds), max([len(fields(Window)), *(len(fields(kind)) for kind in kinds)])
+        self.plan_shape = most_ops(root), max([len(fields(Window)), *(len(fields(kind)) for kind in kinds)])
         """The most entries in one image's plan, and the numbers in an entry."""
 
     def _store_arguments(self, op: Op) -> int:
@@ -73,7 +81,7 @@ class NodeTable:
         return self._buffers[-1].ctypes.data
 
 
-_KINDS = {Leaf: Kind.LEAF, Chain: Kind.CHAIN, Maybe: Kind.MAYBE}
+_KINDS = {Leaf: Kind.LEAF, Chain: Kind.CHAIN, Maybe: Kind.MAYBE, OneOf: Kind.ONE_OF, Shuffled: Kind.SHUFFLED}
 
 
 def _stream(place: Place) -> int:

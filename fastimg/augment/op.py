@@ -21,6 +21,8 @@ class Reads(IntEnum):
     """The pixels of each row lie side by side, left to right."""
     DENSE = 2
     """No gaps, and the target's order of axes."""
+    PLANES = 3
+    """Dense, and planar, as the target then is too."""
 
 
 class Writes(IntEnum):
@@ -66,6 +68,9 @@ class MaskRules(NamedTuple):
 
     backend: Backend
     fill: float = 0
+
+    def colour(self) -> Constants:
+        return bytes([int(self.fill)] * 4)
 
 
 @dataclass(frozen=True)

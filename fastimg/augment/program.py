@@ -11,6 +11,7 @@ import numpy as np
 
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.nodes import NodeTable
+from fastimg.augment.op import Reads
 from fastimg.augment.plan import HEIGHT, PIXELS_BEFORE, WIDTH, Images, Plan, Request
 from fastimg.augment.threads import spread
 from fastimg.augment.tree import Leaf, Node, is_random, leaves
@@ -168,7 +169,6 @@ class Program:
     @cached_property
     def _layout(self) -> np.ndarray:
         source, result = self.source, self.result
-        return np.array(
-            [source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar, result.pixel_bytes],
-            np.int64,
-        )
+        planar_work = result.planar or any(leaf.op.access()[0] is Reads.PLANES for leaf in leaves(self.tree))
+        layout = source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar, result.pixel_bytes
+        return np.array([*layout, planar_work], np.int64)

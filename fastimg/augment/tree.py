@@ -38,7 +38,22 @@ class Maybe:
     chance: float
 
 
-Node = Leaf | Chain | Maybe
+@dataclass(frozen=True)
+class OneOf:
+    children: tuple["Node", ...]
+    place: Place
+    weights: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """All its children, in a random order."""
+
+    children: tuple["Node", ...]
+    place: Place
+
+
+Node = Leaf | Chain | Maybe | OneOf | Shuffled
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -49,6 +64,14 @@ def walk(node: Node) -> Iterator[Node]:
 
 def leaves(node: Node) -> list[Leaf]:
     return [one for one in walk(node) if isinstance(one, Leaf)]
+
+
+def most_ops(node: Node) -> int:
+    """That one image can meet."""
+    if isinstance(node, Leaf):
+        return 1
+    counts = map(most_ops, node.children)
+    return max(counts) if isinstance(node, OneOf) else sum(counts)
 
 
 def is_random(node: Node) -> bool:

@@ -118,6 +118,10 @@ class Column(ABC):
         addresses = np.array([image.ctypes.data for image in images], np.int64)
         return np.array([image.shape[:2] for image in images], np.int64), lambda: (addresses, images)
 
+    def origin(self, row: int) -> object:
+        """What the row stands for now. It changes only in a view that its user can edit."""
+        return row
+
     def reader(self) -> Any:
         """The cheapest object that gives `self[i]` for an int. It may raise a bare IndexError."""
         whole = self.whole()

@@ -1,7 +1,7 @@
 """What `FastImageDataset` and `ImageFolder` share: describing themselves, and serving whole batches."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,11 +19,13 @@ from fastimg.torch.generators import UNDRAWN
 from fastimg.torch.members import Member
 from fastimg.torch.pairs import FusedPairs, StoredPairs, short_path
 from fastimg.torch.routing import FusedConcatDataset, Routable, fetch, samples_of
-from fastimg.torch.steps import Steps
+from fastimg.torch.steps import Steps, Transform
 from fastimg.torch.subclass import in_progress, serving
 from fastimg.torch.workers import local_resources
 
-_DERIVED = tuple(f"_StoreDataset__{name}" for name in ("description", "batcher", "pairs", "is_too_large"))
+_DERIVED = tuple(
+    f"_StoreDataset__{name}" for name in ("description", "settings", "batcher", "pairs", "is_too_large")
+)
 _loaded: set[tuple[object, ...]] = set()
 
 
@@ -32,14 +34,26 @@ class StoreDataset(Routable, Dataset[Any]):
 
     batched = True
     """False makes `DataLoader` fetch one item at a time."""
-    _DESCRIBED: ClassVar[frozenset[str]]
-    """The attributes that `_describe_samples` reads. Assigning one takes effect at once."""
+    transform: Transform | None = None
+    _DESCRIBED: ClassVar[tuple[str, ...]]
+    """The attributes that `_describe_samples` reads."""
+    __read_settings: ClassVar[Callable[[object], object]]
+    __has_properties: ClassVar[bool]
+    __description: Description | None = None
+    __settings: object = None
     __batcher: Batcher | None = None
     __pairs: StoredPairs | FusedPairs | None = None
+    __is_too_large = False
     __is_initialised = False
     __is_read_by_chunks = False
 
-    def _describe_samples(self) -> Description:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__read_settings = attrgetter(*cls._DESCRIBED)
+        cls.__has_properties = any(hasattr(getattr(cls, name, None), "__set__") for name in cls._DESCRIBED)
+
+    def _describe_samples(self) -> Description | None:
+        """None leaves the samples to the `__getitem__` of the next parent class."""
         raise NotImplementedError
 
     def _finish_initialising(self) -> None:
@@ -48,6 +62,10 @@ class StoreDataset(Routable, Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         description = self.__description
+        # Comparing all the settings would cost a tenth of an item.
+        if description is None or self.__has_properties or self.transform is not description.transform:  # noqa: SIM102
+            if (description := self.__current_description()) is None:
+                return super().__getitem__(index)
         row = index if type(index) is int and not description.as_dict else _row(index, len(description))
         if in_progress and (serve := serving(self)):
             return serve(description, row)
@@ -66,10 +84,14 @@ class StoreDataset(Routable, Dataset[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        for derived in _DERIVED if name in self._DESCRIBED else ():
-            vars(self).pop(derived, None)
+        if name in self._DESCRIBED:
+            self._forget_description()
         if name in ("transform", "transforms") and self.__is_initialised:
             self.__load_kernels()
+
+    def _forget_description(self) -> None:
+        for name in _DERIVED:
+            vars(self).pop(name, None)
 
     def explain(self) -> str:
         """Which steps run fused, and why the others don't. It tries them on the first row."""
@@ -80,30 +102,36 @@ class StoreDataset(Routable, Dataset[Any]):
             return Member(self)
         return Member(self, self.__current_batcher(), type(self).__getitem__ is not StoreDataset.__getitem__)
 
-    def describe_for_loading(self, by_chunks: bool) -> Description:
+    def describe_for_loading(self, by_chunks: bool) -> Description | None:
         """Batches that come `by_chunks` look scattered, but need no warning about a full shuffle."""
         if by_chunks:
             self.__is_read_by_chunks, self.__is_too_large = True, False
+        return self.__current_description()
+
+    def __current_description(self) -> Description | None:
+        """Assigning a setting drops it, but one may also be a property, or be changed through `vars`."""
+        settings = None
+        try:
+            is_current = (settings := type(self).__read_settings(self)) == self.__settings
+        except (AttributeError, ValueError, RuntimeError):  # a setting is missing, or is another array
+            is_current = False
+        if not is_current:
+            self._forget_description()
+            self.__description, self.__settings = self._describe_samples(), settings
         return self.__description
 
-    @cached_property
-    def __description(self) -> Description:
-        return self._describe_samples()
-
-    @cached_property
-    def __is_too_large(self) -> bool:
-        columns = (own.column for own in self.__description.columns.values())
-        return not self.__is_read_by_chunks and exceeds_memory(columns)
-
-    def __current_batcher(self) -> Batcher:
-        batcher = self.__batcher
-        if batcher is None or not batcher.steps.are_current():
-            batcher = Batcher(self.__description)
+    def __current_batcher(self) -> Batcher | None:
+        description, batcher = self.__current_description(), self.__batcher
+        if description is not None and (batcher is None or not batcher.steps.are_current()):
+            batcher = Batcher(description)
+            columns = (own.column for own in description.columns.values())
+            self.__is_too_large = not self.__is_read_by_chunks and exceeds_memory(columns)
             self.__pairs, self.__batcher = short_path(batcher), batcher
         return batcher
 
     def __fetch(self, indices: Sequence[Any]) -> Any:
-        batcher = self.__current_batcher()
+        if (batcher := self.__current_batcher()) is None:
+            return [self[index] for index in indices]
         if type(self).__getitem__ is not StoreDataset.__getitem__:
             return fetch(Member(self, batcher, is_subclass=True), indices)
         pairs = self.__pairs
@@ -121,14 +149,20 @@ class StoreDataset(Routable, Dataset[Any]):
 
     def __load_kernels(self) -> None:
         """Now, so that forked workers inherit them instead of each loading its own."""
-        description = self.__description
-        if description.image is None or not self.batched or description.why_per_sample():
+        # A subclass's property may need what its `__init__` has yet to set.
+        description = None if self.__has_properties else self.__current_description()
+        if (
+            description is None
+            or description.image is None
+            or not self.batched
+            or description.why_per_sample()
+        ):
             return
         # A subclass may assign a transform for every sample, so this has to be cheap the second time.
-        steps = Steps(description.image_transform, description.transforms is not None).flat
-        if steps and (kinds := (description.image.image_type, *map(type, steps))) not in _loaded:
+        steps = Steps(description.image_transform, description.transforms is not None)
+        if steps.kinds and (kinds := (description.image.image_type, *steps.kinds)) not in _loaded:
             _loaded.add(kinds)
-            if (batcher := self.__current_batcher()).inputs is not None:
+            if (batcher := self.__current_batcher()) and batcher.inputs is not None:
                 batcher.pipeline.load_kernels(batcher.inputs)
 
 

@@ -144,6 +144,11 @@ class DatasetBatch(StartedBatch):
 
     def sample(self, place: int) -> Any:
         """One sample, finished now. It takes the place of `run_user_code` and `assemble`."""
+        target = self.batcher.description.target
+        if (
+            target is not None and not target.is_pixels
+        ):  # read again, as the caller may just have relabelled it
+            self.fields[target.name] = {place: target.value(self.request.rows.item(place))}  # type: ignore[assignment]
         changed = self._transform(place, may_wait=False) if self.runs_user_code else {}
         return self.batcher.layout.sample(
             [changed[name] if name in changed else field[place] for name, field in self.fields.items()]

@@ -1,16 +1,19 @@
 """What a `collate_fn` gets: samples that torch's own `default_collate` takes whole, instead of stacking them."""
 
 import operator
-from collections.abc import Callable, Iterator, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
+import torch
+from torch.utils._pytree import register_pytree_node, tree_map_only
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from fastimg.torch.assemble import Batch
+from fastimg.torch.assemble import Batch, new_tensor
 from fastimg.torch.fields import ImageField, StoredField, geometry
-from fastimg.torch.frames import is_default_collate
+from fastimg.torch.frames import is_default_collate, is_the_collate_fn
 from fastimg.torch.images import PIL
+from fastimg.torch.workers import local_resources
 
 Source = TypeVar("Source")
 
@@ -32,12 +35,16 @@ class Samples(MutableSequence[Any], Generic[Source]):
     __slots__ = ("_collate", "_make", "_samples", "_source")
 
     def __init__(
-        self, source: Source, make: Callable[[Source], list[Any]], collate: Callable[[Source], Any]
+        self,
+        source: Source,
+        make: Callable[[Source], list[Any]] = list,  # type: ignore[assignment]
+        collate: Callable[[Source], Any] | None = None,
     ) -> None:
+        """With `source` alone it is a plain copy. Lightning and others rebuild a list as `type(old)(items)`."""
         self._source = source
         self._make = make
         self._collate = collate
-        self._samples: list[Any] | None = None
+        self._samples = None if collate else make(source)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]
@@ -50,7 +57,7 @@ class Samples(MutableSequence[Any], Generic[Source]):
         return self._samples
 
     def collate(self) -> Any:
-        return self._collate(self._source)
+        return self._collate(self._source)  # type: ignore[misc]
 
     def __getitem__(self, key: Any) -> Any:
         return _UNTOUCHED if self._samples is None and is_default_collate() else self.samples[key]
@@ -100,21 +107,24 @@ class Samples(MutableSequence[Any], Generic[Source]):
 class LoneSamples(list[Any]):
     """Samples that are single values. `torch.stack` insists on a real list, so these are made at once."""
 
-    def __init__(self, batch: Batch) -> None:
-        super().__init__(batch.samples())
+    def __init__(self, samples: Iterable[Any], batch: Batch | None = None) -> None:
+        super().__init__(samples)
         self._batch = batch
         self._given = self.copy()
         # A kernel's tensors are views of its array, so that has any edits to their pixels.
-        self._geometry = list(map(geometry, self)) if isinstance(batch.fields[0], ImageField) else None
+        self._geometry = (
+            list(map(geometry, self)) if batch and isinstance(batch.fields[0], ImageField) else None
+        )
 
     def __getitem__(self, key: Any) -> Any:
-        return _UNTOUCHED if is_default_collate() else super().__getitem__(key)
+        return _UNTOUCHED if self._batch and is_default_collate() else super().__getitem__(key)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return list, (self.copy(),)
 
     def collate(self) -> Any:
         batch = self._batch
+        assert batch is not None
         if len(self) != len(self._given) or not all(map(operator.is_, self, self._given)):
             return Batch([self.copy()], batch.layout, batch.allocate).collate()
         is_intact = self._geometry is not None and self._geometry == list(map(geometry, self))
@@ -127,12 +137,25 @@ def for_collate_fn(batch: Batch) -> list[Any]:
         isinstance(field, StoredField) and field.column.image_type == PIL
     )
     if batch.layout.kind is None and not is_pil:
-        return LoneSamples(batch)
+        return LoneSamples(batch.samples(), batch)
     return Samples(batch, Batch.samples, Batch.collate)  # type: ignore[return-value]
 
 
 def _collate_whole(samples: Samples[Any] | LoneSamples, *, collate_fn_map: object = None) -> Any:
-    return samples.collate()
+    if is_the_collate_fn():
+        return samples.collate()
+    # A collate_fn of the user's may edit the result, and then use the samples again.
+    return tree_map_only(torch.Tensor, _copy, samples.collate())
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or not tensor.is_cpu or not tensor.numel():
+        return tensor  # no field's own array, but just stacked
+    memory = new_tensor((tensor.numel(),), tensor, local_resources().allocate)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return memory.set_(memory.untyped_storage(), 0, tensor.shape, strides).copy_(tensor)
 
 
 default_collate_fn_map[_Untouched] = _collate_whole
+for _kind in (Samples, LoneSamples):
+    register_pytree_node(_kind, lambda samples: (list(samples), None), lambda values, _: list(values))

@@ -28,7 +28,7 @@ _TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")
 class FastImageDataset(StoreDataset):
     """Items are `(image, target)`, as in torchvision. docs/reference.md describes the arguments."""
 
-    _DESCRIBED = frozenset({*_TRANSFORMS, "store", "fuse", "channels_last", "_edited_targets"})
+    _DESCRIBED = (*_TRANSFORMS, "store", "fuse", "channels_last")
 
     def __init__(
         self,
@@ -135,6 +135,7 @@ class FastImageDataset(StoreDataset):
                 "To keep only some rows, use dataset.select(indices_or_mask)."
             )
         self._edited_targets = _own_copy(values)
+        self._forget_description()
 
     def select(self, rows: Any) -> Self:
         """An independent dataset of the given rows: indices, a slice or a boolean mask."""

@@ -24,7 +24,8 @@ def explain(member: Member) -> Explanation:
     dataset, batcher = member.dataset, member.batcher
     name = type(dataset).__name__
     if batcher is None:
-        return _nothing_is_fused(f"{name} overrides __getitems__" if dataset.batched else "batched=False")
+        own = f"{name} overrides __getitems__, skips __init__, or has another parent's __getitem__"
+        return _nothing_is_fused(own if dataset.batched else "batched=False")
     if batcher.why_per_sample:
         return _nothing_is_fused(batcher.why_per_sample)
     if not batcher.steps.flat or not len(batcher.description):

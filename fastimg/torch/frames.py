@@ -1,4 +1,4 @@
-"""The only code that looks at its callers. torch offers no other way to learn these two things.
+"""The only code that looks at its callers. torch offers no other way to learn these things.
 
 Each answer is tried once, here. If this Python or torch gives another, the safe one is used: slower, and right.
 """
@@ -6,7 +6,8 @@ Each answer is tried once, here. If this Python or torch gives another, the safe
 import sys
 from collections.abc import Callable
 
-from torch.utils.data._utils.collate import collate, default_collate
+from torch.utils.data._utils.collate import collate, default_collate, default_collate_fn_map
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 _COLLATE, _DEFAULT_COLLATE = collate.__code__, default_collate.__code__
 
@@ -14,6 +15,11 @@ _COLLATE, _DEFAULT_COLLATE = collate.__code__, default_collate.__code__
 def _is_default_collate() -> bool:
     """Whether the caller's caller is `default_collate`, looking at a batch that it has just been given."""
     return sys._getframe(2).f_code is _COLLATE and sys._getframe(3).f_code is _DEFAULT_COLLATE
+
+
+def _is_the_collate_fn() -> bool:
+    """Whether the `default_collate` that has called the caller was called by `DataLoader` itself."""
+    return sys._getframe(4).f_code is _MapDatasetFetcher.fetch.__code__
 
 
 def _is_forwarded() -> bool:
@@ -37,6 +43,23 @@ def sees_default_collate(check: Callable[[], bool]) -> bool:
         return False
 
 
+def sees_the_fetcher(check: Callable[[], bool]) -> bool:
+    class Probe:
+        pass
+
+    default_collate_fn_map[Probe] = lambda batch, collate_fn_map: check()
+    try:
+        direct, wrapped = (
+            _MapDatasetFetcher([Probe()], True, collate_fn, False).fetch([0])
+            for collate_fn in (default_collate, lambda batch: default_collate(batch))
+        )
+        return direct and not wrapped
+    except Exception:
+        return False
+    finally:
+        del default_collate_fn_map[Probe]
+
+
 def sees_forwarding(check: Callable[[], bool]) -> bool:
     class Probe:
         @property
@@ -54,4 +77,5 @@ def sees_forwarding(check: Callable[[], bool]) -> bool:
 
 
 is_default_collate = _is_default_collate if sees_default_collate(_is_default_collate) else lambda: False
+is_the_collate_fn = _is_the_collate_fn if sees_the_fetcher(_is_the_collate_fn) else lambda: False
 is_forwarded = _is_forwarded if sees_forwarding(_is_forwarded) else lambda: True

@@ -2,10 +2,13 @@
 
 import os
 import random
+import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
+from types import ModuleType
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -23,6 +26,7 @@ _REPLAYING = [
     *((random, name) for name in ("seed", "getstate", "setstate")),
     *((np.random, name) for name in ("seed", "get_state", "set_state")),
 ]  # fmt: skip
+_FUNCTIONS = {id(function): function for function in (getattr(module, name) for module, name in _REPLAYING)}
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -55,6 +59,7 @@ class _Watch(threading.local):
 _watch = _Watch()
 _lock = threading.Lock()
 _watching: set[int] = set()
+_wrapped: list[tuple[ModuleType, str]] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -78,7 +83,7 @@ def watching_for_replay() -> Iterator[None]:
 
 
 def has_seen_replay() -> bool:
-    # The seed also gives away a `manual_seed` that was imported by name.
+    # The seed also gives away a `manual_seed` that was called on the generator itself.
     return _watch.depth > 0 and (_watch.has_seen_replay or torch.initial_seed() != _watch.initial_seed)
 
 
@@ -87,9 +92,27 @@ def _set_watching(is_on: bool) -> None:
     with _lock:
         was_on = bool(_watching)
         (_watching.add if is_on else _watching.discard)(threading.get_ident())
-        for module, name in _REPLAYING if was_on != bool(_watching) else ():
-            function = getattr(module, name)
-            setattr(module, name, _noting(function) if is_on else getattr(function, "unwatched", function))
+        if is_on and not was_on:
+            _wrapped[:] = _REPLAYING + _imported_by_name(len(sys.modules), len(vars(sys.modules["__main__"])))
+        for module, name in _wrapped if was_on != bool(_watching) else ():
+            function = getattr(module, name, None)
+            if is_on and id(function) in _FUNCTIONS:
+                setattr(module, name, _noting(function))  # type: ignore[arg-type]
+            elif not is_on and hasattr(function, "unwatched"):
+                setattr(module, name, function.unwatched)  # type: ignore[union-attr]
+
+
+@lru_cache(1)
+def _imported_by_name(*_: int) -> list[tuple[ModuleType, str]]:
+    """The names that the user's own modules have for the functions. The arguments say when to look again."""
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    return [
+        (module, name)
+        for module in list(sys.modules.values())
+        if type(module) is ModuleType and not str(vars(module).get("__file__")).startswith(installed)
+        for name, value in list(vars(module).items())
+        if id(value) in _FUNCTIONS
+    ]
 
 
 @cache

@@ -28,7 +28,7 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
     and the options of `fastimg.load`, such as `resize=256`. As in torchvision, `samples` decides what is served.
     """
 
-    _DESCRIBED = frozenset({"samples", "loader", "transform", "target_transform", "fuse", "channels_last"})
+    _DESCRIBED = ("samples", "loader", "transform", "target_transform", "fuse", "channels_last")
     loader: Any
     classes: list[str]
     class_to_idx: dict[str, int]
@@ -69,13 +69,17 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
         self._finish_initialising()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "loader":
+        if name == "loader" and isinstance(own := vars(self).get("loader"), StoreLoader):
             _check_loader(value)
-            if not isinstance(value, StoreLoader):  # torchvision's own, for which ours stands
-                value = vars(self).get("loader", value)
+            value = value if isinstance(value, StoreLoader) else own  # which stands for torchvision's
         super().__setattr__(name, value)
 
-    def _describe_samples(self) -> Description:
+    def _describe_samples(self) -> Description | None:
+        # A subclass may skip `__init__`, and so have no store, or have a second parent with a `__getitem__`.
+        inherited = getattr(super(StoreDataset, self).__getitem__, "__code__", None)
+        is_torchvisions = inherited is not None and inherited.co_filename == pil_loader.__code__.co_filename
+        if not is_torchvisions or not isinstance(getattr(self, "loader", None), StoreLoader):
+            return None
         listed = ListedImages(self.loader, self.samples)
         image, target = SampleColumn(listed, PIL), SampleColumn(ListedLabels(self.loader, self.samples), PIL)
         return Description(

@@ -96,6 +96,9 @@ class ListedImages(_ListedColumn):
     def item(self, row: int) -> np.ndarray:
         return self._loader.pixels(self.samples[row][0])
 
+    def origin(self, row: int) -> object:
+        return self.samples[row][0]
+
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         stored = self._stored_rows(rows)
         return super().take(rows) if stored is None else self.base.take(stored)

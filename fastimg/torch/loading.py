@@ -18,7 +18,7 @@ from fastimg.store.store import Store
 from fastimg.torch.base import StoreDataset
 from fastimg.torch.devices import OnDevice
 from fastimg.torch.routing import members, samples_of, starter
-from fastimg.torch.started import StartedBatch
+from fastimg.torch.started import StartedBatch, UnfusedBatch
 from fastimg.torch.workers import buffers
 
 
@@ -49,6 +49,8 @@ class DatasetSource:
 
     def _finish(self, started: StartedBatch, seed: int) -> Any:
         with seeded(seed):
+            if self._collate_fn is None and not isinstance(started, UnfusedBatch):
+                return started.finish().collate()
             return (self._collate_fn or default_collate)(samples_of(started))
 
     def _make_alone(self, request: Request) -> Any:
@@ -67,8 +69,10 @@ def store_behind(dataset: Any, by_chunks: bool) -> tuple[Store, list[str]]:
     """A store with the dataset's rows in the dataset's order, and the columns that it reads."""
     if isinstance(dataset, Store):
         return dataset, dataset.columns
-    if isinstance(dataset, StoreDataset):
-        description = dataset.describe_for_loading(by_chunks)
+    if (
+        isinstance(dataset, StoreDataset)
+        and (description := dataset.describe_for_loading(by_chunks)) is not None
+    ):
         return description.store(), list(description.columns)
     if isinstance(dataset, Subset):
         store, columns = store_behind(dataset.dataset, by_chunks)

@@ -10,11 +10,11 @@ from fastimg.augment.formats import ImageFormat
 from fastimg.augment.program import Program
 from fastimg.errors import UsageError
 from fastimg.loading.batches import BatchMaker, Values
+from fastimg.torch import translate, translate_timm  # noqa: F401, as importing them lists their translations
 from fastimg.torch.fields import ImageField
 from fastimg.torch.images import PIL, TV_MASK, examine, image_size
 from fastimg.torch.steps import Steps
-from fastimg.torch.translate import has_translation, translate, why_no_translation
-from fastimg.torch.translator import Translator
+from fastimg.torch.translator import Translator, has_translation, why_no_translation
 
 
 class Inputs(NamedTuple):
@@ -102,11 +102,11 @@ class Pipeline:
             inputs = Inputs(segment.outputs.container, segment.program.result, inputs.mask)
 
     def _translate(self, start: int, inputs: Inputs) -> Segment:
-        translator = untouched = Translator(Builder(inputs.image), inputs.container, inputs.mask)
+        translator = untouched = Translator(Builder(inputs.image), inputs.container, inputs.mask, self.joint)
         stop, refusal = start, None
         while stop < len(self.steps) and refusal is None:
             try:
-                translator, stop = translate(translator, self.steps[stop], stop, self.joint), stop + 1
+                translator, stop = translator.after(self.steps[stop], stop), stop + 1
             except UsageError as error:
                 refusal = Refusal(str(error), is_mistake=not isinstance(error, Unsupported))
                 if isinstance(error, DependsOnStrides):

@@ -8,24 +8,63 @@ import numpy as np
 import torch
 
 Transform = Callable[..., Any]
-V1, V2, TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
+V1, V2, PRESETS = "torchvision.transforms", "torchvision.transforms.v2", "torchvision.transforms._presets"
+TIMM, TIMM_POLICIES, TIMM_ERASING = (
+    "timm.data.transforms",
+    "timm.data.auto_augment",
+    "timm.data.random_erasing",
+)
+NN = "torch.nn"
+_LIBRARIES = (V1, V2, PRESETS, TIMM, TIMM_POLICIES, TIMM_ERASING, NN)
+_HARMLESS = {
+    "__init__",
+    "__repr__",
+    "__str__",
+    "extra_repr",
+    "__module__",
+    "__doc__",
+    "__dict__",
+    "__weakref__",
+}
+_HARMLESS |= {"__annotations__", "__firstlineno__", "__static_attributes__", "__slotnames__"}
+_METHODS = ("forward", "transform", "get_params", "make_params", "_augmentation_space", "_AUGMENTATION_SPACE")
 
 
-def library_of(step: object) -> str | None:
-    """The module that has exactly this class, if the step's behaviour is untouched."""
-    kind = type(step)
-    for name in (V1, V2, TIMM):
+def identify(step: object) -> tuple[str | None, str]:
+    """The library and the name of the class that the step behaves as. The library is None if there is none.
+
+    A subclass counts as its parent if it overrides nothing but how it is made and shown.
+    """
+    own: list[type] = []
+    for kind in type(step).__mro__:
+        if library := _library_of(kind):
+            is_same = not _is_altered(step) and not any(_overrides(child, kind) for child in own)
+            return library if is_same else None, kind.__name__
+        own.append(kind)
+    return None, ""
+
+
+def _library_of(kind: type) -> str | None:
+    for name in _LIBRARIES:
         module = sys.modules.get(name)
         is_own = kind.__module__.partition(".")[0] == name.partition(".")[0]
         if module is not None and is_own and vars(module).get(kind.__name__) is kind:
-            return None if _is_altered(step) else name
+            return name
     return None
+
+
+def _overrides(child: type, parent: type) -> bool:
+    return any(
+        hasattr(parent, name) or isinstance(value, property) or name.startswith("__")
+        for name, value in vars(child).items()
+        if name not in _HARMLESS
+    )
 
 
 def _is_altered(step: object) -> bool:
     own = vars(step)
     hooked = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
-    return bool(hooked) or not own.keys().isdisjoint(("forward", "transform", "get_params", "make_params"))
+    return bool(hooked) or not own.keys().isdisjoint(_METHODS)
 
 
 def is_v2(transform: object) -> bool:
@@ -40,11 +79,10 @@ def label(step: object) -> str:
 
 def _members(transform: Any, joint: bool) -> list[Transform] | None:
     """The steps of a `Compose`. Only v2's passes an image and its target along together."""
-    if type(transform).__name__ == "Compose" and library_of(transform) in ((V2,) if joint else (V1, V2)):
+    library, name = identify(transform)
+    if name == "Compose" and library in ((V2,) if joint else (V1, V2)):
         return list(transform.transforms)
-    if type(transform) is torch.nn.Sequential and not joint and not _is_altered(transform):
-        return list(transform)
-    return None
+    return list(transform) if (library, name) == (NN, "Sequential") and not joint else None
 
 
 class Steps:
@@ -54,10 +92,13 @@ class Steps:
         """`joint` says that the steps take `(image, target)`."""
         self.flat: list[Transform] = []
         self.joint = joint
+        self.kinds: list[tuple[type, str]] = []
+        """The class and the filter of every library step, at any depth. Those decide which kernels it needs."""
         self._default_dtype = torch.get_default_dtype()  # which ToTensor reads
         self._live: list[dict[str, Any]] = []
         if transform is not None:
             self._add(transform)
+            self._watch(transform)
         self._seen = [
             {name: value.copy() if isinstance(value, list | dict) else value for name, value in own.items()}
             for own in self._live
@@ -79,9 +120,21 @@ class Steps:
 
     def _add(self, transform: Transform) -> None:
         members = _members(transform, self.joint)
-        if members is not None or library_of(transform):
-            self._live.append(vars(transform))
         if members is None:
             self.flat.append(transform)
         for member in members or ():
             self._add(member)
+
+    def _watch(self, step: object) -> None:
+        """Notes a library's step, and those that it encloses."""
+        if isinstance(step, list | tuple | torch.nn.ModuleList | torch.nn.Sequential):
+            inner = list(step)
+        else:
+            inner = [getattr(step, name, None) for name in ("transforms", "ops", "policy")]
+        library, name = identify(step)
+        if is_known := library is not None and (library != NN or name in ("Sequential", "ModuleList")):
+            self._live.append(vars(step))
+            self.kinds.append((type(step), str(getattr(step, "interpolation", ""))))
+        for one in inner if is_known or isinstance(step, list | tuple) else ():
+            if one is not None:
+                self._watch(one)

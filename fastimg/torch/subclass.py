@@ -39,8 +39,12 @@ class SubclassBatch(StartedBatch):
         self._resources = resources
         self._indices = request.rows.tolist()
         rows = index_array(self._indices)
-        are_rows = rows.dtype != object and 0 <= rows.min() <= rows.max() < len(batcher.description)
+        self._length = len(batcher.description)
+        are_rows = rows.dtype != object and 0 <= rows.min() <= rows.max() < self._length
         self._rows = rows if are_rows else None
+        self._origin = batcher.description.columns[batcher.image].column.origin
+        self._origins = list(map(self._origin, rows.tolist())) if are_rows else []
+        """The subclass may give a row another file before it asks for it."""
         self._rounds: dict[int, DatasetBatch | None] = {}
         self._samples: list[Any] = []
         self._place = self._round = self._own_rows = 0
@@ -74,7 +78,10 @@ class SubclassBatch(StartedBatch):
         if not is_unchanged or batcher.notices_replay() or not -len(description) <= row < len(description):
             return description.sample(row)
         self.fused_calls += 1
-        if self._rows is not None and row == self._rows[place] and (batch := self._batch_for(number)):
+        is_own = (
+            self._rows is not None and row == self._rows[place] and self._origin(row) == self._origins[place]
+        )
+        if is_own and (batch := self._batch_for(number)):
             self._own_rows += number == 0
             return batch.sample(place)
         alone = Request(
@@ -100,6 +107,9 @@ class SubclassBatch(StartedBatch):
     def _batch_for(self, number: int) -> DatasetBatch | None:
         if number not in self._rounds and number < self._common_rounds and self._rows is not None:
             self._rounds[number] = None
+            is_as_long = len(self._batcher.description) == self._length
+            if not is_as_long or list(map(self._origin, self._rows.tolist())) != self._origins:
+                return None
             with suppress(
                 Error
             ):  # a row that fails may be one that the subclass skips, or whose error it catches

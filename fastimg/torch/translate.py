@@ -1,59 +1,25 @@
-"""One translation for each class of torchvision's and timm's that the kernels can run.
+"""One translation for each class of torchvision's that the kernels can run.
 
 A translation reads the step's attributes, and adds the steps of `fastimg.augment` that give its exact result.
 Where none would, it raises `Unsupported`, and the library runs that step itself.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from fastimg import augment
-from fastimg.augment.builder import Unsupported, require
-from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, TV_MASK, dtype_name
-from fastimg.torch.steps import TIMM, V1, V2, library_of
-from fastimg.torch.translator import Translator
+from fastimg.augment.builder import require
+from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, dtype_name
+from fastimg.torch.steps import NN, PRESETS, TIMM, V2, identify
+from fastimg.torch.translator import Translator, filter_name, translates
 
-Translation = Callable[[Any, Translator], None]
-_TRANSLATIONS: dict[tuple[str | None, str], Translation] = {}
-_PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_MEASURING_SIDE = 1 << 20  # a power of two, so that dividing by it again is exact
 
 
-def has_translation(step: object) -> bool:
-    return (library_of(step), type(step).__name__) in _TRANSLATIONS
-
-
-def why_no_translation(step: object) -> str:
-    parents = [kind.__name__ for kind in type(step).__mro__ if kind.__module__.startswith("torchvision")]
-    if parents and any((library, parents[0]) in _TRANSLATIONS for library in (V1, V2)):
-        return f"it is a subclassed or altered {parents[0]}, so it could do anything"
-    return "it has no kernel"
-
-
-def translate(before: Translator, step: object, position: int, joint: bool) -> Translator:
-    """`before` with `step` added. `joint` says that the step gets the target too."""
-    if not has_translation(step):
-        raise Unsupported(why_no_translation(step))
-    after = replace(before, step=step, position=position)
-    require(after.is_v2 or not joint, "a v1 step takes no target")
-    require(after.mask_container == TV_MASK, "the mask is no longer a tv_tensors.Mask")
-    _TRANSLATIONS[library_of(step), type(step).__name__](step, after)
-    return after
-
-
-def _translates(*names: str, libraries: tuple[str, ...] = (V1, V2)) -> Callable[[Translation], Translation]:
-    def register(translation: Translation) -> Translation:
-        _TRANSLATIONS.update({(library, name): translation for library in libraries for name in names})
-        return translation
-
-    return register
-
-
-@_translates("ToTensor")
+@translates("ToTensor")
 def _to_tensor(step: Any, to: Translator) -> None:
     require(to.container in (PIL, NUMPY), "it gets no PIL image here")
     to.container = PIL  # for its arithmetic, which is the same for an array
@@ -61,36 +27,36 @@ def _to_tensor(step: Any, to: Translator) -> None:
     to.container = TENSOR
 
 
-@_translates("PILToTensor")
+@translates("PILToTensor")
 def _pil_to_tensor(step: Any, to: Translator) -> None:
     require(to.container == PIL, "it gets no PIL image here")
     to.container = TENSOR
 
 
-@_translates("MaybeToTensor", "MaybePILToTensor", libraries=(TIMM,))
+@translates("MaybeToTensor", "MaybePILToTensor", libraries=(TIMM,))
 def _to_tensor_unless_it_is_one(step: Any, to: Translator) -> None:
     if to.container not in (TENSOR, TV_IMAGE):
-        (_to_tensor if type(step).__name__ == "MaybeToTensor" else _pil_to_tensor)(step, to)
+        (_to_tensor if identify(step)[1] == "MaybeToTensor" else _pil_to_tensor)(step, to)
 
 
-@_translates("ToImage")
+@translates("ToImage")
 def _to_image(step: Any, to: Translator) -> None:
     to.container = TV_IMAGE
 
 
-@_translates("ToPureTensor")
+@translates("ToPureTensor")
 def _to_pure_tensor(step: Any, to: Translator) -> None:
     require(to.container in (TENSOR, TV_IMAGE), "it gets no tensor here")
     to.container = to.mask_container = TENSOR
 
 
-@_translates("ToDtype", "ConvertImageDtype")
+@translates("ToDtype", "ConvertImageDtype")
 def _to_dtype(step: Any, to: Translator) -> None:
     from torchvision import tv_tensors
 
     to.require_tensor()
     require(to.container != NUMPY, "it gets a NumPy array here")
-    is_convert = type(step).__name__ == "ConvertImageDtype"
+    is_convert = identify(step)[1] == "ConvertImageDtype"
     dtype, mask_dtype = step.dtype, step.dtype if is_convert else None
     if isinstance(dtype, dict):
         kinds = [to.image_class, *([tv_tensors.Mask] if to.mask else [])]
@@ -103,28 +69,28 @@ def _to_dtype(step: Any, to: Translator) -> None:
         to.add(augment.ToDtype(dtype_name(dtype), is_convert or step.scale))
 
 
-@_translates("Normalize")
+@translates("Normalize")
 def _normalize(step: Any, to: Translator) -> None:
     to.require_tensor()
     to.add(augment.Normalize(step.mean, step.std))
 
 
-@_translates("RandomHorizontalFlip", "RandomVerticalFlip")
+@translates("RandomHorizontalFlip", "RandomVerticalFlip")
 def _flip(step: Any, to: Translator) -> None:
-    to.add(getattr(augment, type(step).__name__)(step.p))
+    to.add(getattr(augment, identify(step)[1])(step.p))
 
 
-@_translates("Pad")
+@translates("Pad")
 def _pad(step: Any, to: Translator) -> None:
     to.add(augment.Pad(step.padding, to.fill(), step.padding_mode))
 
 
-@_translates("CenterCrop")
+@translates("CenterCrop")
 def _center_crop(step: Any, to: Translator) -> None:
     to.add(augment.CenterCrop(step.size))
 
 
-@_translates("RandomCrop")
+@translates("RandomCrop")
 def _random_crop(step: Any, to: Translator) -> None:
     padding = step.padding
     if padding and to.is_v2:
@@ -136,45 +102,147 @@ def _random_crop(step: Any, to: Translator) -> None:
     to.add(augment.RandomCrop(step.size, padding, step.pad_if_needed, to.fill(), step.padding_mode))
 
 
-@_translates("Resize")
+@translates("Resize")
 def _resize(step: Any, to: Translator) -> None:
     to.add(augment.Resize(step.size, _filter(step, to), step.max_size, step.antialias))
 
 
-@_translates("RandomResizedCrop")
+@translates("RandomResizedCrop")
 def _random_resized_crop(step: Any, to: Translator) -> None:
     to.add(augment.RandomResizedCrop(step.size, step.scale, _ratio(step), _filter(step, to), step.antialias))
 
 
-@_translates("RandomResizedCropAndInterpolation", libraries=(TIMM,))
+@translates("RandomResizedCropAndInterpolation", libraries=(TIMM,))
 def _timm_crop(step: Any, to: Translator) -> None:
-    require(
-        not isinstance(step.interpolation, tuple | list),
-        'it draws a filter for each image; interpolation="bilinear" or "bicubic" would be fused',
-    )
     require(np.shape(step.size) == (2,), "its size is not (height, width)")
     to.add(augment.RandomResizedCrop(step.size, step.scale, step.ratio, _filter(step, to)))
 
 
-@_translates("Grayscale")
+@translates("Grayscale")
 def _grayscale(step: Any, to: Translator) -> None:
     to.add(augment.Grayscale(step.num_output_channels))
 
 
-@_translates("RandomErasing")
+@translates("RandomErasing")
 def _random_erasing(step: Any, to: Translator) -> None:
     to.require_tensor()
     value = "random" if to.is_v2 and step.value is None else step.value
     to.add(augment.RandomErasing(step.p, step.scale, _ratio(step), value))
 
 
-def _filter(step: Any, to: Translator) -> str:
-    chosen = getattr(step.interpolation, "value", step.interpolation)
+@translates("RandomGrayscale", "RandomInvert", "RandomAutocontrast", "RandomEqualize")
+def _by_chance(step: Any, to: Translator) -> None:
+    to.add(getattr(augment, identify(step)[1])(step.p))
+
+
+@translates("RandomSolarize")
+def _solarize(step: Any, to: Translator) -> None:
+    to.add(augment.RandomSolarize(step.threshold, step.p))
+
+
+@translates("RandomPosterize")
+def _posterize(step: Any, to: Translator) -> None:
+    to.add(augment.RandomPosterize(step.bits, step.p))
+
+
+@translates("RandomAdjustSharpness")
+def _sharpness(step: Any, to: Translator) -> None:
+    to.add(augment.RandomAdjustSharpness(step.sharpness_factor, step.p))
+
+
+@translates("ColorJitter")
+def _color_jitter(step: Any, to: Translator) -> None:
+    to.add(augment.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue))
+
+
+@translates("GaussianBlur")
+def _gaussian_blur(step: Any, to: Translator) -> None:
+    to.add(augment.GaussianBlur(step.kernel_size, step.sigma))
+
+
+@translates("RandomRotation")
+def _rotation(step: Any, to: Translator) -> None:
+    to.add(augment.RandomRotation(step.degrees, _filter(step, to), step.expand, step.center, to.fill()))
+
+
+@translates("RandomAffine")
+def _affine(step: Any, to: Translator) -> None:
+    ranges = step.degrees, step.translate, step.scale, step.shear
+    to.add(augment.RandomAffine(*ranges, _filter(step, to), to.fill(), step.center))
+
+
+@translates("Identity", libraries=(V2, NN))
+def _identity(step: Any, to: Translator) -> None:
+    pass
+
+
+@translates("Compose", "RandomOrder")
+def _all_of(step: Any, to: Translator) -> None:
+    to.add(getattr(augment, identify(step)[1])(to.enclosed(step.transforms)))
+
+
+@translates("Sequential", libraries=(NN,))
+def _sequential(step: Any, to: Translator) -> None:
+    to.add(augment.Compose(to.enclosed(step)))
+
+
+@translates("RandomApply", "RandomChoice")
+def _some_of(step: Any, to: Translator) -> None:
+    to.add(getattr(augment, identify(step)[1])(to.enclosed(step.transforms), step.p))
+
+
+@translates("RandAugment")
+def _rand_augment(step: Any, to: Translator) -> None:
+    bins = step.num_magnitude_bins
+    to.add(augment.RandAugment(step.num_ops, step.magnitude, bins, *_policy_options(step, to, bins)))
+
+
+@translates("TrivialAugmentWide")
+def _trivial_augment(step: Any, to: Translator) -> None:
+    bins = step.num_magnitude_bins
+    to.add(augment.TrivialAugmentWide(bins, *_policy_options(step, to, bins, is_relative=False)))
+
+
+@translates("AutoAugment")
+def _auto_augment(step: Any, to: Translator) -> None:
+    to.add(augment.AutoAugment(step._policies if to.is_v2 else step.policies, *_policy_options(step, to, 10)))
+
+
+@translates("ImageClassification", libraries=(PRESETS,))
+def _weights_transforms(step: Any, to: Translator) -> None:
+    to.add(augment.Resize(step.resize_size, _filter(step, to), antialias=step.antialias))
+    to.add(augment.CenterCrop(step.crop_size))
+    to.container = TENSOR
+    to.add(augment.ToDtype("float32", scale=True))
+    to.add(augment.Normalize(step.mean, step.std))
+
+
+def _policy_options(step: Any, to: Translator, bins: int, is_relative: bool = True) -> tuple[Any, ...]:
+    """The filter, the fill, and the step's own magnitudes."""
+    require(to.mask is None, "torchvision's policies take no mask")
+    require(bins > 1, "it needs at least two magnitudes")
+    size = _MEASURING_SIDE, _MEASURING_SIDE
+    if to.is_v2:
+        tables = {name: make(bins, *size) for name, (make, _) in step._AUGMENTATION_SPACE.items()}
+    else:
+        space = step._augmentation_space(bins, size) if is_relative else step._augmentation_space(bins)
+        tables = {name: table if table.ndim else None for name, (table, _) in space.items()}
+    units = {"Solarize": 255 if to.is_v2 else 1}
+    units |= dict.fromkeys(("TranslateX", "TranslateY"), 1 / _MEASURING_SIDE if is_relative else 1)  # type: ignore[arg-type]
+    magnitudes = {
+        name: [] if table is None else [value * units.get(name, 1) for value in table.tolist()]
+        for name, table in tables.items()
+    }
+    return _filter(step, to), to.fill(), magnitudes
+
+
+def _filter(step: Any, to: Translator) -> Any:
+    chosen = filter_name(step.interpolation)
     require(
         to.mask is None or chosen != "nearest-exact",
         "torchvision's versions differ on nearest-exact for masks",
     )
-    return _PILLOW_FILTERS.get(chosen, chosen)
+    return chosen
 
 
 def _ratio(step: Any) -> tuple[float, float]:

@@ -1,17 +1,51 @@
 """Follows an image through a library's steps, because those treat PIL images and tensors differently."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 import torch
 from PIL import Image
 
-from fastimg.augment.builder import Builder, Colour, Step, require
+from fastimg import augment
+from fastimg.augment.builder import Builder, Colour, Configured, Step, Unsupported, require
 from fastimg.augment.formats import Backend, ImageFormat
 from fastimg.augment.op import MaskRules
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, TV_MASK
-from fastimg.torch.steps import V2, label, library_of
+from fastimg.torch.steps import NN, V1, V2, identify, label
+
+Translation = Callable[[Any, "Translator"], None]
+_TRANSLATIONS: dict[tuple[str | None, str], Translation] = {}
+_OUTPUTS = ("container", "mask_container", "mask_dtype")
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
+
+
+def translates(*names: str, libraries: tuple[str, ...] = (V1, V2)) -> Callable[[Translation], Translation]:
+    def register(translation: Translation) -> Translation:
+        _TRANSLATIONS.update({(library, name): translation for library in libraries for name in names})
+        return translation
+
+    return register
+
+
+def has_translation(step: object) -> bool:
+    return identify(step) in _TRANSLATIONS
+
+
+def why_no_translation(step: object) -> str:
+    library, parent = identify(step)
+    if library is None and any(name == parent and known != NN for known, name in _TRANSLATIONS):
+        return f"it is a subclassed or altered {parent}, so it could do anything"
+    return "it has no kernel"
+
+
+def filter_name(interpolation: Any) -> Any:
+    """From any library's way to name a filter, or a list of them."""
+    if isinstance(interpolation, list | tuple):
+        return tuple(map(filter_name, interpolation))
+    chosen = getattr(interpolation, "value", interpolation)
+    return _PILLOW_FILTERS.get(chosen, chosen)
 
 
 @dataclass
@@ -21,15 +55,19 @@ class Translator:
     builder: Builder
     container: str
     mask: ImageFormat | None
+    joint: bool
+    """The steps get the target too."""
     mask_container: str = TV_MASK
     mask_dtype: torch.dtype = torch.uint8
     step: Any = None
     """The step that is being translated."""
     position: int = 0
+    collected: list[Step] | None = None
+    """Takes the steps in place of the builder, where a step encloses this one."""
 
     @property
     def is_v2(self) -> bool:
-        return library_of(self.step) == V2
+        return identify(self.step)[0] == V2
 
     @property
     def image_class(self) -> type:
@@ -41,9 +79,37 @@ class Translator:
         require(self.container != NUMPY, "it gets a NumPy array here")
         backend = Backend.TORCH_V2 if self.is_v2 else Backend.TORCH_V1
         backend = Backend.PILLOW if self.container == PIL else backend
-        self.builder = self.builder.after(step, self.position, label(self.step), backend, self._mask_rules())
+        if self.collected is None:
+            self.builder = self.builder.after(
+                step, self.position, label(self.step), backend, self._mask_rules()
+            )
+        else:
+            self.collected.append(Configured(step, label(self.step), backend, self._mask_rules()))
         if self.container == TV_IMAGE and not self.is_v2:
             self.container = TENSOR
+
+    def after(self, step: object, position: int) -> "Translator":
+        """This one with `step` added. Raises `Unsupported` if that can't be fused."""
+        if not has_translation(step):
+            raise Unsupported(why_no_translation(step))
+        after = replace(self, step=step, position=position)
+        require(after.is_v2 or not self.joint, "a v1 step takes no target")
+        require(self.mask_container == TV_MASK, "the mask is no longer a tv_tensors.Mask")
+        _TRANSLATIONS[identify(step)](step, after)
+        return after
+
+    def enclosed(self, steps: Iterable[object]) -> list[Step]:
+        """The translations of steps that only some images will meet."""
+        translated: list[Step] = []
+        for step in steps:
+            try:
+                after = replace(self, collected=[]).after(step, self.position)
+            except Unsupported as error:
+                raise Unsupported(f"{label(step)}: {error}") from None
+            is_alike = all(getattr(after, name) == getattr(self, name) for name in _OUTPUTS)
+            require(is_alike, f"{label(step)} changes the type of only some images")
+            translated.append(augment.Compose(after.collected or []))
+        return translated
 
     def require_tensor(self) -> None:
         require(self.container != PIL, "it gets a PIL image here, and needs a tensor")
@@ -52,15 +118,18 @@ class Translator:
         if self.is_v2:
             return self._fill_for(self.image_class)
         require(
-            self.container == PIL or isinstance(self.step.fill, Real), "v1 pads a tensor with one number only"
+            self.container == PIL or isinstance(self.step.fill, Real),
+            "v1 fills a tensor with one number only",
         )
-        return self.step.fill
+        return 0 if self.step.fill is None else self.step.fill
 
     def _fill_for(self, kind: type) -> Colour:
         return self.step._fill.get(kind, self.step._fill.get("others")) or 0
 
-    def _mask_rules(self) -> MaskRules:
-        if self.mask is None or not hasattr(self.step, "_fill"):
+    def _mask_rules(self) -> MaskRules | None:
+        if self.mask is None:
+            return None
+        if not hasattr(self.step, "_fill"):
             return MaskRules(Backend.TORCH_V2)
         from torchvision import tv_tensors
 

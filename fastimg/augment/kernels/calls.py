@@ -57,7 +57,7 @@ def call_run(
     return types.int64(*[types.int64] * 3, *_RUN), _generate_call
 
 
-def _record_reader(kind: type) -> Any:
+def record_reader(kind: type) -> Any:
     @intrinsic
     def record_at(_: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -68,5 +68,5 @@ def _record_reader(kind: type) -> Any:
     return record_at
 
 
-row_at, parameters_at, window_at = map(_record_reader, (Row, Parameters, Window))
+row_at, parameters_at, window_at = map(record_reader, (Row, Parameters, Window))
 ROW_BYTES = record_dtype(Row).itemsize

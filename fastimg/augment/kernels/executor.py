@@ -32,14 +32,16 @@ def _narrowed(axis: Axis, start: int, length: int, flip: bool) -> Axis:
 @part
 def _execute_image(
     view: View, table: int, entry: int, end: int, stride: int,
-    result: int, planar: bool, work: int, area: int, bypass_cache: bool,
+    result: int, planar_result: bool, planar: bool, work: int, area: int, bypass_cache: bool,
 ) -> bool:  # fmt: skip
-    """The image's plan lies from `entry` to `end`, with `stride` bytes for each op."""
+    """The image's plan lies from `entry` to `end`, with `stride` bytes for each op. Ops write `planar` images."""
     last = (
         end - stride
     )  # the last op that makes a new image or view, which writes the result itself if it can
     while last >= entry and _writes(table, last) in (Writes.NOTHING.value, Writes.IN_PLACE.value):
         last -= stride
+    if planar != planar_result:
+        last = end  # no op can
     # Ops take turns between two work areas, and the third is their scratch space.
     spare, both, is_own = work, 2 * work + area, False
     entry -= stride
@@ -56,7 +58,7 @@ def _execute_image(
             view = flipped(view, True) if box.flip_x else view
             continue
 
-        if row.reads == Reads.DENSE:
+        if row.reads == Reads.DENSE or row.reads == Reads.PLANES:
             is_usable = is_dense(view, planar)
         else:
             is_usable = row.reads == Reads.ANY or has_rows(view, planar)
@@ -89,7 +91,7 @@ def _execute_image(
             return False
         view = target
     if view.address != result:
-        copy(_like(view, result, planar), view)
+        copy(_like(view, result, planar_result), view)
     return True
 
 
@@ -100,9 +102,11 @@ def execute_batch(
 ) -> bool:  # fmt: skip
     """Images `start` to `stop`. They lie back to back in `memory`, or at `places` if there are any.
 
-    `layout` is the sources' channels and item size, who is planar, and the bytes in a result's pixel.
+    `layout` is the sources' channels and item size, whether they and the results are planar, the bytes in a
+    result's pixel, and whether the images in between are planar.
     """
     channels, size, planar_source, planar = layout[0], layout[1], layout[2] != 0, layout[3] != 0
+    planar_work = layout[5] != 0
     work_at, area = (np.int64(work.ctypes.data) + 63) // 64 * 64, (len(work) - 64) // 192 * 64
     stride, succeeded = entries.shape[2] * 8, True
     for image in range(start, stop):
@@ -122,7 +126,7 @@ def execute_batch(
         first = np.int64(entries.ctypes.data) + image * entries.shape[1] * stride
         end = first + results[image, ENTRIES] * stride
         succeeded &= _execute_image(
-            view, table, first, end, stride, result, planar, work_at, area, bypass_cache
+            view, table, first, end, stride, result, planar, planar_work, work_at, area, bypass_cache
         )
     finish_streaming()
     return succeeded

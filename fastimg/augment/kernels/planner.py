@@ -4,7 +4,7 @@ import numpy as np
 
 from fastimg.augment.formats import MAX_SIDE
 from fastimg.augment.kernels.calls import ROW_BYTES, call_plan, parameters_at, row_at, window_at
-from fastimg.augment.kernels.draws import branch, uniform
+from fastimg.augment.kernels.draws import branch, uniform, up_to
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.simd import i64
 from fastimg.augment.nodes import Kind
@@ -48,10 +48,20 @@ def plan_batch(
             node = waiting[depth]
             row = row_at(table + node * ROW_BYTES)
             stream = branch(image_stream, row.stream)
+            if row.kind == Kind.ONE_OF:
+                chosen, draw = row.first_child, uniform(stream, 0)
+                while row_at(table + chosen * ROW_BYTES).share <= draw:  # the last has 1
+                    chosen += 1
+                waiting[depth] = chosen
+                depth += 1
+                continue
             if row.kind != Kind.LEAF:
-                if row.kind == Kind.CHAIN or uniform(stream, 0) < row.chance:
+                if row.kind != Kind.MAYBE or uniform(stream, 0) < row.chance:
                     for child in range(row.children):  # a stack, so the first goes on last
                         waiting[depth + child] = row.first_child + row.children - 1 - child
+                    for child in range(1, row.children if row.kind == Kind.SHUFFLED else 0):
+                        one, other = depth + child, depth + up_to(stream, child, child)
+                        waiting[one], waiting[other] = waiting[other], waiting[one]
                     depth += row.children
                 continue
 

@@ -31,7 +31,7 @@ def _pointer_maker(kind: Any) -> Any:
 
 
 u8, u16, u32, f32 = map(_pointer_maker, (types.uint8, types.uint16, types.uint32, types.float32))
-i64 = _pointer_maker(types.int64)
+i64, f64 = map(_pointer_maker, (types.int64, types.float64))
 
 
 def _procedure(arguments: int, emit: Callable[..., None]) -> Any:

@@ -7,8 +7,14 @@ import numpy as np
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import multiply_add
 
-BILINEAR, BICUBIC = range(2)
+BILINEAR, BICUBIC, LANCZOS, BOX = range(4)
+_REACHES = (1.0, 2.0, 3.0, 0.5)
 _PILLOW_BITS = 22
+
+
+@inlined
+def _sinc(x: float) -> float:
+    return math.sin(x * math.pi) / (x * math.pi) if x else 1.0
 
 
 @inlined
@@ -16,6 +22,10 @@ def _filter(distance: float, kind: int, sharpness: float) -> float:
     x = abs(distance)
     if kind == BILINEAR:
         return max(1.0 - x, 0.0)
+    if kind == BOX:
+        return 1.0 if -0.5 < distance <= 0.5 else 0.0
+    if kind == LANCZOS:
+        return _sinc(distance) * _sinc(distance / 3) if -3.0 <= distance < 3.0 else 0.0
     if x < 1.0:
         return ((sharpness + 2.0) * x - (sharpness + 3.0)) * x * x + 1.0
     return (((x - 5.0) * x + 8.0) * x - 4.0) * sharpness if x < 2.0 else 0.0
@@ -33,7 +43,7 @@ def axis_weights(
     scale = float(np.float32(old) / np.float32(new)) if single else old / new
     reach = 1 if kind == BILINEAR else 2
     stretch = max(scale, 1.0) if antialias else 1.0
-    support, shrink = reach * stretch, 1.0 / stretch
+    support, shrink = _REACHES[kind] * stretch, 1.0 / stretch
     width = 2 * math.ceil(support) + 1
     firsts, counts, weights = np.empty(new, np.int64), np.empty(new, np.int64), np.empty((new, width))
     for n in range(new):
@@ -56,7 +66,7 @@ def axis_weights(
                 weights[n, place - first] = _filter((place - centre + 0.5) * shrink, kind, -0.5)
                 total += weights[n, place - first]
             for tap in range(stop - first):
-                weights[n, tap] /= total
+                weights[n, tap] /= total or 1.0
         firsts[n], counts[n] = first, stop - first
     taps = counts.max()
     for n in range(new):

@@ -44,7 +44,7 @@ class RandomResizedCrop(Step):
     size: Size
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)
-    interpolation: str = "bilinear"
+    interpolation: str | Sequence[str] = "bilinear"
     antialias: bool = True
 
     def add_to(self, builder: Builder) -> None:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from fastimg.augment.builder import Builder, Step, require
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.jit import inlined, part
-from fastimg.augment.kernels.simd import f32, multiply_add, u8
+from fastimg.augment.kernels.colour import luma, torch_luma
+from fastimg.augment.kernels.jit import part
+from fastimg.augment.kernels.simd import f32, u8
 from fastimg.augment.kernels.views import View, copy, dense
 from fastimg.augment.op import Op, Parameters, Reads, Writes
 
@@ -26,6 +25,15 @@ class Grayscale(Step):
             builder.backend is not Backend.TORCH_V1 or builder.channels > 1
         ):  # v1 leaves a grey tensor as it is
             builder.add(Grey(builder.backend), channels=self.num_output_channels)
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(Step):
+    p: float = 0.1
+
+    def add_to(self, builder: Builder) -> None:
+        with builder.maybe(self.p):
+            Grayscale(builder.channels).add_to(builder)
 
 
 @dataclass(frozen=True)
@@ -53,14 +61,6 @@ class Grey(Op):
         return True
 
 
-@inlined
-def _torch_brightness(red: np.float32, green: np.float32, blue: np.float32, backend: int) -> np.float32:
-    first = np.float32(0.2989) * red
-    if backend == Backend.TORCH_V1:
-        return first + np.float32(0.587) * green + np.float32(0.114) * blue
-    return multiply_add(np.float32(0.114), blue, multiply_add(np.float32(0.587), green, first))
-
-
 @part
 def _brightness(target: View, source: View, backend: int) -> None:
     count, step = source.height * source.width, source.pixel // source.size
@@ -68,19 +68,8 @@ def _brightness(target: View, source: View, backend: int) -> None:
     if source.size == 4:
         for n in range(count):
             at = n * step
-            f32(target.address)[n] = _torch_brightness(
-                f32(first)[at], f32(second)[at], f32(third)[at], backend
-            )
+            f32(target.address)[n] = torch_luma(f32(first)[at], f32(second)[at], f32(third)[at], backend)
         return
     red, green, blue, to = u8(first), u8(second), u8(third), u8(target.address)
-    if backend == Backend.PILLOW:
-        for n in range(count):
-            at = n * step
-            weighted = np.int32(red[at]) * 19595 + np.int32(green[at]) * 38470 + np.int32(blue[at]) * 7471
-            to[n] = (weighted + 0x8000) >> 16
-    else:
-        for n in range(count):
-            at = n * step
-            to[n] = np.uint8(
-                _torch_brightness(np.float32(red[at]), np.float32(green[at]), np.float32(blue[at]), backend)
-            )
+    for n in range(count):
+        to[n] = luma(red[n * step], green[n * step], blue[n * step], backend)

@@ -66,7 +66,7 @@ class Padding(Op):
 
     def for_masks(self, rules: MaskRules) -> Op:
         require(0 <= rules.fill <= 255, "its fill for masks is outside 0 to 255")
-        return replace(self, colour=bytes([int(rules.fill)] * 4))
+        return replace(self, colour=rules.colour())
 
     def plan(self, margins: Margins, stream: np.uint64) -> int:
         size = margins.height, margins.width

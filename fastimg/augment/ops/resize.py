@@ -1,6 +1,7 @@
 """Resizing, in the arithmetic of the library that the step would have called."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -12,22 +13,28 @@ from fastimg.augment.kernels.jit import part
 from fastimg.augment.kernels.resample import interpolate_bytes, interpolate_floats, pick_pixels
 from fastimg.augment.kernels.simd import multiply_add
 from fastimg.augment.kernels.views import View
-from fastimg.augment.kernels.weights import BICUBIC, BILINEAR
+from fastimg.augment.kernels.weights import BICUBIC, BILINEAR, BOX, LANCZOS
 from fastimg.augment.op import MaskRules, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.ops.choices import RandomChoice
 from fastimg.augment.ops.dtype import Narrow, ToDtype
 
-FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC}
+FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC, "lanczos": LANCZOS, "box": BOX}
 _TORCH_SMALL_SIDES = 128  # up to this height plus width, torch resizes with a kernel that rounds otherwise
 
 
 @dataclass(frozen=True)
 class Resize(Step):
     size: Size | None
-    interpolation: str = "bilinear"
+    interpolation: str | Sequence[str] = "bilinear"
+    """Of several, each image gets one."""
     max_size: int | None = None
     antialias: bool = True
 
     def add_to(self, builder: Builder) -> None:
+        if isinstance(self.interpolation, list | tuple):
+            return builder.each(
+                [RandomChoice([replace(self, interpolation=one) for one in self.interpolation])]
+            )
         sides = [] if self.size is None and self.max_size else whole_numbers(self.size, (1, 2), least=1)
         (most,) = whole_numbers(self.max_size or 0, (1,), least=0)
         fits = not most or not sides or (len(sides) == 1 and most > sides[0])
@@ -46,7 +53,8 @@ class Resize(Step):
         require(self.interpolation in FILTERS, f"no kernel resizes with {self.interpolation!r}")
         require(builder.dtype in ("uint8", "float32"), f"no kernel interpolates {builder.dtype}")
         require(not as_pillow or builder.channels % 2, "Pillow resizes alpha premultiplied")
-        kind, antialias = FILTERS[self.interpolation], as_pillow or bool(self.antialias)
+        kind, antialias = FILTERS[str(self.interpolation)], as_pillow or bool(self.antialias)
+        require(as_pillow or kind <= BICUBIC, f"no kernel resizes a tensor with {self.interpolation!r}")
         if builder.dtype == "float32":
             builder.add(ResizeFloats(*size, kind, antialias))
         elif builder.backend is Backend.TORCH_V1 and kind == BICUBIC:
