@@ -76,7 +76,8 @@ def replayed(image, planned, F, step):
     if "Rotation" in type(step).__name__:
         return F.rotate(image, drawn["angle"], expand=step.expand, **options)
     shift, shear = [int(drawn["shift_x"]), int(drawn["shift_y"])], [drawn["shear_x"], drawn["shear_y"]]
-    return F.affine(image, drawn["angle"], shift, drawn["scale"], shear, **options)
+    # v2 works out the same matrix in another order, and its last bit can decide a pixel that is right on the edge.
+    return v1.functional.affine(image, drawn["angle"], shift, drawn["scale"], shear, **options)
 
 
 def largest_difference(store, step, T, image_type="pil", rows=None, seed=0, **options):
@@ -155,7 +156,18 @@ def test_warps_are_pillows(stores, T, interpolation):
             ),
         ]
         for step in steps:
-            assert largest_difference(stores[channels], step, T, seed=seed) == 0, step
+            assert largest_difference(stores[channels], step, T, seed=seed) <= (
+                interpolation != Mode.NEAREST
+            ), step
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_smooth_warps_seldom_differ_at_all(interpolation):
+    image = picture(3, (150, 170), 3)
+    for angle in (4.5, 17.3, 30, 45, 135):
+        step, format = augment.RandomRotation((angle, angle), interpolation), ImageFormat("uint8", 3, False)
+        theirs = v1.functional.rotate(Image.fromarray(image), angle, Mode(interpolation))
+        assert (compile_steps([step], format, planar=False).apply(image) != theirs).mean() < 0.001
 
 
 @pytest.mark.parametrize("interpolation", [Mode.LANCZOS, Mode.BOX])

@@ -396,7 +396,7 @@ def test_joint_transforms_around_an_unfused_step(stores, target):
         v2.Resize((20, 22)),
         v2.RandomPerspective(0, p=1),
         v2.ToImage(),
-        v2.JPEG((50, 50)),
+        v2.GaussianNoise(sigma=0),
         v2.CenterCrop(16),
     ]
     dataset = FastImageDataset(stores[3], transforms=v2.Compose(steps), target=target)

@@ -106,7 +106,8 @@ def test_it_yields_what_a_dataloader_would(store, make):
 
 
 @pytest.mark.parametrize(
-    "middle", [[], [T.RandomPerspective(), lambda image: image.rotate(random.random() * np.random.rand() * 90)]]
+    "middle",
+    [[], [T.RandomPerspective(), lambda image: image.rotate(random.random() * np.random.rand() * 90)]],
 )
 def test_results_follow_from_the_seed_alone(store, middle):
     dataset = FastImageDataset(

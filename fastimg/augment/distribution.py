@@ -16,6 +16,7 @@ class Shape(IntEnum):
     UNIFORM = 0
     NORMAL = 1
     CHOICE = 2
+    GIVEN = 3
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Distribution:
     def choice(cls, values: Sequence[float]) -> "Distribution":
         require(len(values), "it has no magnitude to choose")
         return cls(Recipe(Shape.CHOICE, len(values)), tuple(values))
+
+    @classmethod
+    def given(cls) -> "Distribution":
+        """The caller has an amount for each image. See `Program.plan`."""
+        return cls(Recipe(Shape.GIVEN, 0))
 
     def then(self, **changes: float) -> "Distribution":
         """With these fields of its recipe."""

@@ -27,6 +27,8 @@ class Kind(IntEnum):
 class Row:
     kind: int
     stream: int
+    position: int
+    """Of the outermost step that it belongs to."""
     first_child: int = 0
     children: int = 0
     chance: float = 0
@@ -36,6 +38,7 @@ class Row:
     arguments: int = 0
     plan: int = 0
     run: int = 0
+    is_given: bool = False
     reads: int = 0
     writes: int = 0
     item_size: int = 0
@@ -52,7 +55,9 @@ class NodeTable:
         rows: list[tuple[float, ...]] = []
         shares: dict[int, float] = {}
         for number, node in enumerate(self.nodes):  # breadth first, which puts siblings side by side
-            row = Row(_KINDS[type(node)], _stream(node.place), share=shares.get(number, 0))
+            row = Row(
+                _KINDS[type(node)], _stream(node.place), (*node.place, 0)[0], share=shares.get(number, 0)
+            )
             if not isinstance(node, Leaf):
                 row.first_child, row.children = len(self.nodes), len(node.children)
                 row.chance = getattr(node, "chance", 0)
@@ -64,10 +69,11 @@ class NodeTable:
                 row.writes = Writes.NOTHING
             else:
                 row.arguments, (row.plan, row.run) = self._store_arguments(op), compile_op(type(op))
-                row.reads, row.writes = op.access()
+                (row.reads, row.writes), row.is_given = op.access(), op.is_given_its_amount()
                 row.item_size, row.channels = ITEM_SIZES[(masks or node).dtype], (masks or node).channels
             rows.append(astuple(row))
         self.address = self._store(np.array(rows, record_dtype(Row)).tobytes())
+        self.positions = max((node.place[0] + 1 for node in self.nodes if node.place), default=0)
         kinds: list[type[Parameters]] = [node.op.parameters for node in self.nodes if isinstance(node, Leaf)]
         self.plan_shape = most_ops(root), max([len(fields(Window)), *(len(fields(kind)) for kind in kinds)])
         """The most entries in one image's plan, and the numbers in an entry."""

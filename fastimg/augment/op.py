@@ -98,6 +98,10 @@ class Op:
     def access(self) -> tuple[Reads, Writes]:
         raise NotImplementedError
 
+    def is_given_its_amount(self) -> bool:
+        """If so, its `plan` gets the bits of that amount in place of a random stream."""
+        return False
+
     def for_masks(self, rules: MaskRules) -> "Op":
         """The op that moves a mask as this one moves its image. It runs on this one's parameters."""
         if self.access()[1] is not Writes.WINDOW:

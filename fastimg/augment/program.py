@@ -21,6 +21,7 @@ _MIN_TASK_BYTES = 1 << 20  # handing less than this to another thread costs more
 # A larger batch leaves the cache before it is used, and writing past the cache spares reading the old bytes.
 _MAX_CACHED_BYTES = 8 << 20
 _IN_ORDER = np.empty(0, np.int64)
+_NOTHING_GIVEN = np.empty((0, 0), np.int64)
 _local = threading.local()
 
 Arrays = np.ndarray | list[np.ndarray]
@@ -76,13 +77,15 @@ class Program:
         """Compiles the ops, or loads them from the cache."""
         return NodeTable(self.tree, kernels().compile_op, self.source if self.is_for_masks else None)
 
-    def plan(self, sizes: np.ndarray, request: Request) -> Plan:
+    def plan(self, sizes: np.ndarray, request: Request, given: np.ndarray = _NOTHING_GIVEN) -> Plan:
+        """`given` has a number for each image and step: the bits of its amount, or one that varies its stream."""
         count, table = len(request.keys), self.table
-        if not count or len(sizes) not in (1, count):
+        is_short = given.shape[1] and (len(given) < count or given.shape[1] < table.positions)
+        if not count or len(sizes) not in (1, count) or is_short:
             raise UsageError(f"got {len(sizes)} sizes for {count} images")
         entries, results = np.empty((count, *table.plan_shape), np.int64), np.empty((count, 4), np.int64)
         image, node, max_pixels, pixels, is_uniform = kernels().plan(
-            table.address, len(table.nodes), sizes, request.seed, request.keys, entries, results
+            table.address, len(table.nodes), sizes, request.seed, request.keys, given, entries, results
         )
         if image >= 0:
             leaf, (height, width) = table.nodes[node], results[image, :2]

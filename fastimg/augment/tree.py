@@ -76,5 +76,8 @@ def most_ops(node: Node) -> int:
 
 def is_random(node: Node) -> bool:
     return any(
-        one.op.is_random if isinstance(one, Leaf) else not isinstance(one, Chain) for one in walk(node)
+        one.op.is_random and not one.op.is_given_its_amount()
+        if isinstance(one, Leaf)
+        else not isinstance(one, Chain)
+        for one in walk(node)
     )

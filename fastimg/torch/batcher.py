@@ -14,10 +14,14 @@ from fastimg.torch.columns import SampleColumn
 from fastimg.torch.description import Description
 from fastimg.torch.fields import Field, ImageField, StoredField
 from fastimg.torch.generators import has_seen_replay, with_seed
-from fastimg.torch.images import NUMPY, to_array
+from fastimg.torch.images import NUMPY, PIL, to_array
 from fastimg.torch.pipeline import Inputs, Pipeline, Refusal, Segment
+from fastimg.torch.recording.paths import Path
+from fastimg.torch.recording.recorder import Recorder
+from fastimg.torch.recording.stand_ins import StandIn
 from fastimg.torch.started import StartedBatch, UnfusedBatch
 from fastimg.torch.steps import Steps, label
+from fastimg.torch.translator import has_translation, why_no_translation
 
 _REPLAYED = Refusal("your code seeds or replays the random generators, which fused steps wouldn't follow")
 
@@ -40,6 +44,8 @@ class Batcher:
         self.target_transform = description.target_transform if target else None
         self.is_all_fused = (self.first.stop if self.first else 0) == len(self.steps.flat)
         self.runs_user_code = bool(self.why_per_sample or self.target_transform or not self.is_all_fused)
+        self.path = self._start_of_paths()
+        """Where stand-ins start, if user code can be given them."""
         self.is_replayed = False
         """User code has been seen to replay the generators, so random steps are left to their library."""
         self.expects_own_rows = True
@@ -79,6 +85,13 @@ class Batcher:
                 self.first is not None and self.first.program.is_random
             )
         return self.is_replayed
+
+    def _start_of_paths(self) -> Path | None:
+        if self.inputs is None or self.is_all_fused or self.steps.joint or not self.description.fuse:
+            return None
+        container = self.first.outputs.container if self.first else self.inputs.container
+        format = self.first.program.result if self.first else self.inputs.image
+        return Path.start(format) if container == PIL and format.channels in (1, 3) else None
 
     def _first_segment(self) -> Segment | None:
         if self.inputs is None:
@@ -135,6 +148,9 @@ class DatasetBatch(StartedBatch):
         self.position = first.stop if first else 0
         """Of the first step that has yet to run."""
         self.runs_user_code = batcher.target_transform is not None or self.position < len(batcher.steps.flat)
+        self.recorder = None
+        if batcher.path is not None and first is batcher.first:
+            self.recorder, self.is_recorded = Recorder(self.request, batcher.path, resources), True
         self.refusals: dict[int, Refusal] = {}
         self._changed: dict[str, dict[int, Any]] = {}
         self._waiting: dict[Segment, list[_Waiting]] = {}
@@ -168,14 +184,22 @@ class DatasetBatch(StartedBatch):
                     self._changed.setdefault(name, {}).update(
                         zip((one.place for one in waiting), field, strict=True)
                     )
-        for name, changed in self._changed.items():
-            fields[name] = [
-                changed[place] if place in changed else fields[name][place] for place in range(len(self))
-            ]
+        for name in list(self._changed):
+            fields[name] = self._merged(self._changed.pop(name), fields[name])
+        if self.recorder is not None and isinstance(images := fields[batcher.image], list):
+            fields[batcher.image] = self.recorder.whole(images) if batcher.channels_last is None else images
+        self.make_stand_ins_real()
         allocate, rows = self.resources.allocate, self.request.rows
         return Batch(
             list(fields.values()), batcher.layout, allocate, rows, batcher.origins, batcher.channels_last
         )
+
+    def _merged(self, changed: dict[int, Any], field: Field) -> list[Any]:
+        return [changed[place] if place in changed else field[place] for place in range(len(self))]
+
+    def make_stand_ins_real(self) -> None:
+        if self.recorder is not None:
+            self.recorder.finish()
 
     def _transform(self, place: int, may_wait: bool) -> dict[str, Any]:
         """The sample's values that user code has changed, or that came after it."""
@@ -193,6 +217,10 @@ class DatasetBatch(StartedBatch):
         names = (batcher.image, batcher.target) if pipeline.joint else (batcher.image,)
         values = {name: self._value(name, place, position) for name in names}
         while position < len(pipeline.steps):
+            if isinstance(values[batcher.image], StandIn):
+                values = {batcher.image: self._record(position, place, values[batcher.image])}
+                position += 1
+                continue
             segment = pipeline.segment_for(position, values[batcher.image], values.get(batcher.target))
             if isinstance(segment, Segment) and batcher.notices_replay():
                 segment = _REPLAYED
@@ -212,12 +240,27 @@ class DatasetBatch(StartedBatch):
     def _value(self, name: str, place: int, position: int) -> Any:
         """What the step at `position` receives."""
         column, field = self.batcher.description.columns[name], self.fields[name]
+        if self.recorder is not None and position == self.position and not self.batcher.is_replayed:
+            return self.recorder.image(place, field.values[place])  # type: ignore[union-attr]
         if not column.is_pixels or (position and isinstance(field, ImageField)):
             return field[place]
         row = self.request.rows.item(place)
         stored = field.values[place] if isinstance(field, StoredField) else column.stored[row]
         is_mask = name != self.batcher.image and _is_mask(column)
         return column.as_mask(stored) if is_mask else column.own(stored)
+
+    def _record(self, position: int, place: int, image: StandIn) -> Any:
+        """A step is fused if it leaves every stand-in as one."""
+        stops = image.pending.session.stops
+        known = len(stops)
+        (result,) = self._call(position, Refusal(""), place, image)
+        if len(stops) > known:
+            step = self.batcher.pipeline.steps[position]
+            why = "" if has_translation(step) else f"{why_no_translation(step)}; "
+            self.refusals[position] = Refusal(f"{why}fusion stops at {stops[known]}")
+        else:
+            del self.refusals[position]
+        return result
 
     def _call(self, position: int, refusal: Refusal, place: int, *inputs: Any) -> tuple[Any, ...]:
         step, row = self.batcher.pipeline.steps[position], self.request.rows[place]

@@ -40,6 +40,7 @@ class ConcatBatch(StartedBatch):
         else:
             self._parts = [share.member.start(share.request, resources) for share in shares]
         self.runs_user_code = any(part.runs_user_code for part in self._parts)
+        self.is_recorded = any(part.is_recorded for part in self._parts)
 
     def __len__(self) -> int:
         return len(self._owners)

@@ -46,7 +46,10 @@ def explain(member: Member) -> Explanation:
                         f"{name}.__getitem__ doesn't call super().__getitem__, or changes the transform first"
                     )
             lines.append(f"per sample  {name}.__getitem__: your own code, around the steps below")
-        (batch := DatasetBatch(batcher, batcher.plan(request), Resources())).finish()
+        batch = DatasetBatch(batcher, batcher.plan(request), Resources())
+        if batch.recorder is not None:
+            batch.recorder.session.is_explaining = True
+        batch.finish()
     lines += [
         f"per sample  {label(step)}: {batch.refusals[position].reason}"
         if position in batch.refusals

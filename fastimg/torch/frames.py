@@ -3,7 +3,10 @@
 Each answer is tried once, here. If this Python or torch gives another, the safe one is used: slower, and right.
 """
 
+import linecache
+import os
 import sys
+import traceback
 from collections.abc import Callable
 
 from torch.utils.data._utils.collate import collate, default_collate, default_collate_fn_map
@@ -25,6 +28,19 @@ def _is_the_collate_fn() -> bool:
 def _is_forwarded() -> bool:
     """Whether the calling property is read by a wrapper that passes on the attributes it lacks."""
     return sys._getframe(2).f_code.co_name in ("__getattr__", "__getattribute__")
+
+
+def user_call() -> str:
+    """For `explain`: the innermost library step on the stack, or else the innermost line of the user's."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        package, file = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_filename
+        if package in ("torchvision", "timm") and "self" in frame.f_locals:
+            return type(frame.f_locals["self"]).__name__
+        if package not in ("fastimg", "PIL", "torch", "torchvision", "timm", "numpy"):
+            return f"{os.path.basename(file)}, line {line}: {linecache.getline(file, line).strip()}".rstrip(
+                ": "
+            )
+    return "a call"
 
 
 def sees_default_collate(check: Callable[[], bool]) -> bool:

@@ -2,20 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from fastimg.torch.assemble import Allocate, Batch
 from fastimg.torch.generators import watching_for_replay
+from fastimg.torch.recording.patches import noting_calls
 
 
 class StartedBatch(ABC):
     runs_user_code = True
+    is_recorded = False
+    """User code gets stand-ins for its images."""
 
     def finish(self) -> Batch:
         """Runs the user's code sample by sample, in torchvision's order, on the caller's thread."""
         if not self.runs_user_code:
             return self.assemble()
-        with watching_for_replay():
+        with watching_for_replay(), noting_calls() if self.is_recorded else nullcontext():
             for place in range(len(self)):
                 self.run_user_code(place)
         return self.assemble()

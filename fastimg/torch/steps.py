@@ -91,6 +91,7 @@ class Steps:
     def __init__(self, transform: Transform | None, joint: bool) -> None:
         """`joint` says that the steps take `(image, target)`."""
         self.flat: list[Transform] = []
+        self.transform = transform
         self.joint = joint
         self.kinds: list[tuple[type, str]] = []
         """The class and the filter of every library step, at any depth. Those decide which kernels it needs."""

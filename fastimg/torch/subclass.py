@@ -34,6 +34,8 @@ class SubclassBatch(StartedBatch):
         """The request's rows are the indices as they were given, which only the subclass may understand."""
         self.dataset = dataset
         self.fused_calls = 0
+        self.is_recorded = batcher.path is not None
+        self._alone: list[DatasetBatch] = []
         self._batcher = batcher
         self._request = request
         self._resources = resources
@@ -87,10 +89,13 @@ class SubclassBatch(StartedBatch):
         alone = Request(
             np.array([row % len(description)]), self._seed(number), self._request.keys[place : place + 1]
         )
-        return DatasetBatch(batcher, batcher.plan(alone), Resources()).sample(0)
+        self._alone.append(DatasetBatch(batcher, batcher.plan(alone), Resources()))
+        return self._alone[-1].sample(0)
 
     def assemble(self) -> Batch:
         self._batcher.expects_own_rows = 2 * self._own_rows > len(self)
+        for made in filter(None, (*self._rounds.values(), *self._alone)):
+            made.make_stand_ins_real()
         batch = Batch.of(self._samples, self._resources.allocate)
         self._samples.clear()
         for made in filter(None, self._rounds.values()):

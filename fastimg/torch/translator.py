@@ -1,5 +1,6 @@
 """Follows an image through a library's steps, because those treat PIL images and tensors differently."""
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -31,6 +32,12 @@ def translates(*names: str, libraries: tuple[str, ...] = (V1, V2)) -> Callable[[
 
 def has_translation(step: object) -> bool:
     return identify(step) in _TRANSLATIONS
+
+
+def translated_classes() -> list[tuple[str | None, type]]:
+    """Of the libraries that have been imported."""
+    found = ((library, getattr(sys.modules.get(str(library)), name, None)) for library, name in _TRANSLATIONS)
+    return [(library, kind) for library, kind in found if kind is not None]
 
 
 def why_no_translation(step: object) -> str:

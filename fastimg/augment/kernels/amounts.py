@@ -19,6 +19,8 @@ _RECIPE_BYTES = record_dtype(Recipe).itemsize
 def draw_amount(distribution: int, stream: np.uint64, number: int) -> float:
     """An op's `number`th amount."""
     recipe, own = _recipe_at(distribution), branch(stream, -3 - number)
+    if recipe.shape == Shape.GIVEN:
+        return np.uint64(stream).view(np.float64)
     if recipe.shape == Shape.CHOICE:
         level = f64(distribution + _RECIPE_BYTES)[up_to(own, 0, int(recipe.first) - 1)]
     elif recipe.shape == Shape.NORMAL:

@@ -25,7 +25,7 @@ def _is_inside(entry: int, height: int, width: int) -> bool:
 
 def plan_batch(
     table: int, nodes: int, sizes: np.ndarray, seed: np.uint64, keys: np.ndarray,
-    entries: np.ndarray, results: np.ndarray,
+    given: np.ndarray, entries: np.ndarray, results: np.ndarray,
 ) -> tuple[int, int, int, int, bool]:  # fmt: skip
     """Fills in `entries` and `results`.
 
@@ -48,6 +48,9 @@ def plan_batch(
             node = waiting[depth]
             row = row_at(table + node * ROW_BYTES)
             stream = branch(image_stream, row.stream)
+            if given.shape[1]:
+                own = given[image, row.position]
+                stream = np.uint64(own) if row.is_given else branch(stream, own)
             if row.kind == Kind.ONE_OF:
                 chosen, draw = row.first_child, uniform(stream, 0)
                 while row_at(table + chosen * ROW_BYTES).share <= draw:  # the last has 1

@@ -18,6 +18,7 @@ class Adjustment(Op):
 
     distribution: Constants
     backend: int
+    is_given: bool
 
     is_random = True
     moves_pixels = False
@@ -25,6 +26,9 @@ class Adjustment(Op):
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE
+
+    def is_given_its_amount(self) -> bool:
+        return self.is_given
 
     def plan(self, drawn: Amount, stream: np.uint64) -> int:
         drawn.amount = draw_amount(self.distribution, stream, 0)
@@ -38,7 +42,7 @@ class Adjust(Step):
 
     def add_to(self, builder: Builder) -> None:
         require_bytes(builder)
-        builder.add(self.op(self.amount.encoded(), builder.backend))
+        builder.add(self.op(self.amount.encoded(), builder.backend, self.amount == Distribution.given()))
 
 
 def require_bytes(builder: Builder) -> None:

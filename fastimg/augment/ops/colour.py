@@ -12,7 +12,7 @@ from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.colour import blend, luma
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import u8
-from fastimg.augment.kernels.views import View, copy
+from fastimg.augment.kernels.views import View, copy, copy_run
 from fastimg.augment.ops.adjustment import Adjust, Adjustment
 from fastimg.augment.ops.hue import AdjustHue
 
@@ -91,37 +91,58 @@ class Saturation(Adjustment):
             copy(target, source)
             return True
         count, backend, grey = source.height * source.width, self.backend, u8(context.scratch)
-        factor, rest = np.float32(drawn.amount), np.float32(1 - drawn.amount)
         red, green, blue = u8(source.address), u8(source.address + count), u8(source.address + 2 * count)
         for n in range(count):
             grey[n] = luma(red[n], green[n], blue[n], backend)
-        for channel in range(3):
-            values, to = u8(source.address + channel * count), u8(target.address + channel * count)
-            for n in range(count):
-                to[n] = blend(values[n], np.float32(grey[n]), factor, rest, backend)
+        for start in range(0, 3 * count, count):
+            _blend_lines(
+                target.address + start, source.address + start, context.scratch, count, drawn.amount, backend
+            )
         return True
 
 
 @dataclass(frozen=True)
 class Sharpness(Adjustment):
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
-        copy(target, source)  # the border stays as it is
-        factor, rest, backend = np.float32(drawn.amount), np.float32(1 - drawn.amount), self.backend
-        for channel in range(source.channels):
-            for y in range(1, source.height - 1):
-                offset = channel * source.plane + y * source.row
-                start, to = source.address + offset, u8(target.address + offset + 1)
-                above, line, below = u8(start - source.row), u8(start), u8(start + source.row)
-                for x in range(source.width - 2):
-                    total = _three(above, x) + _three(line, x) + _three(below, x) + 4 * np.int32(line[x + 1])
-                    smooth = np.int32(np.float32(np.int32(total)) * np.float32(1 / 13) + np.float32(0.5))
-                    to[x] = blend(line[x + 1], np.float32(smooth), factor, rest, backend)
+        count, width = source.height * source.width, source.width
+        for start in range(0, source.channels * count, count):
+            copy_run(context.scratch, source.address + start, count)  # the border stays as it is
+            for inner in range(width + 1, count - width, width):
+                _smooth_line(context.scratch + inner, source.address + start + inner, width)
+            to, values = target.address + start, source.address + start
+            _blend_lines(to, values, context.scratch, count, drawn.amount, self.backend)
         return True
+
+
+@part
+def _smooth_line(target: int, source: int, width: int) -> None:
+    """All but its ends, by Pillow's SMOOTH filter. No thirteenth is a half, so all libraries round it alike."""
+    to, above, line, below = u8(target), u8(source - width - 1), u8(source - 1), u8(source + width - 1)
+    for x in range(width - 2):
+        total = _three(above, x) + _three(line, x) + _three(below, x) + 4 * np.int32(line[x + 1])
+        to[x] = np.uint32(np.uint32(np.uint16(total + 6)) * np.uint32(5042)) >> np.uint32(16)  # divides by 13
 
 
 @inlined
 def _three(line: np.ndarray, x: int) -> int:
     return np.int32(line[x]) + np.int32(line[x + 1]) + np.int32(line[x + 2])
+
+
+@part
+def _blend_lines(target: int, source: int, other: int, count: int, amount: float, backend: int) -> None:
+    to, values, others, factor, rest = (
+        u8(target),
+        u8(source),
+        u8(other),
+        np.float32(amount),
+        np.float32(1 - amount),
+    )
+    if backend == Backend.PILLOW:  # a loop of its own, which then has no branch
+        for n in range(count):
+            to[n] = blend(values[n], np.float32(others[n]), factor, rest, Backend.PILLOW.value)
+        return
+    for n in range(count):
+        to[n] = blend(values[n], np.float32(others[n]), factor, rest, backend)
 
 
 @part

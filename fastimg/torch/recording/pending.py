@@ -1,0 +1,64 @@
+"""An image that has yet to be made, and making many of them at once."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastimg.augment.plan import Images, Plan, Request
+from fastimg.augment.program import Resources
+from fastimg.torch.fields import ImageField
+from fastimg.torch.generators import with_seed
+from fastimg.torch.recording.paths import Path
+
+
+@dataclass
+class Session:
+    """One batch's recording."""
+
+    request: Request
+    start: Path
+    calls: int = 0
+    """On the current sample. Each has a random stream of its own, so that views differ."""
+    stops: list[str] = field(default_factory=list)
+    """What made stand-ins real, where `explain` wants to know."""
+    is_explaining: bool = False
+    stand_ins: list[weakref.ref[Any]] = field(default_factory=list)
+
+
+class Pending(NamedTuple):
+    session: Session
+    place: int
+    source: np.ndarray
+    path: Path
+    given: tuple[int, ...] = ()
+    """For each step of the path: the number of its call, or the bits of the amount that it was given."""
+
+    def then(self, path: Path, given: int | None = None) -> "Pending":
+        session = self.session
+        session.calls += 1
+        return Pending(
+            session, self.place, self.source, path, (*self.given, session.calls if given is None else given)
+        )
+
+    def size(self) -> tuple[int, int]:
+        return _plan([self])[0].size
+
+    def made(self) -> Any:
+        return make([self], Resources())[0]
+
+
+def make(alike: Sequence[Pending], resources: Resources) -> ImageField:
+    """They have one session and one path."""
+    path, (plan, images) = alike[0].path, _plan(alike)
+    return ImageField(path.program.execute(plan, images, resources), path.program.result, path.container)
+
+
+def _plan(alike: Sequence[Pending]) -> tuple[Plan, Images]:
+    session, program = alike[0].session, alike[0].path.program
+    session.request = with_seed(session.request, program)
+    images = Images.of([one.source for one in alike], program.source)
+    given = np.array([one.given for one in alike], np.int64)
+    return program.plan(images.sizes, session.request.part([one.place for one in alike]), given), images

@@ -1,0 +1,240 @@
+"""User code on stand-ins: fused where it calls what has a kernel, and torchvision's result whatever it does."""
+
+import copy
+import pickle
+import random
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from helpers import pixels
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
+from torch.utils.data import DataLoader
+from torch_cases import WithIndex
+from torchvision import transforms as T
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from benchmarks.recipe_steps import PHOTO_RECIPES, Blur, Preset, Solarize, Views
+from fastimg import FastImageDataset, Loader
+
+CROP, TO_TENSOR = T.CenterCrop(10), T.Compose([T.ToTensor(), T.Normalize([0.5], [0.25])])
+TO_IMAGE = v2.Compose([v2.CenterCrop(9), v2.ToImage()])
+
+
+@pytest.fixture(params=[(), (3,)], ids=["grey", "colour"])
+def store(converted, request):
+    images = [pixels(row, (14 + row % 3, 20, *request.param)) for row in range(12)]
+    return converted({"image": images, "label": range(12)})
+
+
+@pytest.fixture
+def photos(converted):
+    return converted({"image": [pixels(row, (40, 50, 3)) for row in range(8)], "label": range(8)})
+
+
+def plain(value):
+    """Down to types and numbers, so that any difference shows."""
+    if isinstance(value, list | tuple):
+        return type(value) if type(value) is tuple else list, list(map(plain, value))
+    if isinstance(value, dict | Holder):
+        return {
+            name: plain(own) for name, own in (vars(value) if isinstance(value, Holder) else value).items()
+        }
+    if isinstance(value, Image.Image | torch.Tensor | np.ndarray):
+        return type(value), str(np.asarray(value).dtype), np.asarray(value).tolist()
+    return value
+
+
+def assert_as_unfused(store, transform):
+    results = []
+    for fuse, kind, loader in (
+        (False, FastImageDataset, DataLoader),
+        (True, FastImageDataset, DataLoader),
+        (True, WithIndex, DataLoader),
+    ):
+        random.seed(0)
+        batches = loader(kind(store, transform=transform, fuse=fuse), 5, collate_fn=list)
+        results.append([plain(sample[0]) for batch in batches for sample in batch])
+    assert results[1] == results[0] == results[2]
+
+
+@dataclass
+class Holder:
+    view: object
+
+
+def drawing(image):
+    before = CROP(image)
+    ImageDraw.Draw(image).line((0, 0, 15, 15), fill=0)
+    return before, CROP(image)
+
+
+def editing(image):
+    tensor = TO_TENSOR(CROP(image))
+    other = T.CenterCrop(4)(tensor.clone())
+    tensor[0] = 7
+    return tensor, other
+
+
+def schedule():
+    step = T.CenterCrop(3)
+
+    def resizing(image):
+        step.size = (random.randint(2, 9),) * 2
+        return step(image)
+
+    return resizing
+
+
+FUSED = {
+    "a preset": Preset([CROP, TO_TENSOR]),
+    "views": Views(Preset([CROP, TO_TENSOR]), T.Resize(5), TO_IMAGE),
+    "blur and solarize": T.Compose([CROP, Blur(0.7), Solarize(0.5), TO_TENSOR]),
+    "modes": T.Compose([T.Lambda(lambda image: image.convert("L").convert("RGB").copy()), CROP, TO_TENSOR]),
+    "levels": lambda image: (ImageOps.invert(image), ImageOps.posterize(ImageOps.grayscale(image), 3)),
+    "one tensor twice": lambda image: dict.fromkeys("ab", TO_TENSOR(CROP(image))),
+    "an object": lambda image: Holder(TO_TENSOR(image)),
+    "its size": lambda image: (CROP(image).size, T.Resize(7)(image).width, image.mode, image),
+    "its class": lambda image: (isinstance(image, Image.Image), torch.is_tensor(TO_TENSOR(image))),
+}
+UNFUSED = {
+    "an array": T.Compose([CROP, np.array, TO_TENSOR]),
+    "an enhancer": T.Compose([lambda image: ImageEnhance.Contrast(CROP(image)).enhance(2), TO_TENSOR]),
+    "a histogram": lambda image: ImageOps.autocontrast(CROP(image), 5),
+    "another filter": lambda image: image.filter(ImageFilter.MedianFilter(3)).filter(
+        ImageFilter.GaussianBlur((1, 2))
+    ),
+    "drawing": drawing,
+    "pasting": lambda image: Image.blend(CROP(image), CROP(ImageOps.invert(image)), 0.5),
+    "editing": editing,
+    "arithmetic": lambda image: torch.stack([TO_TENSOR(image), 1 - TO_TENSOR(image)]).sum(0),
+    "its shape": lambda image: (
+        tuple(TO_TENSOR(image).shape),
+        len(TO_TENSOR(image)),
+        TO_TENSOR(image).numpy(),
+    ),
+    "constructors": lambda image: [
+        make(TO_TENSOR(image)) for make in (torch.as_tensor, torch.FloatTensor, tv_tensors.Image)
+    ],
+    "copies": lambda image: [
+        f(x) for x in (CROP(image), TO_TENSOR(image)) for f in (copy.copy, copy.deepcopy)
+    ],
+    "pickles": lambda image: pickle.loads(pickle.dumps([CROP(image), TO_TENSOR(image), TO_IMAGE(image)])),
+    "equality": lambda image: (
+        CROP(image) == CROP(image),
+        image.rotate(0) == image.copy(),
+        image != CROP(image),
+    ),
+    "no kernel": Preset([CROP, T.RandomPerspective(0, 1), v2.FiveCrop(4)]),
+    "v2 on several": lambda image: TO_IMAGE([image, {"b": CROP(image)}]),
+    "a fill by class": Preset([v2.Pad(-1), v2.Pad(1, {Image.Image: 9, "others": 0})]),
+    "the functional form": lambda image: v2.functional.to_dtype(TO_IMAGE(image), torch.float32, scale=True),
+    "what it is": lambda image: isinstance(TO_IMAGE(image), tv_tensors.Image),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_these_are_fused_and_right(store, name):
+    assert_as_unfused(store, FUSED[name])
+    assert "per sample" not in FastImageDataset(store, transform=FUSED[name]).explain()
+
+
+@pytest.mark.parametrize("name", UNFUSED)
+def test_anything_else_gets_the_real_pixels(store, name):
+    assert_as_unfused(store, UNFUSED[name])
+
+
+def test_steps_that_are_made_or_edited_for_each_sample(store):
+    many = store.select(list(range(12)) * 8)
+    assert_as_unfused(many, schedule())
+    assert_as_unfused(many, lambda image: T.CenterCrop(random.randint(2, 9))(image))
+
+
+def test_pillows_blur_is_exact(store):
+    def blurs(image):
+        radii = [0, 0.01, 1, 2, random.uniform(0, 3), random.uniform(0, 3), random.uniform(3, 40)]
+        return [
+            one.filter(ImageFilter.GaussianBlur(radius))
+            for radius in radii
+            for one in (image, T.CenterCrop(2)(image))
+        ]
+
+    assert_as_unfused(store, blurs)
+
+
+def test_views_draw_apart_and_share_what_came_before_them(photos):
+    crop = T.RandomCrop(6)
+
+    def views(image):
+        shared = crop(image)
+        return [T.PILToTensor()(one) for one in (shared, ImageOps.invert(shared), crop(image), crop(image))]
+
+    dataset = FastImageDataset(photos.select([0] * 16), transform=views)
+    for loader in (DataLoader(dataset, 8), Loader(dataset, 8)):
+        batches = [images for _ in range(2) for images, _ in loader]
+        assert all(torch.equal(images[0], 255 - images[1]) for images in batches)
+        assert (
+            len({image.numpy().tobytes() for images in batches for view in images[1:] for image in view}) > 85
+        )
+    torch.testing.assert_close(*(list(Loader(dataset, 8, seed=3)) for _ in range(2)), rtol=0, atol=0)
+
+
+def test_a_stand_in_that_is_kept_is_real_afterwards_and_apart_from_the_batch(store):
+    kept = []
+
+    def keeping(image):
+        kept.extend((CROP(image), TO_TENSOR(CROP(image))))
+        if len(kept) > 24:
+            raise KeyError
+        return kept[-1]
+
+    dataset = FastImageDataset(store, transform=keeping)
+    images, _ = next(iter(DataLoader(dataset, 12)))
+    expected = images.clone()
+    images.zero_()
+    assert {type(one) for one in kept} == {Image.Image, torch.Tensor}
+    assert torch.equal(torch.stack(kept[1::2]), expected)
+    with pytest.raises(KeyError):
+        next(iter(DataLoader(dataset, 12)))
+    assert torch.equal(TO_TENSOR(kept[-2]), kept[-1])  # even if its batch failed
+
+
+def test_patches_are_undone_and_leave_other_threads_alone(store):
+    before, seen = (dict(vars(T.CenterCrop)), dict(vars(v2.Transform)), ImageOps.solarize), []
+
+    def meanwhile(image):
+        thread = threading.Thread(target=lambda: seen.append(TO_TENSOR(CROP(Image.new("L", (12, 12))))))
+        thread.start(), thread.join()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        list(DataLoader(FastImageDataset(store, transform=meanwhile)))
+    assert type(seen[0]) is torch.Tensor
+    assert before == (dict(vars(T.CenterCrop)), dict(vars(v2.Transform)), ImageOps.solarize)
+
+
+def test_explain_names_the_call_that_stopped_fusion(store):
+    assert "test_recording.py, line" in (text := FastImageDataset(store, transform=drawing).explain())
+    assert "ImageDraw.Draw(image)" in text
+    assert "RandomPerspective" in FastImageDataset(store, transform=UNFUSED["no kernel"]).explain()
+
+
+@pytest.mark.parametrize("name", PHOTO_RECIPES)
+def test_the_recipes_are_wholly_fused(photos, name, monkeypatch):
+    dataset = FastImageDataset(photos, transform=PHOTO_RECIPES[name](28))
+    expected = next(iter(DataLoader(dataset.with_transform(dataset.transform), 8)))
+    assert "per sample" not in dataset.explain()
+    dataset.fuse = False
+    unfused = next(iter(DataLoader(dataset, 8)))
+    dataset.fuse = True
+    monkeypatch.setattr(Image.Image, "load", None)  # which any use of real pixels calls
+    for batch in (
+        expected,
+        *DataLoader(dataset, 8),
+        *DataLoader(dataset, 8, num_workers=1),
+        *Loader(dataset, 8),
+    ):
+        torch.testing.assert_close(batch, unfused, rtol=0, atol=100)
