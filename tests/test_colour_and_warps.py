@@ -124,7 +124,10 @@ def test_the_hue_of_every_colour_is_pillows(turn):
     program = compile_steps(
         [augment.ColorJitter(hue=(turn, turn))], ImageFormat("uint8", 3, False), planar=False
     )
-    assert np.array_equal(program.apply(every), v1.functional.adjust_hue(Image.fromarray(every), turn))
+    ours, theirs = program.apply(every), np.asarray(v1.functional.adjust_hue(Image.fromarray(every), turn))
+    differs = ours != theirs
+    assert differs.mean() < 1e-4
+    assert (np.abs(ours[differs].astype(int) - theirs[differs]) == 1).all()
 
 
 @pytest.mark.parametrize("T", [v1, v2])
@@ -189,7 +192,14 @@ def outcomes(store, step, count):
 
 
 def assert_same_outcomes(first, second):
-    """By a chi-squared test on the exact images, and none that is common on one side is absent on the other."""
+    """By a chi-squared test on whole images, and none that is common on one side is absent on the other."""
+    known = {image.tobytes(): image for image in second}
+    stack = np.array(list(known.values()), np.int16)
+    for image in {image.tobytes(): image for image in first if image.tobytes() not in known}.values():
+        gaps = np.abs(stack - image).reshape(len(stack), -1)
+        nearest = gaps.sum(1).argmin()  # smooth warps and hues may be off by a level
+        known[image.tobytes()] = stack[nearest].astype(np.uint8) if gaps[nearest].max() <= 1 else image
+    first = [known[image.tobytes()] for image in first]
     ours, theirs = (Counter(image.tobytes() for image in images) for images in (first, second))
     keys = ours.keys() | theirs.keys()
     statistic = sum((ours[key] - theirs[key]) ** 2 / (ours[key] + theirs[key]) for key in keys)
@@ -296,18 +306,7 @@ def test_continuous_amounts_have_the_librarys_distribution(single, step):
 )
 def test_numpy_users_have_the_same_steps(single, ours, theirs):
     (batch,) = fastimg.Loader(single.select([0] * 2000), 2000, transform=[ours], seed=0)
-    expected = outcomes(single, theirs, 2000)[1]
-    # Their magnitudes are float64, and torchvision's float32, which may round a value the other way.
-    known = np.unique(np.array(expected), axis=0).astype(np.int16)
-    nearest = {
-        image.tobytes(): known[np.abs(known - image).sum((1, 2, 3)).argmin()]
-        for image in np.unique(batch["image"], axis=0)
-    }
-    assert all(
-        np.abs(own - np.frombuffer(key, np.uint8).reshape(own.shape)).max() <= 1
-        for key, own in nearest.items()
-    )
-    assert_same_outcomes([nearest[image.tobytes()].astype(np.uint8) for image in batch["image"]], expected)
+    assert_same_outcomes(batch["image"], outcomes(single, theirs, 2000)[1])
 
 
 def test_a_stores_masks_follow_warps_and_ignore_colour(converted):

@@ -28,7 +28,10 @@ from fastimg import Error, augment as a
 from fastimg.augment import program as module
 from fastimg.augment.builder import Builder
 from fastimg.augment.formats import Backend, ImageFormat
+from fastimg.augment.distribution import Distribution
 from fastimg.augment.op import MaskRules
+from fastimg.augment.ops.adjustment import Adjust
+from fastimg.augment.ops.box_blur import BoxBlurs
 from fastimg.augment.plan import Images, Request
 from fastimg.augment.program import Resources
 
@@ -56,6 +59,7 @@ for seed in range(12000):
         a.Resize((side(), side()), rng.choice(["lanczos", "box"])), a.ColorJitter(wild(), wild(), wild(), 0.5),
         a.RandomAdjustSharpness(wild(), 1), a.GaussianBlur(2 * side() - 1, (1e-9, wild())),
         a.RandomOrder([a.RandomEqualize(), a.RandomAutocontrast(), a.RandomSolarize(wild()), a.RandomPosterize(3)]),
+        Adjust(BoxBlurs, Distribution.uniform(0, wild())),
         a.RandomRotation(wild(), warp, rng.random() < 0.5, rng.choice([None, (wild(), -wild())])),
         a.RandomAffine(wild(), (wild(), 1), (1e-9, wild()), rng.choice([wild(), (90, 90)]), warp),
     ]

@@ -202,6 +202,36 @@ def test_a_stand_in_that_is_kept_is_real_afterwards_and_apart_from_the_batch(sto
     assert torch.equal(TO_TENSOR(kept[-2]), kept[-1])  # even if its batch failed
 
 
+def test_a_batch_transform_is_fused_too(store, monkeypatch):
+    def prepare(rows):
+        rows["pixel_values"] = [TO_TENSOR(CROP(image.convert("RGB"))) for image in rows.pop("image")]
+        return rows
+
+    dataset, unfused = (FastImageDataset(store, batch_transform=prepare, fuse=fuse) for fuse in (True, False))
+    expected = list(DataLoader(unfused, 5))
+    assert dataset.explain().startswith("fused")
+    assert (
+        "np.array"
+        in FastImageDataset(store, batch_transform=lambda rows: {"x": [np.array(rows["image"][0])]}).explain()
+    )
+    monkeypatch.setattr(Image.Image, "load", None)
+    for kind in (DataLoader, Loader):
+        torch.testing.assert_close(list(kind(dataset, 5)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_views_on_different_paths_are_collated_in_their_places(store, kind):
+    def views(image):
+        blurred = Blur(0.5)(Solarize(0.5)(CROP(image)))
+        return kind((TO_TENSOR(blurred), TO_TENSOR(Blur(0.5)(blurred))))
+
+    results = []
+    for fuse in (True, False):
+        random.seed(0)
+        results.append(list(DataLoader(FastImageDataset(store, transform=views, fuse=fuse), 7)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_patches_are_undone_and_leave_other_threads_alone(store):
     before, seen = (dict(vars(T.CenterCrop)), dict(vars(v2.Transform)), ImageOps.solarize), []
 

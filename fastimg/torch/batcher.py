@@ -1,6 +1,7 @@
 """Batches of one dataset: the fused steps that read the store, then whatever has to run sample by sample."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from fastimg.torch.assemble import Batch, Layout, Origin
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.description import Description
 from fastimg.torch.fields import Field, ImageField, StoredField
-from fastimg.torch.generators import has_seen_replay, with_seed
+from fastimg.torch.generators import has_seen_replay, watching_for_replay, with_seed
 from fastimg.torch.images import NUMPY, PIL, to_array
 from fastimg.torch.pipeline import Inputs, Pipeline, Refusal, Segment
+from fastimg.torch.recording.patches import noting_calls
 from fastimg.torch.recording.paths import Path
 from fastimg.torch.recording.recorder import Recorder
 from fastimg.torch.recording.stand_ins import StandIn
@@ -76,8 +78,26 @@ class Batcher:
     def start(self, request: Request, resources: Resources) -> StartedBatch:
         if self.why_per_sample:
             own = self.description
-            return UnfusedBatch(request.rows.tolist(), own.sample, own.samples, resources.allocate)
+            samples = (
+                own.samples if self.path is None else partial(self.record_batch_transform, request, resources)
+            )
+            return UnfusedBatch(request.rows.tolist(), own.sample, samples, resources.allocate)
         return DatasetBatch(self, self.plan(request), resources)
+
+    def record_batch_transform(
+        self, request: Request, resources: Resources, rows: list[int], stops: list[str] | None = None
+    ) -> list[Any]:
+        """The samples, from a `batch_transform` that is given stand-ins. `stops` is told what made any real."""
+        assert self.path is not None and self.description.image is not None
+        recorder, stored = Recorder(request, self.path, resources), self.description.image.stored
+        if stops is not None:
+            recorder.session.is_explaining, recorder.session.stops = True, stops
+        with watching_for_replay(), noting_calls():
+            samples = self.description.samples(
+                rows, [recorder.image(place, stored[row]) for place, row in enumerate(rows)]
+            )
+        recorder.finish()
+        return samples
 
     def notices_replay(self) -> bool:
         if not self.is_replayed and has_seen_replay():
@@ -87,10 +107,15 @@ class Batcher:
         return self.is_replayed
 
     def _start_of_paths(self) -> Path | None:
-        if self.inputs is None or self.is_all_fused or self.steps.joint or not self.description.fuse:
+        description, inputs = self.description, self.inputs
+        if description.batch_transform is not None and not description.has_transforms:
+            inputs = _stored_inputs(description, joint=False)
+        elif self.is_all_fused or self.steps.joint:
             return None
-        container = self.first.outputs.container if self.first else self.inputs.container
-        format = self.first.program.result if self.first else self.inputs.image
+        if inputs is None or not description.fuse:
+            return None
+        container = self.first.outputs.container if self.first else inputs.container
+        format = self.first.program.result if self.first else inputs.image
         return Path.start(format) if container == PIL and format.channels in (1, 3) else None
 
     def _first_segment(self) -> Segment | None:

@@ -124,7 +124,7 @@ class _JoinedField(ArrayField):
     @cached_property
     def _whole(self) -> torch.Tensor | None:
         found = [part.tensor(ALL) if isinstance(part, ArrayField) else None for part in self._parts]
-        tensors = [tensor for tensor in found if tensor is not None and tensor.numel()]
+        tensors = [tensor for tensor in found if isinstance(tensor, torch.Tensor) and tensor.numel()]
         if len(tensors) < len(found) or len({(tensor.dtype, tensor.shape[1:]) for tensor in tensors}) > 1:
             return None
         whole = new_tensor((len(self), *tensors[0].shape[1:]), tensors[0], self._allocate)

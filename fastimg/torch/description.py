@@ -44,7 +44,7 @@ class Description:
     def why_per_sample(self) -> str | None:
         """Why no step can be fused, if none can."""
         if self.batch_transform is not None:
-            return "batch_transform takes lists of samples"
+            return "batch_transform takes lists of samples" if self.fuse else "fuse=False"
         if self.transform is None and self.transforms is None:
             return None
         if not self.fuse:
@@ -71,10 +71,15 @@ class Description:
             image, target = self._transformed(row, image, target)
         return image if targets is None else (image, target)
 
-    def samples(self, rows: list[int]) -> list[Any]:
+    def samples(self, rows: list[int], images: list[Any] | None = None) -> list[Any]:
+        """`images` take the place of the stored ones, in dicts."""
         if not self.as_dict:
             return list(map(self.sample, rows))
-        samples = [{name: column.value(row) for name, column in self.columns.items()} for row in rows]
+        columns = {
+            name: images if images and column is self.image else list(map(column.value, rows))
+            for name, column in self.columns.items()
+        }
+        samples = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         if self.has_transforms and self.image is not None:
             image, target = self.image.name, self.target and self.target.name
             for row, sample in zip(rows, samples, strict=True):

@@ -26,6 +26,19 @@ def explain(member: Member) -> Explanation:
     if batcher is None:
         own = f"{name} overrides __getitems__, skips __init__, or has another parent's __getitem__"
         return _nothing_is_fused(own if dataset.batched else "batched=False")
+    if (
+        batcher.why_per_sample
+        and batcher.path is not None
+        and len(batcher.description)
+        and not member.is_subclass
+    ):
+        stops: list[str] = []
+        with seeded(0):
+            batcher.record_batch_transform(Request.of(np.zeros(1, np.int64)), Resources(), [0], stops)
+        step = label(batcher.description.batch_transform)
+        return Explanation(
+            f"per sample  {step}: fusion stops at {stops[0]}\n{_ADVICE}" if stops else f"fused       {step}"
+        )
     if batcher.why_per_sample:
         return _nothing_is_fused(batcher.why_per_sample)
     if not batcher.steps.flat or not len(batcher.description):

@@ -106,6 +106,25 @@ class ImageField(ArrayField):
         return tensor if self.dtype is None else tensor.to(self.dtype)
 
 
+class ViewsField(ArrayField):
+    """Several images for each sample, in a list or a tuple."""
+
+    def __init__(self, views: list[Field], kind: type) -> None:
+        self._views = views
+        self._kind = kind
+
+    def __len__(self) -> int:
+        return len(self._views[0])
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._kind(view[place] for view in self._views)
+
+    def tensor(self, places: slice) -> Any:
+        """A list of them, as `default_collate` gives."""
+        tensors = [view.tensor(places) if isinstance(view, ArrayField) else None for view in self._views]
+        return None if any(tensor is None for tensor in tensors) else tensors
+
+
 def geometry(tensor: torch.Tensor) -> tuple[object, ...]:
     """What in-place methods can change, besides the values."""
     with torch._C.DisableTorchFunctionSubclass():  # ten times quicker for a tv_tensor

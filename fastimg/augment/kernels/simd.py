@@ -186,3 +186,33 @@ def weigh_lanes(_: Any, target: Any, source: Any, stride: Any, weights: Any, tap
         builder.store(builder.trunc(result, narrow), _at(builder, target, narrow), align=1)
 
     return _procedure(6, emit)
+
+
+@intrinsic
+def box_lanes(_: Any, target: Any, source: Any, stride: Any, reach: Any, weight: Any, edge: Any) -> Any:
+    """Sums the lines of bytes within `reach` strides, the outermost two by `edge`. Weights have 24 bits of fraction."""
+
+    def emit(builder: Any, target: Any, source: Any, stride: Any, reach: Any, weight: Any, edge: Any) -> None:
+        narrow, half, wide = (ir.VectorType(kind, LANES) for kind in (_I8, ir.IntType(16), _I32))
+
+        def line(tap: Any) -> Any:
+            address = builder.add(source, builder.mul(stride, tap))
+            return builder.zext(builder.load(_at(builder, address, narrow), align=1), half)
+
+        def weighed(values: Any, factor: Any) -> Any:
+            return builder.mul(
+                builder.zext(values, wide), _splat(builder, builder.trunc(factor, _I32), LANES)
+            )
+
+        inner = cgutils.alloca_once_value(builder, line(_I64(0)))
+        with cgutils.for_range(builder, reach, start=_I64(1)) as loop:
+            pair = builder.add(line(loop.index), line(builder.neg(loop.index)))
+            builder.store(builder.add(builder.load(inner), pair), inner)
+        outer = builder.add(line(reach), line(builder.neg(reach)))
+        total = builder.add(weighed(builder.load(inner), weight), weighed(outer, edge))
+        total = builder.lshr(
+            builder.add(total, ir.Constant(wide, [1 << 23] * LANES)), ir.Constant(wide, [24] * LANES)
+        )
+        builder.store(builder.trunc(total, narrow), _at(builder, target, narrow), align=1)
+
+    return _procedure(6, emit)

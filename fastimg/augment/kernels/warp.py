@@ -1,11 +1,12 @@
-"""Sampling planes of bytes through a 2×3 matrix, in Pillow's arithmetic."""
+"""Sampling planes of bytes through a 2×3 matrix, as Pillow does. Positions are float64, and values float32."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from fastimg.augment.kernels.colour import to_byte
 from fastimg.augment.kernels.jit import inlined, part
-from fastimg.augment.kernels.simd import f64, i64, u8, u32
+from fastimg.augment.kernels.simd import f32, i64, multiply_add, u8, u32
 from fastimg.augment.kernels.views import View, copy, copy_run, fill, window
 
 _FIXED_ONE = 65536.0
@@ -20,6 +21,16 @@ class Matrix(NamedTuple):
     d: float
     e: float
     f: float
+
+
+class Line(NamedTuple):
+    """The samples of one line of the result. All but the length are the addresses of arrays."""
+
+    length: int
+    places: int
+    across: int
+    down: int
+    taps: int
 
 
 @part
@@ -113,7 +124,7 @@ def _locate(
         x = np.float64(np.int32(first + n)) + 0.5
         at_x, at_y = m.a * x + line_x + m.c - 0.5, m.d * x + line_y + m.f - 0.5
         left, top = np.floor(at_x), np.floor(at_y)
-        f64(across)[n], f64(down)[n] = at_x - left, at_y - top
+        f32(across)[n], f32(down)[n] = at_x - left, at_y - top
         i64(places)[n] = (np.int32(top) + _MARGIN) * row + np.int32(left) + _MARGIN
     return first, stop
 
@@ -124,73 +135,94 @@ def _is_on(source: View, m: Matrix, x: float, line_x: float, line_y: float) -> b
 
 
 @inlined
-def _byte(word: np.uint32, place: int) -> np.int32:
-    return np.int32((word >> np.uint32(8 * place)) & np.uint32(255))
+def _byte(word: np.uint32, place: int) -> np.float32:
+    return np.float32(np.int32((word >> np.uint32(8 * place)) & np.uint32(255)))
 
 
 @inlined
-def _linear(word: np.uint32, fraction: float) -> float:
-    return np.float64(_byte(word, 0)) + np.float64(np.int32(_byte(word, 1) - _byte(word, 0))) * fraction
+def _linear(first: np.float32, second: np.float32, t: np.float32) -> np.float32:
+    return multiply_add(second - first, t, first)
 
 
 @inlined
-def _cubic(first: float, second: float, third: float, fourth: float, t: float) -> float:
-    cubed = -first + second - third + fourth
-    return second + t * (-first + third + t * (2 * (first - second) + third - fourth + t * cubed))
+def _cubic(
+    first: np.float32, second: np.float32, third: np.float32, fourth: np.float32, t: np.float32
+) -> np.float32:
+    cubed = second - first + (fourth - third)
+    squared = first - second - cubed
+    return multiply_add(multiply_add(multiply_add(cubed, t, squared), t, third - first), t, second)
 
 
 @inlined
-def _cubic_of(word: np.uint32, t: float) -> float:
-    """`_cubic` of four bytes, whose coefficients are whole numbers and so can use twice as many lanes."""
-    first, second, third, fourth = _byte(word, 0), _byte(word, 1), _byte(word, 2), _byte(word, 3)
-    squared = np.float64(np.int32(2 * (first - second) + third - fourth))
-    cubed = np.float64(np.int32(second - first - third + fourth))
-    return np.float64(second) + t * (np.float64(np.int32(third - first)) + t * (squared + t * cubed))
+def _cubic_of(word: np.uint32, t: np.float32) -> np.float32:
+    return _cubic(_byte(word, 0), _byte(word, 1), _byte(word, 2), _byte(word, 3), t)
 
 
-@inlined
-def _warp_smoothly(target: View, source: View, m: Matrix, colour: int, taps: int) -> None:
+@part
+def _bilinear_line(target: int, plane: int, row: int, line: Line) -> None:
+    to, places, across, down = u8(target), i64(line.places), f32(line.across), f32(line.down)
+    upper, lower = u32(line.taps), u32(line.taps + 4 * line.length)
+    for n in range(line.length):
+        upper[n], lower[n] = u32(plane + places[n])[0], u32(plane + row + places[n])[0]
+    for n in range(line.length):
+        above = _linear(_byte(upper[n], 0), _byte(upper[n], 1), across[n])
+        to[n] = np.int32(_linear(above, _linear(_byte(lower[n], 0), _byte(lower[n], 1), across[n]), down[n]))
+
+
+@part
+def _bicubic_line(target: int, plane: int, row: int, line: Line, m: Matrix) -> None:
+    to, places, across, down, count = (
+        u8(target),
+        i64(line.places),
+        f32(line.across),
+        f32(line.down),
+        line.length,
+    )
+    first, second = u32(line.taps), u32(line.taps + 4 * count)
+    third, fourth = u32(line.taps + 8 * count), u32(line.taps + 12 * count)
+    if m.d == 0 and m.e == 1 and m.f == np.floor(m.f):  # a shear or a shift across, which stays on its rows
+        for n in range(count):
+            second[n] = u32(plane + places[n] - 1)[0]
+        for n in range(count):
+            to[n] = to_byte(_cubic_of(second[n], across[n]))
+    elif m.b == 0 and m.a == 1 and m.c == np.floor(m.c):  # or one down
+        for n in range(count):
+            values = u8(plane + places[n])
+            second[n] = values[-row] | values[0] << 8 | values[row] << 16 | values[2 * row] << 24
+        for n in range(count):
+            to[n] = to_byte(_cubic_of(second[n], down[n]))
+    else:
+        for n in range(count):
+            start = plane + places[n] - 1
+            first[n], second[n] = u32(start - row)[0], u32(start)[0]
+            third[n], fourth[n] = u32(start + row)[0], u32(start + 2 * row)[0]
+        for n in range(count):
+            t = across[n]
+            upper, lower = (
+                (_cubic_of(first[n], t), _cubic_of(second[n], t)),
+                (_cubic_of(third[n], t), _cubic_of(fourth[n], t)),
+            )
+            to[n] = to_byte(_cubic(upper[0], upper[1], lower[0], lower[1], down[n]))
+
+
+@part
+def warp_smoothly(target: View, source: View, m: Matrix, colour: int, is_cubic: bool) -> None:
     """Scattered loads don't fit vector lanes, so each line's taps are first gathered, four bytes at a time."""
     if _shifted(target, source, m, colour):
         return
     width, row, planes = target.width, source.width + 2 * _MARGIN, _with_margin(source)
-    lines = np.empty(5 * width, np.int64)
-    places = np.int64(lines.ctypes.data)
-    across, down, gathered = places + 8 * width, places + 16 * width, places + 24 * width
-    words = u32(gathered), u32(gathered + 4 * width), u32(gathered + 8 * width), u32(gathered + 12 * width)
+    work = np.empty(4 * width, np.int64)
+    places = np.int64(work.ctypes.data)
+    across, down, taps = places + 8 * width, places + 12 * width, places + 16 * width
     fill(target, colour)
     for y in range(target.height):
         first, stop = _locate(m, y, width, source, places, across, down)
+        line = Line(stop - first, places, across, down, taps)
         for channel in range(source.channels):
             plane = np.int64(planes.ctypes.data) + channel * (source.height + 2 * _MARGIN) * row
-            to = u8(target.address + channel * target.plane + y * target.row + first)
-            if taps == 2:
-                for n in range(stop - first):
-                    start = plane + i64(places)[n]
-                    words[0][n], words[1][n] = u32(start)[0], u32(start + row)[0]
-                for n in range(stop - first):
-                    upper, lower = _linear(words[0][n], f64(across)[n]), _linear(words[1][n], f64(across)[n])
-                    to[n] = np.int32(upper + (lower - upper) * f64(down)[n])
-                continue
-            for n in range(stop - first):
-                start = plane + i64(places)[n] - 1
-                words[0][n], words[1][n] = u32(start - row)[0], u32(start)[0]
-                words[2][n], words[3][n] = u32(start + row)[0], u32(start + 2 * row)[0]
-            for n in range(stop - first):
-                t = f64(across)[n]
-                value = _cubic(
-                    _cubic_of(words[0][n], t), _cubic_of(words[1][n], t),
-                    _cubic_of(words[2][n], t), _cubic_of(words[3][n], t), f64(down)[n],
-                )  # fmt: skip
-                to[n] = min(max(np.int32(value), np.int32(0)), np.int32(255))
-    planes[0] = lines[0] = 0  # Numba frees an array after its last mention
-
-
-@part
-def warp_bilinear(target: View, source: View, m: Matrix, colour: int) -> None:
-    _warp_smoothly(target, source, m, colour, 2)
-
-
-@part
-def warp_bicubic(target: View, source: View, m: Matrix, colour: int) -> None:
-    _warp_smoothly(target, source, m, colour, 4)
+            to = target.address + channel * target.plane + y * target.row + first
+            if is_cubic:
+                _bicubic_line(to, plane, row, line, m)
+            else:
+                _bilinear_line(to, plane, row, line)
+    planes[0] = work[0] = 0  # Numba frees an array after its last mention

@@ -15,7 +15,7 @@ from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import round_side
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.views import View
-from fastimg.augment.kernels.warp import Matrix, warp_bicubic, warp_bilinear, warp_nearest
+from fastimg.augment.kernels.warp import Matrix, warp_nearest, warp_smoothly
 from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes
 from fastimg.augment.ops.adjustment import NO_AMOUNT, require_bytes
 from fastimg.augment.ops.choices import RandomChoice
@@ -205,14 +205,14 @@ class WarpNearest(_Warp):
 @dataclass(frozen=True)
 class WarpBilinear(_Warp):
     def run(self, m: Motion, target: View, source: View, context: Context) -> bool:
-        warp_bilinear(target, source, Matrix(m.a, m.b, m.c, m.d, m.e, m.f), self.colour)
+        warp_smoothly(target, source, Matrix(m.a, m.b, m.c, m.d, m.e, m.f), self.colour, np.bool_(False))
         return True
 
 
 @dataclass(frozen=True)
 class WarpBicubic(_Warp):
     def run(self, m: Motion, target: View, source: View, context: Context) -> bool:
-        warp_bicubic(target, source, Matrix(m.a, m.b, m.c, m.d, m.e, m.f), self.colour)
+        warp_smoothly(target, source, Matrix(m.a, m.b, m.c, m.d, m.e, m.f), self.colour, np.bool_(True))
         return True
 
 

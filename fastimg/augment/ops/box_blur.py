@@ -7,11 +7,12 @@ import numpy as np
 from fastimg.augment.distribution import Amount
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.jit import inlined, part
-from fastimg.augment.kernels.simd import i64, u8, u32
+from fastimg.augment.kernels.simd import LANES, box_lanes, u8
 from fastimg.augment.kernels.views import View, copy, copy_run
 from fastimg.augment.ops.adjustment import Adjustment
 
 MAX_RADIUS = 100
+"""Keeps the sum of a box within 16 bits."""
 _PASSES = 3
 _ONE = 1 << 24
 
@@ -26,30 +27,31 @@ class BoxBlurs(Adjustment):
             copy(target, source)
             return True
         height, width, reach = source.height, source.width, int(radius) + 1
-        weight = np.uint32(np.float32(_ONE) / (radius * np.float32(2) + np.float32(1)))
-        edge = np.uint32((_ONE - (2 * reach - 1) * np.int64(weight)) // 2)  # the two pixels that the box cuts
-        work = np.empty(2 * reach + 1 + 2 * (width + reach), np.int64)
-        taps = np.int64(work.ctypes.data)
-        sums = taps + 8 * (2 * reach + 1)
-        lines = sums + 4 * width + reach, sums + 5 * width + 3 * reach
+        weight = int(np.float32(_ONE) / (radius * np.float32(2) + np.float32(1)))
+        edge = (_ONE - (2 * reach - 1) * weight) // 2  # the two pixels that the box cuts
+        # Each pass runs over a whole plane, whose margins repeat its edges. What it makes of those is overwritten.
+        row = width + 2 * reach
+        area = row * (height + 2 * reach) + LANES
+        work = np.empty(2 * area, np.uint8)
+        first = np.int64(work.ctypes.data) + reach * row + reach
+        second, count = first + area, height * row - 2 * reach
         for channel in range(source.channels):
-            first, second = context.scratch, target.address + channel * target.plane
             for y in range(height):
-                copy_run(lines[0], source.address + channel * source.plane + y * width, width)
-                for number in range(_PASSES):
-                    line = lines[number % 2]
+                copy_run(first + y * row, source.address + channel * source.plane + y * width, width)
+            for _ in range(_PASSES):
+                for line in range(first, first + height * row, row):
                     for tap in range(1, reach + 1):
                         u8(line)[-tap], u8(line)[width - 1 + tap] = u8(line)[0], u8(line)[width - 1]
-                    for tap in range(2 * reach + 1):
-                        i64(taps)[tap] = line + tap - reach
-                    to = first + y * width if number == _PASSES - 1 else lines[1 - number % 2]
-                    _box(to, taps, reach, width, weight, edge, sums)
-            for _ in range(_PASSES):
-                for y in range(height):
-                    for tap in range(2 * reach + 1):
-                        i64(taps)[tap] = first + min(max(y + tap - reach, 0), height - 1) * width
-                    _box(second + y * width, taps, reach, width, weight, edge, sums)
+                _box(second, first, 1, reach, count, weight, edge)
                 first, second = second, first
+            for _ in range(_PASSES):
+                for tap in range(1, reach + 1):
+                    copy_run(first - tap * row, first, width)
+                    copy_run(first + (height - 1 + tap) * row, first + (height - 1) * row, width)
+                _box(second, first, row, reach, count, weight, edge)
+                first, second = second, first
+            for y in range(height):
+                copy_run(target.address + channel * target.plane + y * width, first + y * row, width)
         work[0] = 0  # Numba frees an array after its last mention
         return True
 
@@ -65,33 +67,13 @@ def _box_radius(sigma: np.float32) -> np.float32:
     return whole + fraction / (np.float32(6) * (variance - (whole + one) * (whole + one)))
 
 
-@inlined
-def _weighed(inner: int, outer: int, weight: np.uint32, edge: np.uint32) -> np.uint32:
-    return np.uint32(np.uint32(inner) * weight + np.uint32(outer) * edge + np.uint32(_ONE // 2)) >> np.uint32(
-        24
-    )
-
-
 @part
-def _box(
-    target: int, taps: int, reach: int, width: int, weight: np.uint32, edge: np.uint32, sums: int
-) -> None:
-    """One line, from the lines at the addresses in `taps`."""
-    to, first, last, middle = u8(target), u8(i64(taps)[0]), u8(i64(taps)[2 * reach]), u8(i64(taps)[reach])
-    if reach == 1:  # spelled out, as this and the next are all that the usual radii need
-        for x in range(width):
-            to[x] = _weighed(middle[x], first[x] + last[x], weight, edge)
-    elif reach == 2:
-        before, after = u8(i64(taps)[1]), u8(i64(taps)[3])
-        for x in range(width):
-            to[x] = _weighed(before[x] + middle[x] + after[x], first[x] + last[x], weight, edge)
-    else:
-        totals = u32(sums)
-        for x in range(width):
-            totals[x] = 0
-        for tap in range(1, 2 * reach):
-            line = u8(i64(taps)[tap])
-            for x in range(width):
-                totals[x] += line[x]
-        for x in range(width):
-            to[x] = _weighed(totals[x], first[x] + last[x], weight, edge)
+def _box(target: int, source: int, step: int, reach: int, count: int, weight: int, edge: int) -> None:
+    """One pass, whose taps lie `step` bytes apart. It may go up to a vector past its end."""
+    for done in range(0, count, LANES):
+        if reach == 1:  # spelled out, so that the usual radii are unrolled
+            box_lanes(target + done, source + done, step, 1, weight, edge)
+        elif reach == 2:
+            box_lanes(target + done, source + done, step, 2, weight, edge)
+        else:
+            box_lanes(target + done, source + done, step, reach, weight, edge)

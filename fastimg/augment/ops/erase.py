@@ -1,20 +1,23 @@
 """Erasing a random box, with a colour or with noise."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from statistics import NormalDist
 
 import numpy as np
 
 from fastimg.augment.builder import Builder, Colour, Step, require
+from fastimg.augment.formats import to_bytes
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.draws import ATTEMPTS, box_sides, branch, uniform, up_to
-from fastimg.augment.kernels.floats import half_bits
+from fastimg.augment.kernels.draws import ATTEMPTS, box_sides, branch, up_to
 from fastimg.augment.kernels.jit import part
-from fastimg.augment.kernels.simd import f32, u16
+from fastimg.augment.kernels.simd import u16, u32
 from fastimg.augment.kernels.views import View, fill, window
 from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes
 from fastimg.augment.ops.crop import box_limits
+
+_NOISE_BITS = 14
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,9 @@ class RandomErasing(Step):
     def add_to(self, builder: Builder) -> None:
         is_noise = isinstance(self.value, str) and self.value == "random"
         require(not is_noise or builder.dtype != "uint8", "random values need float images")
-        colour = builder.pixel(0 if is_noise else self.value, "value")
+        values = _normal_quantiles(builder.dtype) if is_noise else builder.pixel(self.value, "value")
         with builder.maybe(self.p):
-            builder.add(
-                Erase(*box_limits(self.scale, self.ratio), colour, is_noise, builder.dtype == "bfloat16")
-            )
+            builder.add(Erase(*box_limits(self.scale, self.ratio), values, is_noise))
 
 
 @dataclass
@@ -49,9 +50,9 @@ class Erase(Op):
     max_scale: float
     min_ratio: float
     max_ratio: float
-    colour: Constants
+    values: Constants
+    """A pixel, or the table that noise is drawn from."""
     is_noise: bool
-    is_bfloat16: bool
 
     is_random = True
     moves_pixels = False
@@ -74,29 +75,30 @@ class Erase(Op):
     def run(self, box: Box, target: View, source: View, context: Context) -> bool:
         erased = window(target, box.top, box.left, box.box_height, box.box_width)
         if self.is_noise:
-            _fill_with_noise(erased, np.uint64(box.noise_stream), self.is_bfloat16)
+            _fill_with_noise(erased, np.uint64(box.noise_stream), self.values)
         else:
-            fill(erased, self.colour)
+            fill(erased, self.values)
         return True
 
 
+@cache
+def _normal_quantiles(dtype: str) -> Constants:
+    count, normal = 1 << _NOISE_BITS, NormalDist()
+    return to_bytes(np.array([normal.inv_cdf((place + 0.5) / count) for place in range(count)]), dtype)
+
+
 @part
-def _fill_with_noise(target: View, stream: np.uint64, is_bfloat16: bool) -> None:
-    """Standard normal values."""
-    draw = 0
+def _fill_with_noise(target: View, stream: np.uint64, quantiles: int) -> None:
+    """Picking among a normal's quantiles is ten times as quick as computing its values."""
+    draw, bits = 0, np.uint64(0)
     for channel in range(target.channels):
         for y in range(target.height):
-            line, spare = target.address + channel * target.plane + y * target.row, np.float32(0)
+            line = target.address + channel * target.plane + y * target.row
             for x in range(target.width):
-                value = spare
-                if x % 2 == 0:  # Marsaglia's polar method gives two at a time
-                    a, b, square = 0.0, 0.0, 0.0
-                    while not 0.0 < square < 1.0:
-                        a, b = 2.0 * uniform(stream, draw) - 1.0, 2.0 * uniform(stream, draw + 1) - 1.0
-                        square, draw = a * a + b * b, draw + 2
-                    factor = math.sqrt(-2.0 * math.log(square) / square)
-                    value, spare = np.float32(a * factor), np.float32(b * factor)
+                if x % 4 == 0:
+                    bits, draw = branch(stream, draw), draw + 1
+                place, bits = np.int64(bits & np.uint64((1 << _NOISE_BITS) - 1)), bits >> np.uint64(16)
                 if target.size == 4:
-                    f32(line + x * target.pixel)[0] = value
+                    u32(line + x * target.pixel)[0] = u32(quantiles)[place]
                 else:
-                    u16(line + x * target.pixel)[0] = half_bits(value, is_bfloat16)
+                    u16(line + x * target.pixel)[0] = u16(quantiles)[place]

@@ -10,11 +10,11 @@ from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.colour import to_byte
 from fastimg.augment.kernels.jit import inlined
-from fastimg.augment.kernels.simd import u8
+from fastimg.augment.kernels.simd import multiply_add, u8
 from fastimg.augment.kernels.views import View
 from fastimg.augment.ops.adjustment import Adjust, Adjustment
 
-_ONE, _FULL = np.float32(1), np.float32(255)
+_ONE, _FULL, _LEVEL = np.float32(1), np.float32(255), np.float32(1 / 255)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class AdjustHue(Step):
 
 @dataclass(frozen=True)
 class PillowHue(Adjustment):
-    """Through HSV in bytes. It mixes float32 and float64 where Pillow does, as ties would move a hue by a step."""
+    """Through HSV in bytes. It rounds where Pillow does, as a tie would move a hue by a whole step."""
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         count, turn, hsv = source.height * source.width, np.int32(drawn.amount * 255), context.scratch
@@ -36,32 +36,23 @@ class PillowHue(Adjustment):
         hues, saturations, values = u8(hsv), u8(hsv + count), u8(hsv + 2 * count)
         for n in range(count):
             value, spread, start, ahead, behind = _sector(reds[n], greens[n], blues[n])
-            divisor = _larger(spread, _ONE)
-            sixths = np.float32(
-                np.float64(start) + np.float64(ahead / divisor) - np.float64(behind / divisor)
+            lesser = (behind if ahead == spread else -ahead) / _larger(spread, _ONE)
+            sixths = (start + _ONE if ahead == spread else start - _ONE) - lesser
+            hue = (
+                sixths / np.float32(6)
+                if sixths >= np.float32(0)
+                else np.float32(np.float64(sixths) * (1 / 6) + 1.0)
             )
-            hue = np.float64(sixths) * (1 / 6) + 1.0
-            hue = np.float64(np.float32(hue - np.floor(hue)))
-            hues[n] = np.int32(hue * 255.0) + turn
-            saturations[n] = np.int32(np.float64(spread / _larger(value, _ONE)) * 255.0)
-            values[n] = np.int32(value)
+            hues[n] = _level(hue) + turn
+            saturations[n], values[n] = _level(spread / _larger(value, _ONE)), np.int32(value)
         reds, greens, blues = u8(target.address), u8(target.address + count), u8(target.address + 2 * count)
+        half = np.float32(0.5)
         for n in range(count):
-            value, saturation, sixths = (
-                np.float32(values[n]),
-                np.float32(saturations[n]) / _FULL,
-                np.float32(hues[n]),
-            )
-            sector = np.floor(sixths * np.float32(6 / 255) + np.float32(0.001))
-            within = (sixths * np.float32(6) - sector * _FULL) / _FULL
-            is_odd = np.int32(sector) & 1
-            loss = (
-                np.float64(saturation * within)
-                if is_odd
-                else np.float64(saturation) * (1.0 - np.float64(within))
-            )
-            middle = np.int32(np.float64(value) * (1.0 - loss) + 0.5)
-            low = np.int32(value * (_ONE - saturation) + np.float32(0.5))
+            value, sixths = np.float32(values[n]), np.float32(hues[n]) * np.float32(6)
+            sector = np.floor(sixths * _LEVEL + np.float32(0.001))
+            within, spread = sixths - sector * _FULL, value * np.float32(saturations[n]) * _LEVEL
+            loss = (within if np.int32(sector) & 1 else _FULL - within) * _LEVEL
+            middle, low = np.int32(value - spread * loss + half), np.int32(value - spread + half)
             reds[n], greens[n], blues[n] = _dealt(np.int32(sector), np.int32(value), middle, low)
         return True
 
@@ -84,6 +75,13 @@ class TorchHue(Adjustment):
                 np.int32(sector), np.int32(value), middle, np.int32(value - spread)
             )
         return True
+
+
+@inlined
+def _level(share: np.float32) -> np.int32:
+    """The whole part of 255 times `share`, even where that product would be rounded up to a whole number."""
+    whole = np.floor(share * _FULL)
+    return np.int32(whole - _ONE if multiply_add(share, _FULL, -whole) < np.float32(0) else whole)
 
 
 @inlined

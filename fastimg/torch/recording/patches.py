@@ -11,6 +11,7 @@ from typing import Any
 from PIL import ImageOps
 
 from fastimg.torch.generators import has_seen_replay
+from fastimg.torch.recording.paths import Path
 from fastimg.torch.recording.stand_ins import (
     LazyImage,
     StandIn,
@@ -19,11 +20,9 @@ from fastimg.torch.recording.stand_ins import (
     make_real,
     stand_in,
 )
-from fastimg.torch.steps import NN, V2, identify, label
+from fastimg.torch.steps import NN, V2, label
 from fastimg.torch.translator import translated_classes
 
-# These hand the image on to other steps, and so may have a stand-in though they can't be fused whole.
-_ENCLOSING = ("Compose", "RandomApply", "RandomChoice", "RandomOrder", "Lambda", "Sequential")
 _ABSENT = object()
 _lock = threading.Lock()
 _threads: list[int] = []
@@ -71,17 +70,32 @@ def _noting_step(original: Callable[..., Any]) -> Callable[..., Any]:
             make_all_real(inputs)
             return original(step, *inputs, **options)
         pending = lazy.pending
-        path = "the generators are replayed" if has_seen_replay() else pending.path.through_library(step)
-        if not isinstance(path, str):
+        if has_seen_replay():
+            return original(step, make_real(lazy))
+        path = pending.path.through_library(step)
+        if isinstance(path, Path):
             return stand_in(pending.then(path))
-        library, name = identify(step)
-        if library is not None and name not in _ENCLOSING:
+        if path.encloses == "Compose":
+            return _compose(step.transforms, lazy)
+        if path.is_library and not path.encloses:
             if pending.session.is_explaining:
-                pending.session.stops.append(f"{label(step)}: {path}")
+                pending.session.stops.append(f"{label(step)}: {path.reason}")
             make_real(lazy)
         return original(step, lazy)
 
     return call
+
+
+def _compose(steps: list[Callable[..., Any]], image: Any) -> Any:
+    """As `Compose` does, but with no stand-in between two steps that are both noted."""
+    pending = image.pending
+    for step in steps:
+        if pending is not None and isinstance(path := pending.path.through_library(step), Path):
+            image, pending = None, pending.then(path)
+            continue
+        image = step(stand_in(pending) if pending is not None and image is None else image)
+        pending = image.pending if isinstance(image, StandIn) and not has_seen_replay() else None
+    return stand_in(pending) if pending is not None and image is None else image
 
 
 def _solarize(original: Callable[..., Any]) -> Callable[..., Any]:

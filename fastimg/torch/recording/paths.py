@@ -3,18 +3,34 @@
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from fastimg.augment.builder import Builder, Step
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.program import Program
 from fastimg.errors import UsageError
 from fastimg.torch.images import PIL
-from fastimg.torch.steps import Steps, Transform
+from fastimg.torch.steps import Steps, Transform, identify
 from fastimg.torch.translator import Translator
 
 _MAX_BRANCHES = (
     64  # code that makes or edits a step for each sample would otherwise be translated without end
 )
+_ENCLOSING = ("Compose", "RandomApply", "RandomChoice", "RandomOrder", "Lambda")
+
+
+class DeadEnd(NamedTuple):
+    """A step that can't be fused whole."""
+
+    reason: str
+    is_library: bool
+    encloses: str
+    """The class's name, if it only hands the image on to other steps."""
+
+    @classmethod
+    def at(cls, step: Transform, reason: str) -> "DeadEnd":
+        library, name = identify(step)
+        return cls(reason, library is not None, name if library and name in _ENCLOSING else "")
 
 
 class Path:
@@ -22,7 +38,7 @@ class Path:
         self.translator = translator
         self.length = length
         self.container = translator.container
-        self._next: dict[Hashable, tuple[Steps | None, Path | str]] = {}
+        self._next: dict[Hashable, tuple[Steps | None, Path | DeadEnd]] = {}
         self._branches = 0
 
     @classmethod
@@ -33,18 +49,18 @@ class Path:
     def program(self) -> Program:
         return self.translator.builder.build(planar=self.container != PIL)
 
-    def through_library(self, step: Transform) -> "Path | str":
-        """This path with a library's step added, or the reason why that can't be fused."""
-        known = self._next.get(id(step))
-        if known is not None and known[0] is not None and known[0].are_current():
-            return known[1]
+    def through_library(self, step: Transform) -> "Path | DeadEnd":
+        """This path with the step added, if it is a library's and can be fused whole."""
+        steps, after = self._next.get(id(step), (None, None))
+        if isinstance(after, DeadEnd) or (steps is not None and after is not None and steps.are_current()):
+            return after
         if self._branches >= _MAX_BRANCHES:
-            return "it is made or edited anew for each sample"
+            return DeadEnd.at(step, "it is made or edited anew for each sample")
         self._branches += 1
         try:
-            after: Path | str = Path(self.translator.after(step, self.length), self.length + 1)
+            after = Path(self.translator.after(step, self.length), self.length + 1)
         except UsageError as error:
-            after = str(error)
+            after = DeadEnd.at(step, str(error))
         self._next[id(step)] = Steps(step, joint=False), after  # which also keeps the id from being reused
         return after
 

@@ -1,6 +1,7 @@
 """An image that has yet to be made, and making many of them at once."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastimg.augment.plan import Images, Plan, Request
-from fastimg.augment.program import Resources
-from fastimg.torch.fields import ImageField
+from fastimg.augment.program import Destination, Resources
+from fastimg.torch.fields import Field, ImageField
 from fastimg.torch.generators import with_seed
 from fastimg.torch.recording.paths import Path
 
@@ -54,6 +55,29 @@ def make(alike: Sequence[Pending], resources: Resources) -> ImageField:
     """They have one session and one path."""
     path, (plan, images) = alike[0].path, _plan(alike)
     return ImageField(path.program.execute(plan, images, resources), path.program.result, path.container)
+
+
+def make_together(pendings: Sequence[Pending], resources: Resources) -> Field:
+    """In one array if they come out alike, whatever their paths."""
+    groups: dict[tuple[int, Path], list[int]] = defaultdict(list)
+    for place, pending in enumerate(pendings):
+        groups[id(pending.session), pending.path].append(place)
+    if len(groups) == 1:
+        return make(pendings, resources)
+    plans = [
+        (path, np.array(places), *_plan([pendings[at] for at in places]))
+        for (_, path), places in groups.items()
+    ]
+    results = {
+        (path.program.result, path.container, plan.is_uniform and plan.size) for path, _, plan, _ in plans
+    }
+    format, container, size = results.pop()
+    if results or not size:
+        return [pending.made() for pending in pendings]
+    array = pendings[0].path.program.allocate(len(pendings), size, resources)
+    for path, own, plan, images in plans:
+        path.program.execute(plan, images, resources, Destination(array, own))
+    return ImageField(array, format, container)
 
 
 def _plan(alike: Sequence[Pending]) -> tuple[Plan, Images]:

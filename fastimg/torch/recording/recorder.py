@@ -1,16 +1,19 @@
 """Hands out stand-ins for a batch's images, and at the end makes all that are left real, path by path."""
 
+import itertools
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
-from fastimg.torch.fields import Field
+from fastimg.torch.fields import Field, ViewsField
 from fastimg.torch.recording.paths import Path
-from fastimg.torch.recording.pending import Pending, Session, make
+from fastimg.torch.recording.pending import Pending, Session, make, make_together
 from fastimg.torch.recording.stand_ins import StandIn, become, stand_in
 
 _FIRST_CALL = 1 << 20  # apart from the positions of steps that were fused before the user's code
@@ -26,19 +29,27 @@ class Recorder:
         self.session.calls = _FIRST_CALL
         return stand_in(Pending(self.session, place, pixels, self.session.start))
 
-    def whole(self, values: list[object]) -> Field:
-        """`values` as one array, if they are stand-ins on one path that nobody else holds. It empties the list."""
-        pendings = [value.pending for value in values if isinstance(value, StandIn)]
-        if len(pendings) < len(values) or len({pending.path for pending in pendings}) > 1:
+    def whole(self, values: list[Any]) -> Field:
+        """Each view as one array, if `values` are stand-ins, or alike lists of them, that nobody else holds.
+
+        Otherwise it gives the same values. It empties the list, to see who else holds them.
+        """
+        kinds = {(type(value), len(value)) if type(value) in (list, tuple) else (None, 1) for value in values}
+        kind, count = kinds.pop()
+        if kinds or not count or not all(isinstance(view, StandIn) for view in _views(values, kind)):
             return values
-        references = list(map(weakref.ref, values))
+        pendings = [view.pending for view in _views(values, kind)]
+        references = list(map(weakref.ref, _views(values, kind)))
         values.clear()
-        if any(reference() is not None for reference in references):
-            return [
-                stand_in(pending) if (held := reference()) is None else held
-                for reference, pending in zip(references, pendings, strict=True)
-            ]
-        return make(pendings, self._resources)
+        is_held = any(reference() is not None for reference in references)
+        if not is_held:
+            fields = [make_together(pendings[view::count], self._resources) for view in range(count)]
+            return fields[0] if kind is None else ViewsField(fields, kind)
+        views = [
+            stand_in(pending) if (held := reference()) is None else held
+            for reference, pending in zip(references, pendings, strict=True)
+        ]
+        return views if kind is None else [kind(views[at : at + count]) for at in range(0, len(views), count)]
 
     def finish(self) -> None:
         by_path: dict[Path, list[StandIn]] = defaultdict(list)
@@ -50,3 +61,7 @@ class Recorder:
             made = make([lazy.pending for lazy in alike], self._resources)
             for lazy, real in zip(alike, made, strict=True):
                 become(lazy, real)
+
+
+def _views(values: list[Any], kind: type | None) -> Iterable[Any]:
+    return values if kind is None else itertools.chain.from_iterable(values)
