@@ -12,6 +12,7 @@ from fastimg.errors import RowError
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.store.indexing import checked_rows, index_array, plain_rows, resolve
 from fastimg.torch.batcher import Batcher
+from fastimg.torch.dataset_batch import start_batch
 from fastimg.torch.description import Description
 from fastimg.torch.explain import explain
 from fastimg.torch.frames import is_forwarded
@@ -145,7 +146,7 @@ class StoreDataset(Routable, Dataset[Any]):
             warn_of_full_shuffle(batcher.description.path)
         if pairs is not None:
             return pairs.fetch(rows)
-        return samples_of(batcher.start(Request.of(rows, UNDRAWN), local_resources()))
+        return samples_of(start_batch(batcher, Request.of(rows, UNDRAWN), local_resources()))
 
     def __load_kernels(self) -> None:
         """Now, so that forked workers inherit them instead of each loading its own."""

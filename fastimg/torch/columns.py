@@ -42,6 +42,7 @@ class SampleColumn:
         self.name = column.spec.name
         self.image_type = image_type
         self.is_pixels = column.spec.kind in PIXEL_KINDS
+        self.is_mask = column.spec.kind == "mask"
         self.is_list = self.is_pixels and column.spec.starts is not None
         self.stored = column.reader()
         self.wrap: Callable[[Any], Any] | None = None

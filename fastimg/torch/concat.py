@@ -10,7 +10,8 @@ import torch
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Destination, Resources
 from fastimg.torch.assemble import ALL, Allocate, Batch, new_tensor
-from fastimg.torch.batcher import Batcher, DatasetBatch
+from fastimg.torch.batcher import Batcher
+from fastimg.torch.dataset_batch import DatasetBatch
 from fastimg.torch.fields import ArrayField, Field, ImageField
 from fastimg.torch.members import Member
 from fastimg.torch.started import StartedBatch

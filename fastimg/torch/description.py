@@ -99,7 +99,7 @@ class Description:
         if images.image_type == NUMPY:
             image, target = images.own(images.stored[row]), targets and targets.own(targets.stored[row])
         if self.transforms is not None:
-            if targets is not None and targets.column.spec.kind == "mask" and is_v2(self.transforms):
+            if targets is not None and targets.is_mask and is_v2(self.transforms):
                 target = targets.as_mask(targets.stored[row])
             image, target = self.transforms(image, target)
         if self.transform is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
 from fastimg.loading.generators import seeded
-from fastimg.torch.batcher import DatasetBatch
+from fastimg.torch.dataset_batch import DatasetBatch
 from fastimg.torch.members import Member
 from fastimg.torch.steps import label
 from fastimg.torch.subclass import SubclassBatch

@@ -7,6 +7,7 @@ from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
 from fastimg.store.indexing import checked_rows
 from fastimg.torch.batcher import Batcher
+from fastimg.torch.dataset_batch import start_batch
 from fastimg.torch.started import StartedBatch, UnfusedBatch
 from fastimg.torch.subclass import SubclassBatch
 
@@ -45,7 +46,7 @@ class Member:
             samples = getattr(dataset, "__getitems__", None)
             return UnfusedBatch(request.rows.tolist(), dataset.__getitem__, samples, resources.allocate)
         if not self.is_subclass:
-            return batcher.start(request, resources)
+            return start_batch(batcher, request, resources)
         if batcher.why_per_sample or not batcher.steps.flat:
             return UnfusedBatch(request.rows.tolist(), dataset.__getitem__, None, resources.allocate)
         return SubclassBatch(dataset, batcher, request, resources)

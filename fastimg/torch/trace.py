@@ -9,7 +9,7 @@ from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
 from fastimg.errors import UsageError
 from fastimg.torch.base import StoreDataset
-from fastimg.torch.batcher import DatasetBatch
+from fastimg.torch.dataset_batch import DatasetBatch
 
 
 class PlannedOp(NamedTuple):
