@@ -5,7 +5,8 @@ BIN := .venv/bin
 ENVS ?= build/envs
 OLDEST_PYTHON ?= python3.11
 TORCH_TESTS := tests/test_dataset.py tests/test_fusion.py tests/test_loader.py tests/test_user_code.py \
-	tests/test_composition.py tests/test_image_folder.py tests/test_workers.py
+	tests/test_composition.py tests/test_image_folder.py tests/test_workers.py \
+	tests/test_colour_and_warps.py tests/test_recording.py
 
 .PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch package notebooks faults lint bench
 

@@ -348,7 +348,8 @@ import fastimg
 from torchvision import transforms as T
 from fastimg.augment.kernels import jit
 dataset = fastimg.FastImageDataset({store.path!r})
-steps = T.Compose([T.RandomCrop(4), lambda image: image, T.ToTensor()])
+flip = T.RandomVerticalFlip()
+steps = T.Compose([T.RandomCrop(4), lambda image: flip(image), T.ToTensor()])
 fastimg.FastImageDataset({store.path!r}, fuse=False).transform = steps
 assert jit.address_of.cache_info().currsize == 0
 dataset.transform = steps

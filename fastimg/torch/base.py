@@ -19,15 +19,15 @@ from fastimg.torch.frames import is_forwarded
 from fastimg.torch.generators import UNDRAWN
 from fastimg.torch.members import Member
 from fastimg.torch.pairs import FusedPairs, StoredPairs, short_path
+from fastimg.torch.preloading import load_kernels
 from fastimg.torch.routing import FusedConcatDataset, Routable, fetch, samples_of
-from fastimg.torch.steps import Steps, Transform
+from fastimg.torch.steps import Transform
 from fastimg.torch.subclass import in_progress, serving
 from fastimg.torch.workers import local_resources
 
 _DERIVED = tuple(
     f"_StoreDataset__{name}" for name in ("description", "settings", "batcher", "pairs", "is_too_large")
 )
-_loaded: set[tuple[object, ...]] = set()
 
 
 class StoreDataset(Routable, Dataset[Any]):
@@ -152,19 +152,15 @@ class StoreDataset(Routable, Dataset[Any]):
         """Now, so that forked workers inherit them instead of each loading its own."""
         # A subclass's property may need what its `__init__` has yet to set.
         description = None if self.__has_properties else self.__current_description()
-        if (
-            description is None
-            or description.image is None
-            or not self.batched
-            or description.why_per_sample()
-        ):
+        if description is None or description.image is None or not (self.batched and description.fuse):
             return
-        # A subclass may assign a transform for every sample, so this has to be cheap the second time.
-        steps = Steps(description.image_transform, description.transforms is not None)
-        if steps.kinds and (kinds := (description.image.image_type, *steps.kinds)) not in _loaded:
-            _loaded.add(kinds)
-            if (batcher := self.__current_batcher()) and batcher.inputs is not None:
-                batcher.pipeline.load_kernels(batcher.inputs)
+        transform = (
+            description.batch_transform
+            if description.image_transform is None
+            else description.image_transform
+        )
+        if transform is not None:
+            load_kernels(transform, description.transforms is not None, description)
 
 
 def _row(index: Any, length: int) -> int:

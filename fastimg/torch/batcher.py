@@ -27,7 +27,7 @@ class Batcher:
         self.why_per_sample = description.why_per_sample()
         self.image, self.target = image.name if image else "", target.name if target else ""
         self.pipeline = Pipeline(self.steps, self.image, self.target, description.channels_last)
-        self.inputs = None if self.why_per_sample else _stored_inputs(description, joint)
+        self.inputs = None if self.why_per_sample else stored_inputs(description, joint)
         self.first = self._first_segment()
         """The fused steps that read the store."""
         self.plain_maker = BatchMaker({name: own.column for name, own in description.columns.items()})
@@ -89,7 +89,7 @@ class Batcher:
     def _start_of_paths(self) -> Path | None:
         description, inputs = self.description, self.inputs
         if description.batch_transform is not None and not description.has_transforms:
-            inputs = _stored_inputs(description, joint=False)
+            inputs = stored_inputs(description, joint=False)
         elif self.is_all_fused or self.steps.joint:
             return None
         if inputs is None or not description.fuse:
@@ -107,7 +107,7 @@ class Batcher:
         return first if has_work and self.description.fuse and first.outputs.container != NUMPY else None
 
 
-def _stored_inputs(description: Description, joint: bool) -> Inputs | None:
+def stored_inputs(description: Description, joint: bool) -> Inputs | None:
     """What the first step receives, if kernels can read that from the store."""
     image, target = description.image, description.target
     if image is None or (format := stored_format(image.column)) is None:

@@ -91,16 +91,6 @@ class Pipeline:
         segment = self.segment(start, Inputs(*found, mask))
         return segment.refusal if segment.stop == start and segment.refusal else segment
 
-    def load_kernels(self, inputs: Inputs) -> None:
-        """Those that a batch is likely to use. It guesses that unfused steps return what they were given."""
-        start = 0
-        while start < len(self.steps):
-            segment = self.segment(start, inputs)
-            for program in segment.maker.programs.values() if segment.stop > start else ():
-                _ = program.table
-            start = segment.stop + 1
-            inputs = Inputs(segment.outputs.container, segment.program.result, inputs.mask)
-
     def _translate(self, start: int, inputs: Inputs) -> Segment:
         translator = untouched = Translator(Builder(inputs.image), inputs.container, inputs.mask, self.joint)
         stop, refusal = start, None

@@ -1,7 +1,10 @@
 """Finding the steps in a user's transform, and telling which are a library's own."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -75,6 +78,21 @@ def is_v2(transform: object) -> bool:
 def label(step: object) -> str:
     text = getattr(step, "__qualname__", None) or " ".join(repr(step).split())
     return text if len(text) <= 100 else f"{text[:97]}..."
+
+
+def steps_within(value: Any, depth: int) -> Iterator[Transform]:
+    """Libraries' steps that user code holds, and so will probably call."""
+    if isinstance(value, FunctionType):
+        held: list[Any] = [value.__globals__.get(name) for name in value.__code__.co_names]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it is still empty
+                held.append(cell.cell_contents)
+    elif isinstance(value, list | tuple | dict):
+        held = list(islice(value.values() if isinstance(value, dict) else value, 32))
+    else:
+        held = list(vars(value).values()) if callable(value) and hasattr(value, "__dict__") else []
+    for one in held if depth and not isinstance(value, type) else ():
+        yield from [one] if identify(one)[0] not in (None, NN) else steps_within(one, depth - 1)
 
 
 def _members(transform: Any, joint: bool) -> list[Transform] | None:

@@ -12,6 +12,7 @@ from fastimg.augment.plan import Images, Plan, Request
 from fastimg.augment.program import Destination, Resources
 from fastimg.torch.fields import Field, ImageField
 from fastimg.torch.generators import with_seed
+from fastimg.torch.images import to_pil
 from fastimg.torch.recording.paths import Path
 
 
@@ -45,10 +46,12 @@ class Pending(NamedTuple):
         )
 
     def size(self) -> tuple[int, int]:
-        return _plan([self])[0].size
+        return _plan([self])[0].size if self.given else (self.source.shape[0], self.source.shape[1])
 
     def made(self) -> Any:
-        return make([self], Resources())[0]
+        if self.given:
+            return make([self], Resources())[0]
+        return to_pil(self.source[:, :, 0] if self.source.shape[2:] == (1,) else self.source)
 
 
 def make(alike: Sequence[Pending], resources: Resources) -> ImageField:
