@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,11 @@ from benchmarks.recipe_steps import PHOTO_RECIPES, Blur, Preset, Solarize, Views
 from fastimg import FastImageDataset, Loader
 
 CROP, TO_TENSOR = T.CenterCrop(10), T.Compose([T.ToTensor(), T.Normalize([0.5], [0.25])])
+TALL_CROP = T.RandomCrop((16, 20))
+IN_PLACE = [
+    T.Normalize([3], [2], inplace=True),
+    T.Compose([v2.Identity(), v2.Normalize([3], [2], inplace=True)]),
+]
 TO_IMAGE = v2.Compose([v2.CenterCrop(9), v2.ToImage()])
 
 
@@ -79,6 +85,18 @@ def editing(image):
     return tensor, other
 
 
+def threaded(function, values):
+    with ThreadPoolExecutor(3) as pool:
+        return list(pool.map(function, values))
+
+
+def catching(image):
+    try:
+        return TALL_CROP(image)
+    except ValueError:
+        return CROP(image)
+
+
 def schedule():
     step = T.CenterCrop(3)
 
@@ -93,6 +111,8 @@ FUSED = {
     "a preset": Preset([CROP, TO_TENSOR]),
     "views": Views(Preset([CROP, TO_TENSOR]), T.Resize(5), TO_IMAGE),
     "blur and solarize": T.Compose([CROP, Blur(0.7), Solarize(0.5), TO_TENSOR]),
+    "tensor steps": T.Compose([Solarize(0.5), TO_TENSOR, IN_PLACE[0], CROP]),
+    "step by step": lambda image: T.Normalize([1], [2])(T.ToTensor()(image)),
     "modes": T.Compose([T.Lambda(lambda image: image.convert("L").convert("RGB").copy()), CROP, TO_TENSOR]),
     "levels": lambda image: (ImageOps.invert(image), ImageOps.posterize(ImageOps.grayscale(image), 3)),
     "one tensor twice": lambda image: dict.fromkeys("ab", TO_TENSOR(CROP(image))),
@@ -132,6 +152,15 @@ UNFUSED = {
     "v2 on several": lambda image: TO_IMAGE([image, {"b": CROP(image)}]),
     "a fill by class": Preset([v2.Pad(-1), v2.Pad(1, {Image.Image: 9, "others": 0})]),
     "the functional form": lambda image: v2.functional.to_dtype(TO_IMAGE(image), torch.float32, scale=True),
+    "in place": lambda image: [(step(tensor := TO_TENSOR(image)), tensor) for step in IN_PLACE],
+    "a view": lambda image: (T.CenterCrop(4)(tensor := TO_TENSOR(image)).zero_(), tensor),
+    "threads": lambda image: list(threaded(lambda angle: TO_TENSOR(image.rotate(angle)), [3, 9, 27])),
+    "catching": catching,
+    "new pixels": lambda image: (
+        setattr(image, "im", Image.new(image.mode, image.size).im),
+        TO_TENSOR(image),
+    ),
+    "its info": lambda image: (image.info.update(a=1), image.copy().info, CROP(image).info),
     "what it is": lambda image: isinstance(TO_IMAGE(image), tv_tensors.Image),
 }
 
@@ -145,6 +174,16 @@ def test_these_are_fused_and_right(store, name):
 @pytest.mark.parametrize("name", UNFUSED)
 def test_anything_else_gets_the_real_pixels(store, name):
     assert_as_unfused(store, UNFUSED[name])
+
+
+def left_half(tensor: torch.Tensor):
+    return tensor[..., : tensor.shape[-1] // 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_gets_a_real_tensor(store):
+    scripted = torch.jit.script(left_half)
+    assert_as_unfused(store, lambda image: scripted(TO_TENSOR(image)))
 
 
 def test_steps_that_are_made_or_edited_for_each_sample(store):

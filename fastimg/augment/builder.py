@@ -132,6 +132,9 @@ class Builder:
         require(in_range, f"its {what} is outside 0 to 255")
         return to_bytes(np.resize(values, self.channels), self.dtype)
 
+    def leaves(self) -> list[Leaf]:
+        return leaves(Chain(self._nodes))
+
     def build(self, *, planar: bool) -> Program:
         done = copy.copy(self)
         done._add_deferred()

@@ -89,8 +89,12 @@ class Op:
     """If so, masks follow it, through `for_masks`."""
 
     parameters: ClassVar[type[Parameters]] = Parameters
+    needs_room: ClassVar[bool] = False
+    """Its plan fails for an image that is too small."""
 
     def __init_subclass__(cls) -> None:
+        if "is_abstract" in vars(cls):
+            return
         missing = [name for name in ("is_random", "moves_pixels", "access") if not _declares(cls, name)]
         if missing:
             raise TypeError(f"the op {cls.__name__} must declare {' and '.join(missing)}")
@@ -104,12 +108,24 @@ class Op:
 
     def for_masks(self, rules: MaskRules) -> "Op":
         """The op that moves a mask as this one moves its image. It runs on this one's parameters."""
-        if self.access()[1] is not Writes.WINDOW:
-            raise TypeError(f"the op {type(self).__name__} moves pixels, so it must define for_masks")
-        return self
+        raise TypeError(f"the op {type(self).__name__} moves pixels, so it must define for_masks")
 
     def failure(self, height: int, width: int) -> str:
         return f"an image of {height}×{width} would become empty or impossibly large"
+
+
+class WindowOp(Op):
+    """A crop or a flip. It has a `plan` and no kernel."""
+
+    is_abstract = True
+    moves_pixels = True
+    parameters = Window
+
+    def access(self) -> tuple[Reads, Writes]:
+        return Reads.ANY, Writes.WINDOW
+
+    def for_masks(self, rules: MaskRules) -> Op:
+        return self
 
 
 def _declares(op: type[Op], name: str) -> bool:

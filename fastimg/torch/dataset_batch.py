@@ -15,8 +15,10 @@ from fastimg.torch.fields import Field, ImageField, StoredField
 from fastimg.torch.generators import with_seed
 from fastimg.torch.images import to_array
 from fastimg.torch.pipeline import Refusal, Segment
+from fastimg.torch.recording.noting import noted
+from fastimg.torch.recording.pending import Pending
 from fastimg.torch.recording.recorder import Recorder
-from fastimg.torch.recording.stand_ins import StandIn
+from fastimg.torch.recording.stand_ins import pending_of, stand_in
 from fastimg.torch.started import StartedBatch, UnfusedBatch
 from fastimg.torch.steps import label
 from fastimg.torch.translator import has_translation, why_no_translation
@@ -123,9 +125,17 @@ class DatasetBatch(StartedBatch):
         batcher, pipeline = self.batcher, self.batcher.pipeline
         names = (batcher.image, batcher.target) if pipeline.joint else (batcher.image,)
         values = {name: self._value(name, place, position) for name in names}
+        is_exposed = False
         while position < len(pipeline.steps):
-            if isinstance(values[batcher.image], StandIn):
-                values = {batcher.image: self._record(position, place, values[batcher.image])}
+            if pending := pending_of(image := values[batcher.image]):
+                after = noted(pipeline.steps[position], pending, is_exposed)
+                is_exposed = not isinstance(after, Pending)
+                image = (
+                    stand_in(after)
+                    if isinstance(after, Pending)
+                    else self._record(position, place, image, pending)
+                )
+                values = {batcher.image: image}
                 position += 1
                 continue
             segment = pipeline.segment_for(position, values[batcher.image], values.get(batcher.target))
@@ -156,9 +166,9 @@ class DatasetBatch(StartedBatch):
         is_mask = name != self.batcher.image and column.is_mask
         return column.as_mask(stored) if is_mask else column.own(stored)
 
-    def _record(self, position: int, place: int, image: StandIn) -> Any:
+    def _record(self, position: int, place: int, image: Any, pending: Pending) -> Any:
         """A step is fused if it leaves every stand-in as one."""
-        stops = image.pending.session.stops
+        stops = pending.session.stops
         known = len(stops)
         (result,) = self._call(position, Refusal(""), place, image)
         if len(stops) > known:

@@ -41,6 +41,7 @@ class Convolve(Op):
     is_random = True
     moves_pixels = False
     parameters = Amount
+    needs_room = True
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastimg.augment.builder import Builder, Colour, Size, Step, height_and_width, require
 from fastimg.augment.kernels.draws import ATTEMPTS, box_sides, round_side, up_to
-from fastimg.augment.op import Op, Outcome, Reads, Window, Writes
+from fastimg.augment.op import Outcome, Window, WindowOp
 from fastimg.augment.ops.pad import add_padding
 from fastimg.augment.ops.resize import Resize
 
@@ -59,16 +59,11 @@ def box_limits(scale: Sequence[float], ratio: Sequence[float]) -> tuple[float, f
 
 
 @dataclass(frozen=True)
-class CenterWindow(Op):
+class CenterWindow(WindowOp):
     height: int
     width: int
 
     is_random = False
-    moves_pixels = True
-    parameters = Window
-
-    def access(self) -> tuple[Reads, Writes]:
-        return Reads.ANY, Writes.WINDOW
 
     def plan(self, window: Window, stream: np.uint64) -> int:
         window.top = round_side((window.height - self.height) / 2)
@@ -78,16 +73,12 @@ class CenterWindow(Op):
 
 
 @dataclass(frozen=True)
-class RandomWindow(Op):
+class RandomWindow(WindowOp):
     height: int
     width: int
 
     is_random = True
-    moves_pixels = True
-    parameters = Window
-
-    def access(self) -> tuple[Reads, Writes]:
-        return Reads.ANY, Writes.WINDOW
+    needs_room = True
 
     def plan(self, window: Window, stream: np.uint64) -> int:
         window.top = up_to(stream, 0, window.height - self.height)
@@ -100,18 +91,13 @@ class RandomWindow(Op):
 
 
 @dataclass(frozen=True)
-class AreaWindow(Op):
+class AreaWindow(WindowOp):
     min_scale: float
     max_scale: float
     min_ratio: float
     max_ratio: float
 
     is_random = True
-    moves_pixels = True
-    parameters = Window
-
-    def access(self) -> tuple[Reads, Writes]:
-        return Reads.ANY, Writes.WINDOW
 
     def plan(self, window: Window, stream: np.uint64) -> int:
         height, width = window.height, window.width

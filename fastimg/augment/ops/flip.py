@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastimg.augment.builder import Builder, Step
-from fastimg.augment.op import Op, Outcome, Reads, Window, Writes
+from fastimg.augment.op import Outcome, Window, WindowOp
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,10 @@ class RandomVerticalFlip(Step):
 
 
 @dataclass(frozen=True)
-class Flip(Op):
+class Flip(WindowOp):
     horizontal: bool
 
     is_random = False
-    moves_pixels = True
-    parameters = Window
-
-    def access(self) -> tuple[Reads, Writes]:
-        return Reads.ANY, Writes.WINDOW
 
     def plan(self, window: Window, stream: np.uint64) -> int:
         window.flip_x, window.flip_y = self.horizontal, not self.horizontal

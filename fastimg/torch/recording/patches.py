@@ -5,22 +5,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from PIL import ImageOps
 
-from fastimg.torch.generators import has_seen_replay
-from fastimg.torch.recording.paths import Path
-from fastimg.torch.recording.stand_ins import (
-    LazyImage,
-    StandIn,
-    adjusting,
-    make_all_real,
-    make_real,
-    stand_in,
-)
-from fastimg.torch.steps import NN, V2, label
+from fastimg.torch.recording.noting import call
+from fastimg.torch.recording.stand_ins import adjusting, make_all_real, pending_of, through
+from fastimg.torch.steps import NN, V2
 from fastimg.torch.translator import translated_classes
 
 _ABSENT = object()
@@ -57,55 +50,39 @@ def _patches(_modules: int) -> list[tuple[Any, str, Callable[[Any], Any]]]:
     classes = [kind for library, kind in translated_classes() if library not in (V2, NN)]
     classes += [v2.Transform] if v2 else []
     functions = {"solarize": _solarize, "invert": _invert, "posterize": _posterize}
-    return [(kind, "__call__", _noting_step) for kind in classes] + [
-        (ImageOps, *pair) for pair in functions.items()
+    scripted = torch._C.ScriptFunction, torch._C.ScriptMethod  # these read a tensor's shape without asking it
+    return [
+        *((kind, "__call__", _noting_step) for kind in classes),
+        *((kind, "__call__", _making_real) for kind in scripted),
+        *((ImageOps, *pair) for pair in functions.items()),
     ]
 
 
 def _noting_step(original: Callable[..., Any]) -> Callable[..., Any]:
-    def call(step: Any, *inputs: Any, **options: Any) -> Any:
-        lazy = inputs[0] if len(inputs) == 1 and not options else None
-        if not isinstance(lazy, StandIn):
-            # v2 looks at the types within lists and dicts too.
-            make_all_real(inputs)
-            return original(step, *inputs, **options)
-        pending = lazy.pending
-        if has_seen_replay():
-            return original(step, make_real(lazy))
-        path = pending.path.through_library(step)
-        if isinstance(path, Path):
-            return stand_in(pending.then(path))
-        if path.encloses == "Compose":
-            return _compose(step.transforms, lazy)
-        if path.is_library and not path.encloses:
-            if pending.session.is_explaining:
-                pending.session.stops.append(f"{label(step)}: {path.reason}")
-            make_real(lazy)
-        return original(step, lazy)
+    with_real_inputs = _making_real(original)
 
-    return call
+    def __call__(step: Any, *inputs: Any, **options: Any) -> Any:
+        if len(inputs) == 1 and not options and (pending := pending_of(inputs[0])):
+            return call(step, inputs[0], pending, partial(original, step))
+        return with_real_inputs(step, *inputs, **options)  # v2 looks at the types within lists and dicts too
+
+    return __call__
 
 
-def _compose(steps: list[Callable[..., Any]], image: Any) -> Any:
-    """As `Compose` does, but with no stand-in between two steps that are both noted."""
-    pending = image.pending
-    for step in steps:
-        if pending is not None and isinstance(path := pending.path.through_library(step), Path):
-            image, pending = None, pending.then(path)
-            continue
-        image = step(stand_in(pending) if pending is not None and image is None else image)
-        pending = image.pending if isinstance(image, StandIn) and not has_seen_replay() else None
-    return stand_in(pending) if pending is not None and image is None else image
+def _making_real(original: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self: Any, *inputs: Any, **options: Any) -> Any:
+        make_all_real((inputs, options))
+        return original(self, *inputs, **options)
+
+    return __call__
 
 
 def _solarize(original: Callable[..., Any]) -> Callable[..., Any]:
     from fastimg.augment.ops.levels import Solarize
 
     def solarize(image: Any, threshold: Any = 128) -> Any:
-        is_noted = (
-            isinstance(image, LazyImage) and isinstance(threshold, int | float) and abs(threshold) < 1000
-        )
-        return image.noting(adjusting(Solarize), threshold) if is_noted else original(image, threshold)
+        is_plain = isinstance(threshold, int | float) and abs(threshold) < 1000
+        return (is_plain and through(image, adjusting(Solarize), threshold)) or original(image, threshold)
 
     return solarize
 
@@ -113,16 +90,14 @@ def _solarize(original: Callable[..., Any]) -> Callable[..., Any]:
 def _invert(original: Callable[..., Any]) -> Callable[..., Any]:
     from fastimg.augment.ops.levels import Solarize
 
-    return lambda image: (
-        image.noting(adjusting(Solarize), 0) if isinstance(image, LazyImage) else original(image)
-    )
+    return lambda image: through(image, adjusting(Solarize), 0) or original(image)
 
 
 def _posterize(original: Callable[..., Any]) -> Callable[..., Any]:
     from fastimg.augment.ops.levels import Posterize
 
     def posterize(image: Any, bits: Any) -> Any:
-        is_noted = isinstance(image, LazyImage) and isinstance(bits, int) and 1 <= bits <= 8
-        return image.noting(adjusting(Posterize), bits) if is_noted else original(image, bits)
+        is_plain = isinstance(bits, int) and 1 <= bits <= 8
+        return (is_plain and through(image, adjusting(Posterize), bits)) or original(image, bits)
 
     return posterize

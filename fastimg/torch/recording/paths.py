@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
 from fastimg.augment.builder import Builder, Step
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.program import Program
 from fastimg.errors import UsageError
-from fastimg.torch.images import PIL
+from fastimg.torch.images import PIL, dtype_name
 from fastimg.torch.steps import Steps, Transform, identify
 from fastimg.torch.translator import Translator
 
@@ -38,6 +40,10 @@ class Path:
         self.translator = translator
         self.length = length
         self.container = translator.container
+        self.copies_its_input = False
+        """Its last step starts by making a new tensor, and so neither edits nor views the one that it gets."""
+        self.may_fail = False
+        """Its last step refuses images of some sizes."""
         self._next: dict[Hashable, tuple[Steps | None, Path | DeadEnd]] = {}
         self._branches = 0
 
@@ -56,12 +62,22 @@ class Path:
             return after
         if self._branches >= _MAX_BRANCHES:
             return DeadEnd.at(step, "it is made or edited anew for each sample")
-        self._branches += 1
+        self._branches, steps = self._branches + 1, Steps(step, joint=False)
         try:
-            after = Path(self.translator.after(step, self.length), self.length + 1)
+            after = self._after(steps)
         except UsageError as error:
             after = DeadEnd.at(step, str(error))
-        self._next[id(step)] = Steps(step, joint=False), after  # which also keeps the id from being reused
+        self._next[id(step)] = steps, after  # which also keeps the id from being reused
+        return after
+
+    def _after(self, steps: Steps) -> "Path":
+        after = Path(self.translator.after(steps.transform, self.length), self.length + 1)
+        first = steps.flat[0] if steps.flat else None
+        name, dtype = identify(first)[1], getattr(first, "dtype", None)
+        is_cast = isinstance(dtype, torch.dtype) and dtype_name(dtype) != self.translator.builder.dtype
+        after.copies_its_input = is_cast or (name == "Normalize" and not getattr(first, "inplace", False))
+        own = (leaf for leaf in after.translator.builder.leaves() if leaf.place[0] == self.length)
+        after.may_fail = any(leaf.op.needs_room for leaf in own)
         return after
 
     def through(self, step: Step) -> "Path":

@@ -1,8 +1,9 @@
 """An image that has yet to be made, and making many of them at once."""
 
+import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,8 +23,8 @@ class Session:
 
     request: Request
     start: Path
-    calls: int = 0
-    """On the current sample. Each has a random stream of its own, so that views differ."""
+    calls: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers those on the current sample. Each has a random stream of its own, so that views differ."""
     stops: list[str] = field(default_factory=list)
     """What made stand-ins real, where `explain` wants to know."""
     is_explaining: bool = False
@@ -40,9 +41,12 @@ class Pending(NamedTuple):
 
     def then(self, path: Path, given: int | None = None) -> "Pending":
         session = self.session
-        session.calls += 1
         return Pending(
-            session, self.place, self.source, path, (*self.given, session.calls if given is None else given)
+            session,
+            self.place,
+            self.source,
+            path,
+            (*self.given, next(session.calls) if given is None else given),
         )
 
     def size(self) -> tuple[int, int]:

@@ -26,7 +26,7 @@ class Recorder:
 
     def image(self, place: int, pixels: np.ndarray) -> Image.Image:
         """The sample's calls are numbered from here on."""
-        self.session.calls = _FIRST_CALL
+        self.session.calls = itertools.count(_FIRST_CALL)
         return stand_in(Pending(self.session, place, pixels, self.session.start))
 
     def whole(self, values: list[Any]) -> Field:

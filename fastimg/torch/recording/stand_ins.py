@@ -1,10 +1,11 @@
 """A PIL image and a tensor whose pixels have yet to be made. Each turns into the real thing when it is touched."""
 
 import struct
+import threading
 import weakref
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL import Image, ImageFilter
@@ -18,19 +19,22 @@ from fastimg.torch.images import PIL, TENSOR
 from fastimg.torch.recording.pending import Pending
 
 _CPU = torch.device("cpu")
-_BLANK = vars(Image.Image())
+_BLANK = {name: value for name, value in vars(Image.Image()).items() if name not in ("_im", "_size")}
+_lock = threading.RLock()  # user code may hand one stand-in to several threads
 
 
 class LazyImage(Image.Image):
     pending: Pending
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_size":
-            self._size = self.pending.size()[::-1]
-            return self._size
-        if name == "_im":  # every use of the pixels comes here
-            return make_real(self)._im
+        if name == "_size" and (pending := vars(self).get("pending")):
+            return vars(self).setdefault(name, pending.size()[::-1])
+        if name in ("_im", "_size"):  # every use of the pixels comes here
+            return vars(make_real(self))[name]
         raise AttributeError(f"'Image' object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(make_real(self), name, value)
 
     def __eq__(self, other: object) -> bool:
         return make_real(self) == (make_real(other) if isinstance(other, LazyImage) else other)
@@ -39,24 +43,23 @@ class LazyImage(Image.Image):
         return make_real(self).__reduce_ex__(protocol)
 
     def copy(self) -> Image.Image:
-        return stand_in(self.pending)
+        return stand_in(pending) if (pending := pending_of(self)) else make_real(self).copy()
 
     def convert(self, mode: str | None = None, *rest: Any, **options: Any) -> Image.Image:
-        if rest or options or mode not in ("L", "RGB") or self.info:
-            return make_real(self).convert(mode, *rest, **options)
-        return self.copy() if mode == self.mode else self.noting(_grey(len(mode)))
+        if not rest and not options and mode in ("L", "RGB"):
+            if mode == self.mode:
+                return self.copy()
+            if converted := through(self, _grey(len(mode))):
+                return converted
+        return make_real(self).convert(mode, *rest, **options)
 
     def filter(self, filter: Any) -> Image.Image:
         from fastimg.augment.ops.box_blur import MAX_RADIUS, BoxBlurs
 
         radius = filter.radius if type(filter) is ImageFilter.GaussianBlur else None
-        if not isinstance(radius, int | float) or not 0 <= radius <= MAX_RADIUS:
-            return make_real(self).filter(filter)
-        return self.noting(adjusting(BoxBlurs), radius)
-
-    def noting(self, step: Step, amount: float | None = None) -> Image.Image:
-        bits = None if amount is None else struct.unpack("q", struct.pack("d", amount))[0]
-        return stand_in(self.pending.then(self.pending.path.through(step), bits))
+        is_plain = isinstance(radius, int | float) and 0 <= radius <= MAX_RADIUS
+        blurred = through(self, adjusting(BoxBlurs), cast(float, radius)) if is_plain else None
+        return blurred or make_real(self).filter(filter)
 
 
 class LazyTensor(torch.Tensor):
@@ -93,21 +96,37 @@ def stand_in(pending: Pending) -> Any:
     if pending.path.container == PIL:
         lazy = object.__new__(LazyImage)
         vars(lazy).update(_BLANK, info={}, _mode="L" if builder.channels == 1 else "RGB")
-        del lazy._size, lazy._im
     else:
         kind = LazyTensor if pending.path.container == TENSOR else _lazy_tv_image()
         lazy = torch.Tensor._make_wrapper_subclass(
             kind, (0,), dtype=getattr(torch, builder.dtype), device=_CPU
         )
-    lazy.pending = pending
+    vars(lazy)["pending"] = pending
     pending.session.stand_ins.append(weakref.ref(lazy))
     return lazy
+
+
+def pending_of(value: object) -> Pending | None:
+    """None unless it is a stand-in whose next call can be noted."""
+    if not isinstance(value, StandIn) or (isinstance(value, LazyImage) and value.info):
+        return None
+    return vars(value).get("pending")
+
+
+def through(image: object, step: Step, amount: float | None = None) -> Image.Image | None:
+    """The stand-in for a call to Pillow that `step` stands for, if `image` is one."""
+    if not isinstance(image, LazyImage) or (pending := pending_of(image)) is None:
+        return None
+    bits = None if amount is None else struct.unpack("q", struct.pack("d", amount))[0]
+    return stand_in(pending.then(pending.path.through(step), bits))
 
 
 def make_real(lazy: Any) -> Any:
     """The same object, with its pixels."""
     if isinstance(lazy, StandIn):
-        become(lazy, _made(lazy.pending))
+        with _lock:
+            if isinstance(lazy, StandIn):
+                become(lazy, _made(lazy.pending))
     return lazy
 
 
@@ -122,12 +141,12 @@ def make_all_real(value: Any) -> None:
 
 def become(lazy: StandIn, real: Any) -> None:
     """Gives `lazy` the content and the class of `real`, which is of no use afterwards."""
-    del lazy.pending
     if isinstance(lazy, LazyImage):
-        lazy._im, lazy._size = real.im, real.size
+        vars(lazy).update(_im=real.im, _size=real.size)
     else:
         torch._C._swap_tensor_impl(lazy, real)
-    lazy.__class__ = type(real)
+    object.__setattr__(lazy, "__class__", type(real))
+    del vars(lazy)["pending"]
 
 
 def _made(pending: Pending) -> Any:
