@@ -67,7 +67,7 @@ class StoreDataset(Routable, Dataset[Any]):
         if description is None or self.__has_properties or self.transform is not description.transform:  # noqa: SIM102
             if (description := self.__current_description()) is None:
                 return super().__getitem__(index)
-        row = index if type(index) is int and not description.as_dict else _row(index, len(description))
+        row = index if type(index) is int else _row(index, len(description))
         if in_progress and (serve := serving(self)):
             return serve(description, row)
         return description.sample(row)
@@ -123,7 +123,9 @@ class StoreDataset(Routable, Dataset[Any]):
 
     def __current_batcher(self) -> Batcher | None:
         description, batcher = self.__current_description(), self.__batcher
-        if description is not None and (batcher is None or not batcher.steps.are_current()):
+        if batcher is not None and (batcher.steps.transform is None or batcher.steps.are_current()):
+            return batcher
+        if description is not None:
             batcher = Batcher(description)
             columns = (own.column for own in description.columns.values())
             self.__is_too_large = not self.__is_read_by_chunks and exceeds_memory(columns)

@@ -1,8 +1,7 @@
 """A dataset as it is at one moment: all that serving needs to know, and the plain way to make its samples."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastimg.errors import UsageError
@@ -13,7 +12,7 @@ from fastimg.torch.images import NUMPY
 from fastimg.torch.steps import Transform, is_v2
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Description:
     path: str
     store: Callable[[], Store]
@@ -29,13 +28,14 @@ class Description:
     as_dict: bool = False
     fuse: bool = True
     channels_last: bool = False
+    has_transforms: bool = field(init=False)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).column)
 
-    @cached_property
-    def has_transforms(self) -> bool:
-        return not (self.transform is None and self.target_transform is None and self.transforms is None)
+    def __post_init__(self) -> None:
+        transforms = self.transform, self.target_transform, self.transforms
+        object.__setattr__(self, "has_transforms", any(one is not None for one in transforms))
 
     @property
     def image_transform(self) -> Transform | None:
@@ -60,7 +60,9 @@ class Description:
     def sample(self, row: int) -> Any:
         """With torchvision's own steps and draws."""
         if self.as_dict:
-            return self.samples([row])[0]
+            if not -len(self) <= row < len(self):
+                raise out_of_range(row, len(self))
+            return self.samples([row % len(self)])[0]
         images, targets = self.image, self.target
         try:
             image = images.wrap(images.stored[row])  # type: ignore[misc, union-attr]
