@@ -5,10 +5,12 @@ The receiver opens it through /proc. Its first page has a byte that retires it, 
 out, which the receiver clears when it has dropped every view.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
 import select
+import sys
 import threading
 from contextlib import suppress
 from functools import partial
@@ -27,6 +29,8 @@ _RETIRED = 0  # the offset in the header of the byte that retires a slot; the ot
 _FREE, _SENT, _RECEIVED = range(3)
 _MAX_AGE = 192
 """A slot that has gone unused for this many allocations is given up, which bounds files and idle memory."""
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434  # glibc has a function for it only from 2.36
 
 
 class Handle(NamedTuple):
@@ -43,10 +47,24 @@ class Handle(NamedTuple):
     stop: int
 
 
+def _open_with_libc(function: str, *arguments: bytes | int) -> int:
+    """A new file descriptor. conda's Python is built for old systems, so its `os` lacks these functions."""
+    typed = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
+    if (descriptor := getattr(ctypes.CDLL(None, use_errno=True), function)(*typed)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor
+
+
+def _new_memfd(name: str) -> int:
+    return _open_with_libc("memfd_create", name.encode(), _MFD_CLOEXEC)
+
+
 def is_available() -> bool:
     """Whether there are memfds, and /proc shows this process's files to its parent."""
+    if sys.platform != "linux":
+        return False
     try:
-        os.close(os.memfd_create("fastimg"))
+        os.close(_new_memfd("fastimg"))
         return (
             os.readlink("/proc/self") == str(os.getpid()) and os.stat("/proc/self/fd").st_uid == os.geteuid()
         )
@@ -69,10 +87,14 @@ def _slot_name(sender: str, number: int) -> str:
 class _Slot:
     def __init__(self, sender: str, number: int, size: int) -> None:
         self.number = self.last_used = number
-        self.descriptor = os.memfd_create(_slot_name(sender, number))
-        os.posix_fallocate(self.descriptor, 0, _HEADER + size + -size % mmap.PAGESIZE)
-        self.memory = _map(f"/proc/self/fd/{self.descriptor}")
-        advise(self.memory, "MADV_POPULATE_WRITE")  # a quarter quicker than a fault for each page
+        self.descriptor = _new_memfd(_slot_name(sender, number))
+        try:
+            os.posix_fallocate(self.descriptor, 0, _HEADER + size + -size % mmap.PAGESIZE)
+            self.memory = _map(f"/proc/self/fd/{self.descriptor}")
+            advise(self.memory, "MADV_POPULATE_WRITE")  # a quarter quicker than a fault for each page
+        except BaseException:
+            os.close(self.descriptor)  # a worker outlives a failed batch, and would keep its pages
+            raise
         self.address = self.memory.ctypes.data
         self.header = self.memory[:_HEADER].data
         self.flags = 1
@@ -202,6 +224,13 @@ def receive(handle: Handle) -> np.ndarray:
         return _receiver.receive(handle)
     except FileNotFoundError:
         # A killed worker's files go before it does. Once it has ended, torch reports that, with its signal.
-        with suppress(OSError), open(os.pidfd_open(handle.pid), "rb", buffering=0) as process:
-            select.select([process], [], [], 2)
+        with suppress(OSError):
+            _wait_for_end(handle.pid, seconds=2)
         raise
+
+
+def _wait_for_end(pid: int, seconds: float) -> None:
+    with open(_open_with_libc("syscall", _SYS_PIDFD_OPEN, pid, 0), "rb", buffering=0) as process:
+        ending = select.poll()  # `select` refuses descriptors from 1024 up
+        ending.register(process, select.POLLIN)
+        ending.poll(1000 * seconds)

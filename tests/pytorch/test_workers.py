@@ -222,7 +222,10 @@ def test_keeping_many_batches_takes_few_files_and_the_memory_comes_back(store, m
 
 
 def test_without_memfds_torch_copies_them(dataset, expected, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    def refuse(_):
+        raise PermissionError("as under a seccomp filter")
+
+    monkeypatch.setattr(shared_memory, "_new_memfd", refuse)
     images = [images for images, _ in DataLoader(dataset, 8, num_workers=2)]
     assert torch.equal(torch.cat(images), expected)
     assert "memfd" not in mapping_of(images[0])

@@ -1,0 +1,75 @@
+"""Slots and their descriptors, with no `DataLoader` around them."""
+
+import errno
+import os
+import subprocess
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+from fastimg.loading import shared_memory
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def sender(monkeypatch):
+    """In a Python like conda's."""
+    for name in ("memfd_create", "pidfd_open"):
+        monkeypatch.delattr(os, name, raising=False)
+    with closing(shared_memory.Sender()) as sender:
+        yield sender
+
+
+def open_slots():
+    found = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # the listing's own descriptor
+            found |= {int(link.name)} if "memfd:fastimg" in os.readlink(link) else set()
+    return found
+
+
+def test_bytes_are_shared_without_the_functions_in_os(sender):
+    assert shared_memory.is_available()
+    sent = sender.allocate(5000)
+    handle = sender.handle(sent.ctypes.data, 5000)
+    received = shared_memory.receive(handle)
+    sent[:] = 7
+    assert received.tolist() == [7] * 5000
+    assert not os.get_inheritable(handle.descriptor)
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOMEM, "no room"), MemoryError(), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    ("owner", "step"), [(os, "posix_fallocate"), (shared_memory, "_map"), (shared_memory, "advise")]
+)
+def test_a_slot_that_fails_leaves_no_descriptor(sender, monkeypatch, owner, step, error):
+    def fail(*_):
+        raise error
+
+    before = open_slots()
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        patch.setattr(owner, step, fail)
+        sender.allocate(5000)
+    assert open_slots() == before
+    assert len(sender.allocate(5000)) == 5000
+    assert len(open_slots() - before) == 1
+
+
+def test_a_refusal_by_the_kernel_keeps_its_cause():
+    with pytest.raises(OSError) as caught:
+        shared_memory._new_memfd("too long" * 100)
+    assert caught.value.errno == errno.EINVAL
+
+
+def test_a_dying_sender_is_waited_for(sender):
+    with subprocess.Popen(["sleep", "0.3"]) as process:
+        try:
+            shared_memory._wait_for_end(process.pid, seconds=0)
+        except OSError:
+            pytest.skip("needs pidfd_open, from Linux 5.3")
+        with pytest.raises(FileNotFoundError):
+            shared_memory.receive(shared_memory.Handle(process.pid, "gone", 999, 1, 998, 1, 0, 1))
+        assert process.poll() == 0
