@@ -41,7 +41,29 @@ def cores_for_this_rank(world_size: int | None) -> int:
         # srun may have bound each task to its own cores already, and those must not be divided again.
         shared = min(_whole_number("SLURM_CPUS_ON_NODE") or _allowed_cores(), _cpu_quota())
         return max(1, min(_allowed_cores(), math.ceil(shared) // tasks))
-    return max(1, usable_cores() // _local_ranks(world_size or _whole_number("WORLD_SIZE") or 1))
+    ranks = _local_ranks(world_size or _whole_number("WORLD_SIZE") or 1)
+    share = _allowed_cores() // max(1, ranks - _ranks_bound_elsewhere())
+    if math.isfinite(quota := _cpu_quota()):  # all the ranks draw on it, wherever they run
+        share = min(share, math.ceil(quota) // ranks)
+    return max(1, share)
+
+
+def _ranks_bound_elsewhere() -> int:
+    """How many of torchrun's other ranks have none of this one's cores, as after `--numa-binding`.
+
+    Only their affinities tell: it sets no variable, and may bind any number of ranks to one node or socket.
+    """
+    if "TORCHELASTIC_RUN_ID" not in os.environ or not hasattr(os, "sched_getaffinity"):
+        return 0
+    own, count, processes = set(os.sched_getaffinity(0)), 0, _PROC.parent
+    with suppress(OSError):  # a rank that can't be seen counts as sharing
+        # torchrun starts each rank as the leader of a session, which the rank's workers inherit.
+        status = (processes / str(os.getsid(0)) / "stat").read_bytes()
+        launcher = status.rpartition(b")")[2].split()[1].decode()
+        for children in (processes / launcher).glob("task/*/children"):
+            for rank in _numbers(children):
+                count += own.isdisjoint(os.sched_getaffinity(rank))
+    return count
 
 
 def _local_ranks(world_size: int) -> int:
@@ -89,7 +111,7 @@ def _cpu_quota() -> float:
 
 
 def _numbers(path: Path) -> list[int]:
-    """The numbers in a control group's file, without `max` and `-1`, which mean no limit."""
+    """The numbers in a kernel's file, without `max` and `-1`, which in a control group's mean no limit."""
     with suppress(OSError):
         return [int(word) for word in path.read_bytes().split() if word.isdigit()]
     return []

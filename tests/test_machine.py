@@ -1,12 +1,15 @@
 """Cores, memory and locks, as containers and clusters set them."""
 
 import errno
+import math
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import assert_rows, convert, numbered_parquet, python
+from helpers import REPO, assert_rows, convert, numbered_parquet, python
 
 import fastimg
 from fastimg import locks, machine
@@ -55,7 +58,8 @@ def cores(monkeypatch, tmp_path):
     """A machine of 64, with no limits and no launcher."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(machine, "_PROC", tmp_path)
-    for name in [name for name in os.environ if name.startswith(("SLURM_", "LOCAL_", "WORLD_", "MASTER_"))]:
+    launchers = "SLURM_", "LOCAL_", "WORLD_", "MASTER_", "TORCHELASTIC_"
+    for name in [name for name in os.environ if name.startswith(launchers)]:
         monkeypatch.delenv(name)
 
 
@@ -94,6 +98,78 @@ def test_ranks_share_the_cores(cores, monkeypatch, environment, world_size, allo
         monkeypatch.setenv(*setting.split("="))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
     assert machine.cores_for_this_rank(world_size) == expected
+
+
+def blocks(size, *numbers):
+    return [range(size * number, size * (number + 1)) for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("affinities", "quota", "expected"),
+    [
+        pytest.param(blocks(64, 0, 0, 0, 0), math.inf, [16] * 4, id="unbound"),
+        pytest.param(blocks(16, 1, 1, 1, 1), math.inf, [4] * 4, id="a cpuset or taskset around all"),
+        pytest.param(blocks(16, 0, 1, 2, 3), math.inf, [16] * 4, id="exclusive"),
+        pytest.param(blocks(32, 0, 0, 1, 1), math.inf, [16] * 4, id="node or socket"),
+        pytest.param(blocks(32, 0, 0, 0, 0), math.inf, [8] * 4, id="all on one node"),
+        pytest.param(blocks(32, 0, 0, 0, 1), math.inf, [10, 10, 10, 32], id="uneven nodes"),
+        pytest.param(blocks(8, 0, 1, 0, 4), math.inf, [4, 8, 4, 8], id="core-complex"),
+        pytest.param(blocks(16, 0, 1, 2, 3), 11.5, [3] * 4, id="exclusive under a quota"),
+        pytest.param(blocks(32, 0, 1), math.inf, [10, 10], id="two have yet to start"),
+    ],
+)
+def test_only_ranks_on_the_same_cores_divide_them(cores, monkeypatch, tmp_path, affinities, quota, expected):
+    """torchrun is process 10, with a helper, 11, and its ranks from 20. Process 9 is another job."""
+    ranks = dict(enumerate(affinities, 20))
+    running = {9: range(64, 72), 11: range(64), **ranks}
+    files = {f"{rank}/stat": f"{rank} (a) b) S 10 {rank} {rank}" for rank in ranks}
+    files |= {"10/task/10/children": " ".join(map(str, [11, *ranks])), "1/task/1/children": "9 10"}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(machine, "_PROC", tmp_path / "self")
+    monkeypatch.setattr(machine, "_cpu_quota", lambda: quota)
+    monkeypatch.setattr(os, "sched_getaffinity", running.__getitem__, raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    shares = []
+    for rank, running[0] in ranks.items():
+        monkeypatch.setattr(os, "getsid", {0: rank}.get, raising=False)
+        shares.append(machine.cores_for_this_rank(4))
+    assert shares == expected
+
+
+def test_a_rank_under_torchrun_and_its_workers_see_where_the_other_is_bound(tmp_path):
+    """`--numa-binding` needs accelerators, so each rank binds itself."""
+    if len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2:
+        pytest.skip("needs affinities and two cores")
+    (script := tmp_path / "rank.py").write_text("""
+import multiprocessing, os, pathlib, time
+from fastimg.machine import _ranks_bound_elsewhere
+rank = int(os.environ["LOCAL_RANK"])
+
+def meet(stage):
+    (here := pathlib.Path(__file__)).with_name(f"{stage}{rank}").touch()
+    while not here.with_name(f"{stage}{1 - rank}").exists():
+        time.sleep(0.01)
+
+assert _ranks_bound_elsewhere() == 0
+meet("unbound")
+os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
+meet("bound")
+with multiprocessing.get_context("fork").Pool(1) as worker:
+    assert _ranks_bound_elsewhere() == worker.apply(_ranks_bound_elsewhere) == 1
+meet("done")
+""")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    done = subprocess.run(
+        [*command, "--local-addr=127.0.0.1", script],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "PYTHONPATH": str(REPO)},
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
