@@ -22,6 +22,8 @@ _ORIENTATIONS = {
     7: lambda pixels: pixels.swapaxes(0, 1)[::-1, ::-1],
     8: lambda pixels: pixels.swapaxes(0, 1)[::-1],
 }
+_WithOrientation = tuple[np.ndarray, int | None]
+"""Pixels, and the EXIF orientation that has not been applied to them."""
 # Events: what decoding adds to `seen`, for the report.
 ROTATED, ANIMATED, AS_MASK, STRAIGHT_ALPHA = "rotated", "animated", "as mask", "straight alpha"
 PAGES, LOST_DEPTH, OPAQUE, BLANK = "pages", "lost depth", "opaque", "blank"
@@ -52,9 +54,9 @@ class Decoder:
     def decode(self, image: object, seen: list[str]) -> np.ndarray:
         """Pixels of a file's bytes, a PIL image or an array. What is worth reporting is added to `seen`."""
         if isinstance(image, bytes):
-            pixels = (
-                self._decode_as_rgb(image, seen) if self.as_torchvision else self._decode_file(image, seen)
-            )
+            decode = self._decode_as_rgb if self.as_torchvision else self._decode_file
+            pixels, orientation = decode(image, seen)
+            pixels = _upright(pixels, orientation, seen)
         elif isinstance(image, Image.Image):
             pixels = self._pixels_of(image, seen)
         else:
@@ -86,31 +88,24 @@ class Decoder:
         plain = self.mode in (None, stack_mode) and not (self.mask or self.named_like_mask)
         return stack if plain and 0 < stack.shape[1] * stack.shape[2] <= self.max_pixels else None
 
-    def _decode_file(self, data: bytes, seen: list[str]) -> np.ndarray:
+    def _decode_file(self, data: bytes, seen: list[str]) -> _WithOrientation:
         if data.startswith(png.SIGNATURE):
-            pixels, orientation = self._decode_png(png.Png(data), seen)
-        elif data.startswith(tiff.SIGNATURES):
-            pixels, orientation = self._decode_tiff(data, seen)
-        elif (plain := self._decode_plain_jpeg(data, seen)) is not None:
-            pixels, orientation = plain, None
-            if self.exif and (b"Exif\0\0" in data or b"ns.adobe.com/xap" in data):
-                orientation = _orientation_in(data)
-        else:
-            with opened(data) as image:
-                self.check_size(*image.size)
-                if image.format != "MPO" and getattr(image, "is_animated", False):
-                    seen.append(ANIMATED)
-                pixels = self._pixels_of(image, seen)
-                deep = _DEEP.get(str(image.format))
-                if deep and pixels.dtype == np.uint8 and self.mode is None and re.match(deep, data[:4096]):
-                    seen.append(LOST_DEPTH)
-                orientation = _orientation(image) if self.exif else None
-        if orientation in _ORIENTATIONS:
-            seen.append(ROTATED)
-            return _ORIENTATIONS[orientation](pixels)
-        return pixels
+            return self._decode_png(png.Png(data), seen)
+        if data.startswith(tiff.SIGNATURES):
+            return self._decode_tiff(data, seen)
+        if (plain := self._decode_plain_jpeg(data, seen)) is not None:
+            return plain
+        with opened(data) as image:
+            self.check_size(*image.size)
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                seen.append(ANIMATED)
+            pixels = self._pixels_of(image, seen)
+            deep = _DEEP.get(str(image.format))
+            if deep and pixels.dtype == np.uint8 and self.mode is None and re.match(deep, data[:4096]):
+                seen.append(LOST_DEPTH)
+            return pixels, _orientation(image) if self.exif else None
 
-    def _decode_as_rgb(self, data: bytes, seen: list[str]) -> np.ndarray:
+    def _decode_as_rgb(self, data: bytes, seen: list[str]) -> _WithOrientation:
         """As torchvision's `pil_loader`."""
         if (plain := self._decode_plain_jpeg(data, seen)) is not None:
             return plain
@@ -118,9 +113,10 @@ class Decoder:
             self.check_size(*image.size)
             image.load()
             image.info.pop("transparency", None)  # which Pillow would drop with a warning
-            return np.asarray(image.convert("RGB"))
+            rgb = image.convert("RGB")
+            return np.asarray(rgb), _orientation(rgb) if self.exif else None
 
-    def _decode_png(self, file: png.Png, seen: list[str]) -> tuple[np.ndarray, int | None]:
+    def _decode_png(self, file: png.Png, seen: list[str]) -> _WithOrientation:
         self.check_size(file.header.width, file.header.height)
         if file.is_animated:
             seen.append(ANIMATED)
@@ -131,14 +127,14 @@ class Decoder:
         metadata = file.metadata_only() if self.exif else None
         return pixels, None if metadata is None else _orientation_in(metadata)
 
-    def _decode_tiff(self, data: bytes, seen: list[str]) -> tuple[np.ndarray, int | None]:
+    def _decode_tiff(self, data: bytes, seen: list[str]) -> _WithOrientation:
         """Pillow turns a TIFF upright whatever `exif` says, and so does this."""
         file = tiff.Tiff.of(data)
         self.check_size(file.width, file.height, file.bands)
         if file.has_pages:
             seen.append(PAGES)
         if file.is_raw:
-            return _checked_array(file.samples(data)), file.orientation
+            return _upright(_checked_array(file.samples(data)), file.orientation, seen), None
         with opened(data) as image:
             self.check_size(*image.size)
             pixels = self._pixels_of(image, seen)
@@ -146,10 +142,12 @@ class Decoder:
             seen.append(LOST_DEPTH)
         return pixels, None
 
-    def _decode_plain_jpeg(self, data: bytes, seen: list[str]) -> np.ndarray | None:
-        if (pixels := jpeg.decode_plain(data, self.max_pixels)) is not None:
-            seen.append(PLAIN_JPEG)
-        return pixels
+    def _decode_plain_jpeg(self, data: bytes, seen: list[str]) -> _WithOrientation | None:
+        if (pixels := jpeg.decode_plain(data, self.max_pixels)) is None:
+            return None
+        seen.append(PLAIN_JPEG)
+        may_have_one = self.exif and (b"Exif\0\0" in data or b"ns.adobe.com/xap" in data)
+        return pixels, _orientation_in(data) if may_have_one else None
 
     def _pixels_of(self, image: Image.Image, seen: list[str]) -> np.ndarray:
         image.load()
@@ -196,6 +194,13 @@ def _checked_array(image: object) -> np.ndarray:
     if pixels.size == 0:
         raise ValueError("it has no pixels")
     return pixels.astype(np.uint8 if pixels.dtype == bool else pixels.dtype.newbyteorder("="), copy=False)
+
+
+def _upright(pixels: np.ndarray, orientation: int | None, seen: list[str]) -> np.ndarray:
+    if orientation not in _ORIENTATIONS:
+        return pixels
+    seen.append(ROTATED)
+    return _ORIENTATIONS[orientation](pixels)
 
 
 def _orientation_in(data: bytes) -> int | None:

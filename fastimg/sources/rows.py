@@ -31,10 +31,10 @@ class Field:
     mode: str | None = None
     mask: bool = False
     exif: bool = True
-    # A field's repr is part of the cache's keys. The attributes below go in the source's identity instead.
-    as_torchvision: bool = field(default=False, repr=False)
+    as_torchvision: bool = False
     """Its images are what Pillow's `convert("RGB")` gives, even where that clips them."""
-    allows_truncated: bool = field(default=False, repr=False)
+    allows_truncated: bool = False
+    # A field's repr is part of the cache's keys. The attributes below go in the source's identity instead.
     objects: ObjectsSpec | None = field(default=None, repr=False)
     palette: tuple[int, ...] | None = field(default=None, repr=False)
     """For masks that come as arrays."""

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchvision
 from helpers import deep_png, encode, pack, pixels, shared
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T
 from torchvision.datasets.folder import default_loader, pil_loader
@@ -84,8 +84,8 @@ def test_no_layout_is_guessed(tmp_path, names):
     assert_alike(*(kind(str(root)) for kind in KINDS))
 
 
-@pytest.mark.filterwarnings("ignore:Palette images")
-def test_every_kind_of_file_has_pillows_pixels(tmp_path):
+@pytest.fixture
+def every_kind(tmp_path):
     colour, turned = Image.fromarray(pixels(0, (6, 5, 3))), Image.Exif()
     turned[0x112] = 6
     files = {
@@ -96,13 +96,35 @@ def test_every_kind_of_file_has_pillows_pixels(tmp_path):
         "deep grey.png": deep_png(pixels(1, (6, 5), np.uint16) // 100),
         "deep colour.png": deep_png(pixels(2, (6, 5, 3), np.uint16)),
         "turned.jpg": encode(colour, "JPEG", exif=turned),
+        **{f"turned.{kind}": encode(colour, kind, exif=turned) for kind in ("png", "webp", "tiff")},
+        "turned CMYK.jpg": encode(colour.convert("CMYK"), "JPEG", exif=turned),
+        "turned deep.png": encode(pixels(3, (6, 5), np.uint16) // 100, exif=turned),
+        "turned by XMP.jpg": encode(colour, "JPEG", xmp=b'<x tiff:Orientation="8"/>'),
         "misnamed.jpg": encode(colour, "WEBP"),
         "other.bmp": encode(colour, "BMP"),
     }
     if Image.__version__.startswith("11."):  # it can't read its own file
         del files["YCbCr.tif"]
-    root = pack(tmp_path / "data", {f"a/{name}": content for name, content in files.items()}, "folder")
-    assert_alike(*(kind(root) for kind in KINDS))
+    return pack(tmp_path / "data", {f"a/{name}": content for name, content in files.items()}, "folder")
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+def test_every_kind_of_file_has_pillows_pixels(every_kind):
+    assert_alike(*(kind(every_kind) for kind in KINDS))
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.parametrize("form", ["raw", "original"])
+def test_exif_turns_the_same_pixels(every_kind, form):
+    ours = fastimg.ImageFolder(every_kind, exif=True, pixels=form)
+    assert_same_items(ours, KINDS[1](every_kind, ImageOps.exif_transpose))
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.parametrize("form", ["raw", "original"])
+def test_torchvisions_as_a_source_keeps_its_pixels(every_kind, form):
+    theirs = KINDS[1](every_kind)
+    assert_same_items(fastimg.FastImageDataset(theirs, pixels=form), theirs)
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
@@ -283,8 +305,12 @@ def test_broken_files(root, monkeypatch):
         fastimg.ImageFolder(root)
     with pytest.warns(fastimg.DataWarning, match="skipped"):
         assert_alike(fastimg.ImageFolder(root, on_error="skip"), whole)
+    with pytest.warns(fastimg.DataWarning, match="skipped"):
+        assert len(fastimg.FastImageDataset(KINDS[1](root), on_error="skip")) == len(whole)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     assert_alike(*(kind(root) for kind in KINDS))
+    assert_same_items(fastimg.ImageFolder(root, exif=True), KINDS[1](root))
+    assert_same_items(fastimg.FastImageDataset(KINDS[1](root), on_error="skip"), KINDS[1](root))
 
 
 def test_empty_folders(tmp_path):

@@ -367,6 +367,8 @@ def test_torchvisions_datasets_give_what_its_wrapper_gives(voc_root, folder, con
         own["bbox"] = (rng.random(4) * 10).round(2).tolist()
     root = folder(coco_files(document), "coco")
     from_coco = datasets.CocoDetection(root / "images", root / "annotations/instances.json")
+    for path in (root / "images").iterdir():  # grey of 16 bits, which torchvision clips
+        path.write_bytes(encode(pillow(path.read_bytes(), "L").astype(np.uint16) * 2))
     for dataset in (from_coco, datasets.VOCDetection(voc_root)):
         wrapped = datasets.wrap_dataset_for_transforms_v2(dataset)
         for source, rows in (

@@ -18,7 +18,7 @@ from fastimg.sources.annotations.model import (
     merged_names,
 )
 from fastimg.sources.files import read_file
-from fastimg.sources.objects.reader import columns_source, refuse_transforms
+from fastimg.sources.objects.reader import columns_source, refuse_transforms, torchvision_field
 from fastimg.sources.rows import Field, Source
 
 _METHODS = {"CocoDetection": ("__getitem__", "_load_image", "_load_target"), "VOCDetection": ("__getitem__",)}
@@ -59,7 +59,7 @@ def read(source: object, options: Options) -> Source:
     spec, columns = joined(pieces)
     names = merged_names([annotations for annotations, _ in pieces])
     fields = [
-        Field("image", "image", mode="RGB", exif=False),
+        torchvision_field(options),
         Field(OBJECTS, classes=class_list(names), objects=spec),
         *(Field(column) for column in columns if column != OBJECTS),
     ]

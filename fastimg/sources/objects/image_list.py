@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from PIL import ImageFile
 
 from fastimg.format.manifest import digest_of
 from fastimg.options import Options
 from fastimg.sources.files import file_at
 from fastimg.sources.identity import content_of, stamp_of
-from fastimg.sources.objects.reader import columns_source
+from fastimg.sources.objects.reader import columns_source, torchvision_field
 from fastimg.sources.rows import Field, Source
 
 IMAGE, LABEL, POSITION = "image", "label", "position"
@@ -31,15 +30,7 @@ def accepts(source: object) -> bool:
 
 
 def image_field(options: Options) -> Field:
-    """Decodes as torchvision does, unless `mode=` or `exif=` asks for something else."""
-    is_plain = options.mode in (None, "RGB") and not options.exif
-    return Field(
-        IMAGE,
-        "image",
-        mode="RGB",
-        as_torchvision=is_plain,
-        allows_truncated=is_plain and bool(ImageFile.LOAD_TRUNCATED_IMAGES),
-    )
+    return torchvision_field(options, exif=options.exif)
 
 
 def read(source: ImageList, options: Options) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image
+from PIL import Image, ImageFile
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
@@ -72,9 +72,22 @@ def read(source: Any, options: Options) -> Source:
     refuse_transforms(source)
     if _is_plain_image_folder(source):
         paths, labels = zip(*source.samples, strict=True)
-        fields = [Field("image", "image", mode="RGB", exif=False), _with_classes(Field("label"), source)]
+        fields = [torchvision_field(options), _with_classes(Field("label"), source)]
         return columns_source({"image": list(paths), "label": list(labels)}, name, options, fields)
     return _rows_source(source, name, options)
+
+
+def torchvision_field(options: Options, *, exif: bool = False) -> Field:
+    """Files that are decoded as torchvision's datasets do it, unless `mode=` or `masks=` asks for something else."""
+    is_plain = options.mode in (None, "RGB") and "image" not in options.masks
+    return Field(
+        "image",
+        "image",
+        mode="RGB",
+        exif=exif,
+        as_torchvision=is_plain,
+        allows_truncated=is_plain and bool(ImageFile.LOAD_TRUNCATED_IMAGES),
+    )
 
 
 def _is_array(value: object) -> bool:
