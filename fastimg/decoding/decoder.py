@@ -30,6 +30,7 @@ PAGES, LOST_DEPTH, OPAQUE, BLANK = "pages", "lost depth", "opaque", "blank"
 PALETTE = "palette "
 """The prefix of an event that ends in a mask's colours, in hex."""
 PLAIN_JPEG = "plain JPEG"
+_UNAPPLIED = "unapplied orientation "
 # Pillow cuts these formats to 8 bits in silence. The patterns match the headers of deeper files.
 _DEEP = {
     "PPM": rb"P[36](\s+(#.*\s+)*\d+){2}\s+(#.*\s+)*(25[6-9]|2[6-9]\d|[3-9]\d\d|\d{4,})\s",
@@ -50,13 +51,22 @@ class Decoder:
     """Palette and grey images are taken as masks, and others as ordinary images."""
     as_torchvision: bool = False
     allows_truncated: bool = False
+    notes_orientation: bool = False
+    """Without `exif`, a file's orientation is still read, for `unapplied_orientation`."""
+
+    @property
+    def _reads_exif(self) -> bool:
+        return self.exif or self.notes_orientation
 
     def decode(self, image: object, seen: list[str]) -> np.ndarray:
         """Pixels of a file's bytes, a PIL image or an array. What is worth reporting is added to `seen`."""
         if isinstance(image, bytes):
             decode = self._decode_as_rgb if self.as_torchvision else self._decode_file
             pixels, orientation = decode(image, seen)
-            pixels = _upright(pixels, orientation, seen)
+            if self.exif:
+                pixels = _upright(pixels, orientation, seen)
+            elif orientation is not None and orientation != 1 and 0 <= orientation < 1 << 16:
+                seen.append(f"{_UNAPPLIED}{orientation}")
         elif isinstance(image, Image.Image):
             pixels = self._pixels_of(image, seen)
         else:
@@ -103,7 +113,7 @@ class Decoder:
             deep = _DEEP.get(str(image.format))
             if deep and pixels.dtype == np.uint8 and self.mode is None and re.match(deep, data[:4096]):
                 seen.append(LOST_DEPTH)
-            return pixels, _orientation(image) if self.exif else None
+            return pixels, _orientation(image) if self._reads_exif else None
 
     def _decode_as_rgb(self, data: bytes, seen: list[str]) -> _WithOrientation:
         """As torchvision's `pil_loader`."""
@@ -114,7 +124,7 @@ class Decoder:
             image.load()
             image.info.pop("transparency", None)  # which Pillow would drop with a warning
             rgb = image.convert("RGB")
-            return np.asarray(rgb), _orientation(rgb) if self.exif else None
+            return np.asarray(rgb), _orientation(rgb) if self._reads_exif else None
 
     def _decode_png(self, file: png.Png, seen: list[str]) -> _WithOrientation:
         self.check_size(file.header.width, file.header.height)
@@ -124,7 +134,7 @@ class Decoder:
         if pixels is None:
             with opened(file.for_pillow()) as image:
                 pixels = self._pixels_of(image, seen)
-        metadata = file.metadata_only() if self.exif else None
+        metadata = file.metadata_only() if self._reads_exif else None
         return pixels, None if metadata is None else _orientation_in(metadata)
 
     def _decode_tiff(self, data: bytes, seen: list[str]) -> _WithOrientation:
@@ -146,7 +156,7 @@ class Decoder:
         if (pixels := jpeg.decode_plain(data, self.max_pixels)) is None:
             return None
         seen.append(PLAIN_JPEG)
-        may_have_one = self.exif and (b"Exif\0\0" in data or b"ns.adobe.com/xap" in data)
+        may_have_one = self._reads_exif and (b"Exif\0\0" in data or b"ns.adobe.com/xap" in data)
         return pixels, _orientation_in(data) if may_have_one else None
 
     def _pixels_of(self, image: Image.Image, seen: list[str]) -> np.ndarray:
@@ -172,6 +182,11 @@ class Decoder:
                 f"it has {width:,}×{height:,} pixels, over the limit of {self.max_pixels:,}; "
                 "max_pixels= (--max-pixels) raises the limit"
             )
+
+
+def unapplied_orientation(seen: list[str]) -> int:
+    """The EXIF orientation that a decoded image still has. 1 is upright."""
+    return next((int(event.removeprefix(_UNAPPLIED)) for event in seen if event.startswith(_UNAPPLIED)), 1)
 
 
 def decoder_versions() -> dict[str, str]:

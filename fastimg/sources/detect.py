@@ -33,7 +33,7 @@ from fastimg.units import listing
 
 # The first that accepts a source reads it.
 OBJECT_READERS: tuple[ObjectReader, ...] = (hf_dataset, stores, image_list, torchvision_datasets, objects)
-RULES_VERSION = 4
+RULES_VERSION = 5
 """Increase this when a change gives some source different rows, so that `load` doesn't serve cached ones."""
 
 

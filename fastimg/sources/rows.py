@@ -34,6 +34,8 @@ class Field:
     as_torchvision: bool = False
     """Its images are what Pillow's `convert("RGB")` gives, even where that clips them."""
     allows_truncated: bool = False
+    orientation_column: str | None = None
+    """A column of ones, in which decoding records each file's EXIF orientation if it leaves that unapplied."""
     # A field's repr is part of the cache's keys. The attributes below go in the source's identity instead.
     objects: ObjectsSpec | None = field(default=None, repr=False)
     palette: tuple[int, ...] | None = field(default=None, repr=False)

@@ -3,22 +3,26 @@
 import os
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from fastimg.access.load import load
 from fastimg.access.store import Store
 from fastimg.conversion.decode.task import decode_and_resize, decoder_for
+from fastimg.decoding.decoder import unapplied_orientation
 from fastimg.errors import DataWarning, UsageError
 from fastimg.options import Options
 from fastimg.sources.files import read_file, reading
-from fastimg.sources.objects.image_list import IMAGE, LABEL, POSITION, ImageList, image_field
+from fastimg.sources.objects.image_list import IMAGE, LABEL, ORIENTATION, POSITION, ImageList, image_field
 from fastimg.store.columns.base import Column, Found
 from fastimg.torch.images import to_pil
 
 PathsAndLabels = Sequence[Sequence[Any]]
+Info = dict[str | tuple[int, int], Any]
+"""The type of a PIL image's `info`."""
 
 
 class StoreLoader:
@@ -33,18 +37,34 @@ class StoreLoader:
         if paths:
             self.store = load(ImageList(root, paths), **options)
         else:  # a store can't be empty, but a selection can
-            blank = {IMAGE: [Image.new("RGB", (1, 1))], LABEL: [0], POSITION: [0]}
+            blank = {IMAGE: [Image.new("RGB", (1, 1))], LABEL: [0], POSITION: [0], ORIENTATION: [1]}
             self.store = load(blank, mode=parsed.mode, progress=False).select([])
         self.rows = {paths[position]: row for row, position in enumerate(self.store[POSITION][:].tolist())}
         self._absolute_root = os.path.join(os.path.abspath(root), "")
+        self.images = self.store[IMAGE]
+        self._orientations: list[int] = self.store[ORIENTATION][:].tolist()
+        self._unlisted_orientations: dict[str, int] = {}
 
     def __call__(self, path: str | os.PathLike[str]) -> Image.Image:
-        return to_pil(self.pixels(path))
+        image = to_pil(self.pixels(path))
+        image.info = self.info(path)
+        return image
 
     def pixels(self, path: str | os.PathLike[str]) -> np.ndarray:
+        row = self.row_of(path)
+        return self._decode_unlisted(os.fspath(path)) if row is None else self.images.item(row)
+
+    def info(self, path: str | os.PathLike[str]) -> Info:
+        """A fresh `info` for the file's PIL image: of all its metadata, only an orientation that is left to apply."""
         if (row := self.row_of(path)) is not None:
-            return self.store[IMAGE].item(row)
-        path = os.fspath(path)
+            orientation = self._orientations[row]
+        else:
+            if (path := os.fspath(path)) not in self._unlisted_orientations:
+                self._decode_unlisted(path)
+            orientation = self._unlisted_orientations[path]
+        return {} if orientation == 1 else {"exif": _exif_with(orientation)}
+
+    def _decode_unlisted(self, path: str) -> np.ndarray:
         content = read_file(path)
         if not self._has_warned:
             self._has_warned = True
@@ -54,13 +74,23 @@ class StoreLoader:
                 DataWarning,
                 stacklevel=2,
             )
+        seen: list[str] = []
         with reading(path, "an image"):
-            return np.ascontiguousarray(decode_and_resize(self._decoder, content, self._options, []))
+            pixels = decode_and_resize(self._decoder, content, self._options, seen)
+        self._unlisted_orientations[path] = unapplied_orientation(seen)
+        return np.ascontiguousarray(pixels)
 
     def row_of(self, path: str | os.PathLike[str]) -> int | None:
         if (row := self.rows.get(path)) is not None:  # type: ignore[arg-type]
             return row
         return self.rows.get(os.path.join(self.root, os.path.abspath(path).removeprefix(self._absolute_root)))
+
+
+@cache
+def _exif_with(orientation: int) -> bytes:
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif.tobytes()
 
 
 class _ListedColumn(Column):
@@ -90,11 +120,16 @@ class ListedLabels(_ListedColumn):
 
 class ListedImages(_ListedColumn):
     def __init__(self, loader: StoreLoader, samples: PathsAndLabels) -> None:
-        super().__init__(loader.store[IMAGE], samples)
+        super().__init__(loader.images, samples)
         self._loader = loader
 
     def item(self, row: int) -> np.ndarray:
-        return self._loader.pixels(self.samples[row][0])
+        path = self.samples[row][0]
+        stored = self._loader.rows.get(path)
+        return self._loader.pixels(path) if stored is None else self.base.item(stored)
+
+    def info(self, row: int) -> Info:
+        return self._loader.info(self.samples[row][0])
 
     def origin(self, row: int) -> object:
         return self.samples[row][0]

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import deep_png, encode, pack, pixels, shared
+from helpers import assert_same, deep_png, encode, pack, pixels, shared
 from PIL import Image, ImageFile, ImageOps
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T
 from torchvision.datasets.folder import default_loader, pil_loader
 
 import fastimg
+from fastimg.torch.folder_samples import ListedImages
 
 STEPS = T.Compose([T.Resize((5, 4)), T.ToTensor()])
 KINDS = fastimg.ImageFolder, torchvision.datasets.ImageFolder
@@ -125,6 +126,42 @@ def test_exif_turns_the_same_pixels(every_kind, form):
 def test_torchvisions_as_a_source_keeps_its_pixels(every_kind, form):
     theirs = KINDS[1](every_kind)
     assert_same_items(fastimg.FastImageDataset(theirs, pixels=form), theirs)
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.parametrize("options", [{}, {"exif": True}, {"pixels": "original", "shuffle": 1}])
+def test_a_loaded_image_is_turned_upright_once(every_kind, options):
+    ours = pickle.loads(pickle.dumps(fastimg.ImageFolder(every_kind, **options)))
+    for path, _ in ours.samples:
+        image, theirs = ours.loader(path), pil_loader(path)
+        assert_same(ImageOps.exif_transpose(image), ImageOps.exif_transpose(theirs))
+        orientation = None if options.get("exif") else theirs.getexif().get(0x112)
+        assert image.getexif().get(0x112) == orientation
+        assert list(image.info) == ["exif"] * (orientation is not None)
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "L", "resize": 4}])
+def test_each_sample_has_its_files_orientation(tmp_path, options):
+    def with_orientation(number):
+        exif = Image.Exif()
+        exif[0x112] = number
+        return encode(pixels(number, (6, 8, 3)), "JPEG", exif=exif)
+
+    files = {f"a/{number}.jpg": with_orientation(number) for number in range(10)}
+    root = pack(tmp_path / "data", {**files, "a/0 broken.jpg": b"no image"}, "folder")
+    with pytest.warns(fastimg.DataWarning, match="skipped"):
+        ours = fastimg.ImageFolder(root, on_error="skip", **options)
+    (unlisted := tmp_path / "elsewhere.jpg").write_bytes(with_orientation(6))
+    listed = ListedImages(ours.loader, [*ours.samples[::-1], (unlisted, 0)])
+    with pytest.warns(fastimg.DataWarning, match="was not listed"):
+        assert listed.info(10) == listed.info(3) != {}
+    for row, number in enumerate([*range(9, -1, -1), 6]):
+        image = ours.loader(listed.samples[row][0])
+        assert_same(listed.item(row), image)
+        assert image.getexif().get(0x112, 1) == number
+        assert listed.info(row) == image.info
+        assert listed.info(row) is not listed.info(row)
+    assert listed.info(8) == {}
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")

@@ -31,7 +31,7 @@ from fastimg.conversion.parts import (
     save_summary,
     saved_summary,
 )
-from fastimg.decoding.decoder import AS_MASK, BLANK, ROTATED, STRAIGHT_ALPHA, Decoder
+from fastimg.decoding.decoder import AS_MASK, BLANK, ROTATED, STRAIGHT_ALPHA, Decoder, unapplied_orientation
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
 from fastimg.options import Options
@@ -112,6 +112,11 @@ class RowDecoder:
             if field.objects is not None
         }
         self.kept = np.ones(len(rows), bool)
+        self._orientations = {
+            field.orientation_column: np.ones(len(rows), np.uint16)
+            for field in fields
+            if field.orientation_column
+        }
         self._is_any_resized = False
         self._other_size: str | None = None
 
@@ -128,6 +133,8 @@ class RowDecoder:
                 events: Counter[str] = Counter()
                 self.writer.add_values(column, self.fitters[column].values(kept, events))
                 self.writer.summary.seen.update({(field.name, event): n for event, n in events.items() if n})
+            elif field.name in self._orientations:
+                self._add_values(column, pa.array(self._orientations[field.name][kept]))
             elif field.kind == "value":
                 self._add_values(column, values if kept.all() else values.filter(pa.array(kept)))
             elif field.kind == "array":
@@ -203,6 +210,8 @@ class RowDecoder:
             field = self.fields[column]
             if field.kind == "images":
                 self.writer.add_list_length(column, len(images))
+            elif field.orientation_column:
+                self._orientations[field.orientation_column][row] = unapplied_orientation(images[0].seen)
             for image in images:
                 self._add_image(column, row, image)
                 self._is_any_resized |= image.source_size not in (None, image.pixels.shape[:2])
@@ -303,6 +312,7 @@ def decoder_for(field: Field, options: Options) -> Decoder:
         named_like_mask=is_mask_name(field.name),
         as_torchvision=field.as_torchvision,
         allows_truncated=field.allows_truncated,
+        notes_orientation=field.orientation_column is not None,
     )
 
 

@@ -14,12 +14,15 @@ from fastimg.sources.identity import content_of, stamp_of
 from fastimg.sources.objects.reader import columns_source, torchvision_field
 from fastimg.sources.rows import Field, Source
 
-IMAGE, LABEL, POSITION = "image", "label", "position"
+IMAGE, LABEL, POSITION, ORIENTATION = "image", "label", "position", "orientation"
 
 
 @dataclass(frozen=True)
 class ImageList:
-    """Converts to the columns IMAGE, LABEL and POSITION. The last is each row's index in `paths`."""
+    """Converts to the columns IMAGE, LABEL, POSITION and ORIENTATION.
+
+    POSITION is each row's index in `paths`, and ORIENTATION the EXIF orientation that its pixels still have.
+    """
 
     root: str
     paths: Sequence[str]
@@ -30,7 +33,7 @@ def accepts(source: object) -> bool:
 
 
 def image_field(options: Options) -> Field:
-    return torchvision_field(options, exif=options.exif)
+    return replace(torchvision_field(options), exif=options.exif, orientation_column=ORIENTATION)
 
 
 def read(source: ImageList, options: Options) -> Source:
@@ -46,6 +49,7 @@ def read(source: ImageList, options: Options) -> Source:
         IMAGE: paths,
         LABEL: labels,
         POSITION: np.arange(len(names)),
+        ORIENTATION: np.ones(len(names), np.uint16),
     }
     image = image_field(options)
     listed = columns_source(columns, source.root, options).with_fields(lambda _, fields: [image, *fields[1:]])

@@ -77,14 +77,14 @@ def read(source: Any, options: Options) -> Source:
     return _rows_source(source, name, options)
 
 
-def torchvision_field(options: Options, *, exif: bool = False) -> Field:
+def torchvision_field(options: Options) -> Field:
     """Files that are decoded as torchvision's datasets do it, unless `mode=` or `masks=` asks for something else."""
     is_plain = options.mode in (None, "RGB") and "image" not in options.masks
     return Field(
         "image",
         "image",
         mode="RGB",
-        exif=exif,
+        exif=False,
         as_torchvision=is_plain,
         allows_truncated=is_plain and bool(ImageFile.LOAD_TRUNCATED_IMAGES),
     )
