@@ -1,4 +1,4 @@
-"""Warns of a pipeline that enlarges what conversion shrank: the detail is gone, and results differ."""
+"""Warns of a pipeline that needs more of an image than conversion left, so that its results differ from the files'."""
 
 import warnings
 from typing import TYPE_CHECKING
@@ -17,15 +17,9 @@ _SAMPLE_ROWS = 16
 
 
 def warn_if_enlarged(column: Column, program: Program) -> None:
-    """Only a `Resize` of the whole image counts. A random crop or size enlarges on purpose."""
-    from fastimg.augment.ops.resize import Resizing, Rule  # which imports Numba
-
-    leaf = next((leaf for leaf in leaves(program.tree) if leaf.op.moves_pixels), None)
     options = column.files.options
-    if leaf is None or not isinstance(op := leaf.op, Resizing) or options.get("shrunk") is False:
-        return
     resize, max_size = options.get("resize"), options.get("max_size")
-    if not (resize or max_size) or op.rule != Rule.FIXED:
+    if not (resize or max_size) or options.get("shrunk") is False:
         return
     rows = np.linspace(0, len(column) - 1, min(len(column), _SAMPLE_ROWS), dtype=np.int64)
     # An image that conversion has shrunk has a side at the limit.
@@ -34,14 +28,42 @@ def warn_if_enlarged(column: Column, program: Program) -> None:
         for size in column.find(rows).sizes.tolist()
         if size == resize or min(size) == resize or max(size) == max_size
     ]
-    if any(_enlarges(op, *size) for size in shrunk):
+    if problem := next(filter(None, (_problem(program, *size) for size in shrunk)), None):
+        step, result = problem
         how = ", ".join(f"{name}={options[name]}" for name in ("resize", "max_size") if options.get(name))
         warnings.warn(
-            f"{leaf.label} enlarges images that were shrunk by {how} when {column.files.location} was "
-            'converted, so they have less detail than the originals. Convert with a larger size, or pixels="original".',
+            f"{step} images that were shrunk by {how} when {column.files.location} was converted, so {result}. "
+            'Convert with a larger size, or with none and pixels="original".',
             DataWarning,
             stacklevel=2,
         )
+
+
+def _problem(program: Program, height: int, width: int) -> tuple[str, str] | None:
+    """What the first step that chooses a size does to an image that is too small for it, and the result.
+
+    Only a fixed size counts. A random one enlarges on purpose.
+    """
+    from fastimg.augment.ops.crop import CenterWindow, RandomWindow  # these import Numba
+    from fastimg.augment.ops.flip import Flip
+    from fastimg.augment.ops.pad import Padding
+    from fastimg.augment.ops.resize import Resizing, Rule
+
+    for leaf in leaves(program.tree):
+        op = leaf.op
+        if not op.moves_pixels or isinstance(op, Flip) or not getattr(op, "expand", True):
+            continue  # it keeps the size, as a warp does unless it expands
+        if type(op) is Padding:
+            height, width = height + op.top + op.bottom, width + op.left + op.right
+            if op.min_height <= height and op.min_width <= width:
+                continue
+            return f"{leaf.label} is larger than", "they are padded where the originals may have pixels"
+        if isinstance(op, CenterWindow | RandomWindow) and (op.height > height or op.width > width):
+            return f"{leaf.label} is larger than", "it fails where the originals may have room"
+        if isinstance(op, Resizing) and op.rule == Rule.FIXED and _enlarges(op, height, width):
+            return f"{leaf.label} enlarges", "they have less detail than the originals"
+        break
+    return None
 
 
 def _enlarges(op: "Resizing", height: int, width: int) -> bool:

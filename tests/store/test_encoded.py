@@ -377,6 +377,7 @@ def test_a_sharp_filter_doesnt_wrap_around_in_deep_images(converted):
         ({"resize": 32}, v1.Resize(64), True),
         ({"resize": (32, 32)}, v1.Resize((40, 40)), True),
         ({"max_size": 64}, v1.Resize(60), True),
+        ({"resize": 32}, v1.Compose([v1.RandomVerticalFlip(), v1.Resize(64)]), True),
         ({"resize": 32}, v1.Resize(32), False),
         ({"resize": 32}, v1.RandomResizedCrop(64), False),
         ({"resize": 200}, v1.Resize(300), False),
@@ -389,3 +390,31 @@ def test_enlarging_what_was_shrunk_gets_a_warning(converted, recwarn, options, s
     )
     next(iter(DataLoader(dataset)))
     assert any("enlarges images that were shrunk" in str(one.message) for one in recwarn) == warns
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "warns"),
+    [
+        ({"resize": 24}, [augment.CenterCrop(32)], True),
+        ({"resize": (40, 24)}, [augment.CenterCrop((24, 40))], True),
+        ({"max_size": 32}, [augment.CenterCrop(32)], True),
+        ({"resize": 24}, [augment.RandomCrop(32, pad_if_needed=True)], True),
+        ({"resize": 24}, [augment.RandomCrop(32, padding=3)], True),
+        (
+            {"resize": 24},
+            [augment.RandomHorizontalFlip(), augment.RandomRotation(9), augment.CenterCrop(32)],
+            True,
+        ),
+        ({"resize": 24}, [augment.RandomErasing(), augment.Pad(2), augment.CenterCrop(32)], True),
+        ({"resize": 24}, [augment.CenterCrop(24)], False),
+        ({"resize": 24}, [augment.RandomCrop(32, padding=4)], False),
+        ({"resize": 24}, [augment.Pad(4), augment.CenterCrop(32)], False),
+        ({"resize": 24}, [augment.Resize(20), augment.CenterCrop(32)], False),
+        ({"resize": 24}, [augment.RandomZoomOut(), augment.CenterCrop(32)], False),
+        ({"resize": 200}, [augment.CenterCrop(300)], False),
+        ({}, [augment.CenterCrop(300)], False),
+    ],
+)
+def test_a_crop_larger_than_what_was_shrunk_gets_a_warning(converted, recwarn, options, steps, warns):
+    fastimg.Loader(converted(photos(2), **options), 2, transform=steps)
+    assert any("is larger than images that were shrunk" in str(one.message) for one in recwarn) == warns
