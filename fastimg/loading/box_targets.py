@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fastimg.augment.objects import Geometry
 
 BOXES, KEYPOINTS = "boxes", "keypoints"
@@ -17,8 +15,8 @@ class TargetColumn(NamedTuple):
     """The column whose targets follow a batch's plan."""
 
     name: str
-    dropped_with_boxes: frozenset[str] | None = None
-    """The keys, such as the labels, that lose an entry when a box is dropped. None: all with one entry per box."""
+    dropped_with_boxes: frozenset[str]
+    """The keys, such as the labels, that lose an entry when a box is dropped."""
 
     def moved(self, targets: Sequence[Target], geometry: Geometry) -> list[dict[str, Any]]:
         """The targets with the boxes and keypoints of `geometry`, and without the objects that it has dropped."""
@@ -28,21 +26,12 @@ class TargetColumn(NamedTuple):
             result = {**target, BOXES: boxes}
             if KEYPOINTS in target:
                 result[KEYPOINTS] = points.reshape(target[KEYPOINTS].shape)
-            for key in () if keeps_all or is_kept.all() else self._dropped_from(result):
-                values = result[key]
+            for key in () if keeps_all or is_kept.all() else {BOXES, *self.dropped_with_boxes}:
+                if (values := result[key]) is None:  # this image lacks the field
+                    continue
                 result[key] = list(compress(values, is_kept)) if isinstance(values, list) else values[is_kept]
             results.append(result)
         return results
-
-    def _dropped_from(self, target: Target) -> list[str]:
-        if self.dropped_with_boxes is not None:
-            return [BOXES, *self.dropped_with_boxes]
-        count = len(target[BOXES])
-        return [
-            key
-            for key, values in target.items()
-            if isinstance(values, list | np.ndarray) and len(values) == count
-        ]
 
 
 def geometry_of(targets: Sequence[Target]) -> Geometry:

@@ -19,7 +19,7 @@ from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
 from fastimg.loading.unmarked_boxes import warn_of_boxes
 from fastimg.store.base_store import BaseStore
 from fastimg.store.columns.base import Column
-from fastimg.store.finding_boxes import objects_column
+from fastimg.store.finding_boxes import objects_column, per_object_keys
 from fastimg.store.indexing import checked_rows
 from fastimg.store.roles import image_column
 
@@ -53,7 +53,8 @@ class StoreSource:
                     programs[name] = program.for_masks(_format(column), planar=channels_first)
                 elif moving_step is not None:
                     warn_of_boxes(moving_step, column)
-        self._maker = BatchMaker(columns, programs, None if objects is None else TargetColumn(objects))
+        targets = None if objects is None else TargetColumn(objects, per_object_keys(store[objects]))
+        self._maker = BatchMaker(columns, programs, targets)
         self._length = len(store)
         self._collate_fn = collate_fn
         self.buffers = Buffers()

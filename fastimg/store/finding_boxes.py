@@ -32,6 +32,14 @@ def take_objects(column: Column, rows: np.ndarray, *, with_values: bool = False)
     return column.objects(rows, with_values=with_values)
 
 
+def per_object_keys(column: Column) -> frozenset[str]:
+    """The keys with an entry for each object. A selection has those of its whole column."""
+    if isinstance(column, SelectedColumn):
+        return per_object_keys(column.base)
+    assert isinstance(column, ObjectsColumn)
+    return column.keys.per_object
+
+
 def looks_like_boxes(column: Column) -> str | None:
     """What `boxes=` would be given, if the column is not marked and seems to hold boxes."""
     spec = column.spec

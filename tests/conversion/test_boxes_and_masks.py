@@ -1,5 +1,7 @@
 """`boxes=` on tables, palettes, and what `map`, `export` and `preview` do with both."""
 
+import pickle
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -9,6 +11,7 @@ from helpers import assert_same, convert, encode, image_array, pixels, warns, wr
 from PIL import Image
 
 import fastimg
+from fastimg import augment
 from fastimg.conversion.export import export
 from fastimg.conversion.pack import values as pack_values
 from fastimg.store.files import read_manifest
@@ -305,3 +308,39 @@ def test_sizes(converted):
     assert store.select([]).sizes().shape == (0, 2)
     with pytest.raises(fastimg.UsageError, match="one image in each row"):
         store.sizes("n")
+
+
+def with_a_flat_box(count, **fields):
+    """Its first box has no area. `size` and `tags` are about the image, and two long whatever its boxes are."""
+    numbers = list(range(count))
+    objects = {"bbox": [[0, 0, number, 3] for number in numbers], "category": numbers, "size": [6, 5]}
+    return objects | {"tags": ["day", "rain"], "ids": numbers, "names": list(map(str, numbers))} | fields
+
+
+def sanitized(store):
+    (batch,) = fastimg.Loader(store, len(store), transform=[augment.SanitizeBoundingBoxes()])
+    return batch["objects"]
+
+
+@pytest.mark.parametrize("batch_rows", [1, 2, 100])
+@pytest.mark.parametrize("counts", [(2, 2, 3), (3, 2, 2), (2, 2, 0)])
+def test_the_whole_column_decides_which_fields_go_with_a_box(converted, monkeypatch, batch_rows, counts):
+    monkeypatch.setattr(pack_values, "_BATCH_ROWS", batch_rows)
+    whole = converted({"image": [pixels(0)] * 3, "objects": list(map(with_a_flat_box, counts))}, **MARK)
+    only_pairs = whole.select([row for row, count in enumerate(counts) if count == 2])
+    for store in (only_pairs, whole, pickle.loads(pickle.dumps(only_pairs))):
+        for stored, objects in zip(store["objects"], sanitized(store), strict=True):
+            assert (type(stored["size"]), type(stored["ids"])) == (list, np.ndarray)
+            assert (objects["size"], objects["tags"]) == ([6, 5], ["day", "rain"])
+            kept = stored["labels"][1:].tolist()
+            assert objects["labels"].tolist() == objects["ids"].tolist() == kept
+            assert objects["names"] == list(map(str, kept))
+
+
+@pytest.mark.parametrize("batch_rows", [1, 100])
+def test_a_field_with_gaps_still_goes_with_its_boxes(converted, monkeypatch, batch_rows):
+    monkeypatch.setattr(pack_values, "_BATCH_ROWS", batch_rows)
+    rows = [with_a_flat_box(2), with_a_flat_box(3, ids=None), with_a_flat_box(3, ids=[0, None, 2])]
+    store = converted({"image": [pixels(0)] * 3, "objects": rows}, **MARK)
+    assert store[0]["objects"]["ids"] == [0, 1]
+    assert [objects["ids"] for objects in sanitized(store)] == [[1], None, [None, 2]]
