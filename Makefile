@@ -6,7 +6,7 @@ ENVS ?= build/envs
 OLDEST_PYTHON ?= python3.11
 TORCH_TESTS := tests/pytorch/test_dataset.py tests/pytorch/test_fusion.py tests/loading/test_loader.py tests/pytorch/test_user_code.py \
 	tests/pytorch/test_composition.py tests/pytorch/test_image_folder.py tests/pytorch/test_workers.py \
-	tests/pytorch/test_colour_and_warps.py tests/pytorch/test_recording.py tests/pytorch/test_presets.py
+	tests/pytorch/test_colour_and_warps.py tests/pytorch/test_lazy_images.py tests/pytorch/test_presets.py
 
 .PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch package notebooks faults lint bench
 

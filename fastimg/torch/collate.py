@@ -13,7 +13,7 @@ from fastimg.torch.assemble import Batch, new_tensor
 from fastimg.torch.callers import is_default_collate, is_the_collate_fn
 from fastimg.torch.fields import ImageField, StoredField, geometry
 from fastimg.torch.images import PIL
-from fastimg.torch.worker_memory import local_resources
+from fastimg.hooks.pickling import local_resources
 
 SourceT = TypeVar("SourceT")
 

@@ -10,7 +10,7 @@ import torch
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Destination, Resources
 from fastimg.torch.assemble import ALL, Allocate, Batch, new_tensor
-from fastimg.torch.batcher import Batcher
+from fastimg.torch.batch_path import Batcher
 from fastimg.torch.dataset_batch import DatasetBatch
 from fastimg.torch.fields import ArrayField, BatchField, ImageField
 from fastimg.torch.members import DatasetMember

@@ -14,8 +14,8 @@ from fastimg.loading.batches import PlannedBatch
 from fastimg.loading.box_targets import Target
 from fastimg.torch.advice import advise
 from fastimg.torch.assemble import Batch
-from fastimg.torch.batcher import Batcher
-from fastimg.torch.box_warnings import note_unsanitized_values
+from fastimg.torch.batch_path import Batcher
+from fastimg.torch.left_behind import note_unsanitized_values
 from fastimg.torch.fields import ArrayField, BatchField, ImageField, StoredField, TargetField
 from fastimg.torch.images import to_array
 from fastimg.torch.pipeline import Refusal, Segment
@@ -24,7 +24,7 @@ from fastimg.torch.recording.stand_ins import pending_of
 from fastimg.torch.seeding import with_seed
 from fastimg.torch.started_batch import StartedBatch, UnfusedBatch
 from fastimg.torch.steps import label
-from fastimg.torch.targets import as_arrays
+from fastimg.torch.parts import as_arrays
 from fastimg.torch.translating.translator import has_translation, why_no_translation
 
 _REPLAYED = Refusal("your code seeds or replays the random generators, which fused steps wouldn't follow")

@@ -12,7 +12,7 @@ from fastimg.augment.formats import ImageFormat
 from fastimg.loading.batches import Values
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.images import PIL, TENSOR, TV_MASK, to_pil
-from fastimg.torch.targets import TargetForm, as_tensors
+from fastimg.torch.parts import TargetForm, as_tensors
 
 
 class Layout(NamedTuple):

@@ -13,10 +13,10 @@ from fastimg.errors import UsageError
 from fastimg.loading.generators import batch_seed, seeded
 from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
 from fastimg.store.indexing import index_array
-from fastimg.torch.routing import members, samples_of, starter
+from fastimg.torch.serving import members, samples_of, starter
 from fastimg.torch.started_batch import StartedBatch, UnfusedBatch
 from fastimg.torch.store_dataset import StoreDataset
-from fastimg.torch.worker_memory import buffers
+from fastimg.hooks.pickling import buffers
 
 
 class DatasetSource:

@@ -6,7 +6,7 @@ from typing import Any
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
 from fastimg.store.indexing import checked_rows
-from fastimg.torch.batcher import Batcher
+from fastimg.torch.batch_path import Batcher
 from fastimg.torch.dataset_batch import start_batch
 from fastimg.torch.started_batch import StartedBatch, UnfusedBatch
 from fastimg.torch.subclass import SubclassBatch

@@ -15,7 +15,7 @@ from fastimg.loading.box_targets import TargetColumn
 from fastimg.torch.fields import ArrayField, ImageField, TargetField
 from fastimg.torch.images import PIL, TV_MASK, examine, image_size
 from fastimg.torch.steps import Steps
-from fastimg.torch.targets import TargetForm, examine_target
+from fastimg.torch.parts import TargetForm, examine_target
 from fastimg.torch.translating import detection_steps, timm_steps, torchvision_steps  # noqa: F401, to list their translations
 from fastimg.torch.translating.translator import Translator, has_translation, why_no_translation
 

@@ -1,6 +1,6 @@
 """Loads the kernels that a transform is likely to use, so that forked workers inherit them."""
 
-from fastimg.torch.batcher import stored_inputs
+from fastimg.torch.batch_path import stored_inputs
 from fastimg.torch.description import Description
 from fastimg.torch.pipeline import Inputs, Pipeline
 from fastimg.torch.steps import Steps, Transform, steps_within

@@ -10,7 +10,7 @@ import torch
 
 from fastimg.augment.plan import Images, Request
 from fastimg.torch.assemble import Batch
-from fastimg.torch.batcher import Batcher
+from fastimg.torch.batch_path import Batcher
 from fastimg.torch.collate import Samples
 from fastimg.torch.columns import COLLATED_DTYPES
 from fastimg.torch.description import Description
@@ -18,7 +18,7 @@ from fastimg.torch.fields import BatchField, StoredField
 from fastimg.torch.images import NUMPY, TENSOR
 from fastimg.torch.pipeline import Segment
 from fastimg.torch.seeding import UNDRAWN, with_seed
-from fastimg.torch.worker_memory import local_resources
+from fastimg.hooks.pickling import local_resources
 
 _MAX_ROW_BYTES = 4096  # batches of larger rows gain more from recycled memory
 

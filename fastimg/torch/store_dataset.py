@@ -11,19 +11,19 @@ from fastimg.augment.plan import Request
 from fastimg.errors import RowError
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.store.indexing import checked_rows, index_array, plain_rows, resolve
-from fastimg.torch.batcher import Batcher
+from fastimg.torch.batch_path import Batcher
 from fastimg.torch.callers import is_forwarded
 from fastimg.torch.dataset_batch import start_batch
 from fastimg.torch.description import Description
-from fastimg.torch.explain import explain
+from fastimg.torch.report import explain
 from fastimg.torch.members import DatasetMember
 from fastimg.torch.preloading import load_kernels
-from fastimg.torch.routing import FusedConcatDataset, Routable, fetch, samples_of
+from fastimg.torch.serving import FusedConcatDataset, Routable, fetch, samples_of
 from fastimg.torch.seeding import UNDRAWN
 from fastimg.torch.short_path import FusedPairs, StoredPairs, short_path
 from fastimg.torch.steps import Transform
 from fastimg.torch.subclass import in_progress, serving
-from fastimg.torch.worker_memory import local_resources
+from fastimg.hooks.pickling import local_resources
 
 # The attributes that are worked out from the settings, and so are neither pickled nor kept when those change.
 _DERIVED = tuple(

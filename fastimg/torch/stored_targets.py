@@ -11,7 +11,7 @@ from fastimg.errors import UsageError
 from fastimg.loading.box_targets import BOXES, KEYPOINTS, Target
 from fastimg.store.columns.base import Column
 from fastimg.store.finding_boxes import take_objects
-from fastimg.torch.targets import TargetForm, as_tensors
+from fastimg.torch.parts import TargetForm, as_tensors
 from fastimg.units import listing
 
 IMAGE_ID = "image_id"

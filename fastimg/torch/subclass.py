@@ -13,7 +13,7 @@ from fastimg.errors import Error
 from fastimg.loading.orders import mixed_seed
 from fastimg.store.indexing import index_array
 from fastimg.torch.assemble import Batch
-from fastimg.torch.batcher import Batcher
+from fastimg.torch.batch_path import Batcher
 from fastimg.torch.dataset_batch import DatasetBatch
 from fastimg.torch.description import Description
 from fastimg.torch.fields import ImageField

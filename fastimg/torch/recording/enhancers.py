@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image, ImageEnhance
 
-from fastimg.torch.recording import pillow_calls
+from fastimg.torch.translating import pillow_calls
 from fastimg.torch.recording.stand_ins import LazyImage, pending_of, through
 
 CLASSES = (ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastimg.torch.recording import pillow_calls
+from fastimg.torch.translating import pillow_calls
 from fastimg.torch.recording.noting import noted
 from fastimg.torch.recording.stand_ins import LazyImage, LazyTensor, make_real, pending_of, through
 from fastimg.torch.steps import V1, V2, Transform

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from PIL import ImageOps
 
-from fastimg.torch.recording import enhancers, functional, processors
+from fastimg.torch.recording import enhancers, functional
+from fastimg.torch.translating import processors
 from fastimg.torch.recording.noting import call
 from fastimg.torch.recording.stand_ins import make_all_real, pending_of
 from fastimg.torch.steps import NN, V2, Transform

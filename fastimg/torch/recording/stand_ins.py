@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from fastimg.torch.callers import user_call
 from fastimg.torch.images import PIL, TENSOR
-from fastimg.torch.recording import pillow_calls
+from fastimg.torch.translating import pillow_calls
 from fastimg.torch.recording.pending import PendingImage
 
 _CPU = torch.device("cpu")

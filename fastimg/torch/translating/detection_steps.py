@@ -9,7 +9,7 @@ from fastimg import augment
 from fastimg.augment.builder import Unsupported, require
 from fastimg.loading.box_targets import BOXES, KEYPOINTS
 from fastimg.torch.steps import V2
-from fastimg.torch.targets import TargetForm, as_tensors
+from fastimg.torch.parts import TargetForm, as_tensors
 from fastimg.torch.translating.torchvision_steps import chosen_filter
 from fastimg.torch.translating.translator import Translator, translates
 

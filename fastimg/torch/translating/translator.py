@@ -16,7 +16,7 @@ from fastimg.augment.op import MaskRules
 from fastimg.augment.tree import leaves
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, TV_MASK
 from fastimg.torch.steps import NN, V1, V2, identify, label
-from fastimg.torch.targets import TargetForm
+from fastimg.torch.parts import TargetForm
 
 Translation = Callable[[Any, "Translator"], None]
 _TRANSLATIONS: dict[tuple[str | None, str], Translation] = {}

@@ -8,7 +8,7 @@ from fastimg.augment.program import Resources
 from fastimg.loading.batches import BatchMaker, PlannedBatch, SizeMismatch, Values, gather, stored_format
 from fastimg.loading.enlarging import warn_if_enlarged
 from fastimg.torch.assemble import Batch, Origin
-from fastimg.torch.box_warnings import note_unsanitized_values, warn_of_unmoved_boxes
+from fastimg.torch.left_behind import note_unsanitized_values, warn_of_unmoved_boxes
 from fastimg.torch.collate import for_collate_fn
 from fastimg.torch.description import Description
 from fastimg.torch.fields import Layout, ViewsField

@@ -18,7 +18,7 @@ from fastimg.torch.concat import ConcatBatch, Share
 from fastimg.torch.members import DatasetMember
 from fastimg.torch.seeding import UNDRAWN
 from fastimg.torch.started_batch import StartedBatch, UnfusedBatch
-from fastimg.torch.worker_memory import local_resources
+from fastimg.hooks.pickling import local_resources
 
 
 class Routable:

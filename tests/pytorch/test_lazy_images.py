@@ -360,7 +360,7 @@ def test_patches_are_undone_and_leave_other_threads_alone(store):
 
 
 def test_explain_names_the_call_that_stopped_fusion(store):
-    assert "test_recording.py, line" in (text := FastImageDataset(store, transform=drawing).explain())
+    assert "test_lazy_images.py, line" in (text := FastImageDataset(store, transform=drawing).explain())
     assert "ImageDraw.Draw(image)" in text
     assert "RandomPerspective" in FastImageDataset(store, transform=UNFUSED["no kernel"]).explain()
 

@@ -1,0 +1,1 @@
+"""Every patch of another library, and every use of its private state."""
