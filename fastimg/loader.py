@@ -31,8 +31,8 @@ class Loader:
     """Makes batches on threads, in place of torch's `DataLoader`.
 
     It yields what `DataLoader` would for a torch dataset. For a `Store` it yields dicts of NumPy arrays, and needs
-    no torch. Each pass is a new epoch, and a batch that you keep never changes. Your own code, such as a
-    `collate_fn` or a step that can't be fused, runs on the caller's thread.
+    no torch. Each pass is a new epoch, and a batch that you keep never changes. Where a batch needs your own code,
+    such as a wrapper or a step that can't be fused, it is made on the caller's thread.
 
     Args:
         dataset: A `Store`, or any torch dataset with a length and indices.
@@ -42,7 +42,8 @@ class Loader:
         chunks: The size of that window, in chunks of about 2 MiB. Default: 256.
         memory: The size of that window in bytes, or as a text such as "2GiB", in place of `chunks`.
         seed: Fixes the order and the augmentation, for any number of threads. Default: drawn from torch's
-            generator for a dataset, and from the system for a `Store`; 0 with several ranks.
+            generator for a dataset, and from the system for a `Store`. With several ranks, the order has seed 0,
+            and the augmentation follows `torch.manual_seed`.
         drop_last: Leave out a last batch that is not full.
         sampler: Yields indices, in place of `shuffle`. It keeps its own order, and does its own sharding.
         batch_sampler: Yields lists of indices, in place of `batch_size`, `shuffle`, `sampler` and `drop_last`.
@@ -125,19 +126,21 @@ class Loader:
         self._store_source: tuple[object, object, StoreSource] | None = None
         self._window: ChunkWindow | None = None
         self._device = None
+        self._scripts_seed: int | None = None
         if isinstance(dataset, Store):
             if device is not None:
                 raise UsageError("device= needs torch: load a FastImageDataset instead of a Store")
             self._drawn_seed = secrets.randbits(62)
         else:
-            from fastimg.torch import devices, seeding
+            from fastimg.torch import devices, loader_source
 
             if transform is not None or image is not None or channels_first:
                 raise UsageError(
                     "transform=, image= and channels_first= are for a Store; set them on the dataset"
                 )
             self._device = None if device is None else devices.checked_device(device)
-            self._drawn_seed = seeding.draw_seed() if seed is None else 0
+            self._drawn_seed = loader_source.draw_seed() if seed is None else 0
+            self._scripts_seed = loader_source.scripts_seed() if seed is None else None
         self._source()  # to refuse a bad dataset or transform now
         if world_size is not None:
             find_rank(rank or 0, world_size)
@@ -325,6 +328,9 @@ class Loader:
         else:
             task_rows = self.batch_size * source.batches_per_task(self.batch_size)
             order = self._order(start, seed, lag=(pace.max_ahead + 1) * task_rows)
+            # Ranks may have different seeds, so the script's can't decide their common order. It decides the draws.
+            if self._scripts_seed is not None and self._seed(start.world_size) == 0:
+                seed = mixed_seed(seed, self._scripts_seed)
             with closing(start.rows(order, len(self.dataset), rank, self._pad)) as rows:
                 yield from map(job, tasks.from_order(rows, seed, *batching))
 

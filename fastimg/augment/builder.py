@@ -1,6 +1,7 @@
 """Turns steps into a tree of ops, and tracks what the images are after each."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +11,11 @@ from typing import Protocol
 
 import numpy as np
 
-from fastimg.augment.formats import MAX_SIDE, Backend, ImageFormat, to_bytes
+from fastimg.augment.formats import MAX_SIDE, Backend, ImageFormat, Library, to_bytes
 from fastimg.augment.op import Constants, MaskRules, Op, Writes
 from fastimg.augment.program import Program
-from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Shuffled, SomeOf, TreePath, leaves
+from fastimg.augment.rng import TORCH
+from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Pick, Shuffled, SomeOf, leaves
 from fastimg.errors import UsageError
 
 Size = int | Sequence[int]
@@ -42,15 +44,16 @@ class Step(ABC):
 
 @dataclass(frozen=True)
 class Configured(Step):
-    """A step with its name for messages, and the arithmetic that it has to match."""
+    """A step with its name for messages, and the arithmetic and the draws that it has to match."""
 
     step: Step
     label: str
     backend: Backend
-    masks: MaskRules | None
+    masks: MaskRules | None = None
+    library: Library = Library.V2
 
     def add_to(self, builder: "Builder") -> None:
-        builder.configure(self.label, self.backend, self.masks)
+        builder.configure(self.label, self.backend, self.masks, self.library)
         self.step.add_to(builder)
 
 
@@ -70,26 +73,28 @@ class Builder:
         self.channels = source.channels
         self.deferred: Deferred | None = None
         self.backend = Backend.PILLOW
+        self.library = Library.V2
+        self.sources = 0
+        """A bit for each source of random numbers that the ops use."""
+        self.noises = 0
+        """How many ops make noise."""
         self._masks: MaskRules | None = None
         self._label = ""
-        self._place: TreePath = ()
-        self._deferred_by: tuple[TreePath, str] = (), ""
+        self._deferred_by = ""
         self._nodes: tuple[Node, ...] = ()
 
-    def after(
-        self, step: Step, position: int, label: str, backend: Backend, masks: MaskRules | None
-    ) -> "Builder":
+    def after(self, step: Step) -> "Builder":
         """A builder with `step` added. This one stays as it is, also if the step is refused."""
         other = copy.copy(self)
-        other._place = (position,)
-        Configured(step, label, backend, masks).add_to(other)
+        step.add_to(other)
         return other
 
-    def configure(self, label: str, backend: Backend, masks: MaskRules | None) -> None:
-        self._label, self.backend, self._masks = label, backend, masks
+    def configure(self, label: str, backend: Backend, masks: MaskRules | None, library: Library) -> None:
+        self._label, self.backend, self._masks, self.library = label, backend, masks, library
 
-    def add(self, op: Op, dtype: str = "", channels: int = 0) -> None:
+    def add(self, op: Op, dtype: str = "", channels: int = 0, sources: int = 0) -> None:
         """`dtype` and `channels` are those of the op's result, where it changes them."""
+        self.sources |= sources
         if not op.only_copies:
             self._require_picture()
         numbers = [value for value in astuple(op) if not isinstance(value, Constants)]
@@ -98,33 +103,42 @@ class Builder:
         if self.has_boxes and (reason := op.why_boxes_cannot_follow()):
             raise Unsupported(reason)
         dtype, channels = dtype or self.dtype, channels or self.channels
-        self._append(Leaf(op, mask_op, dtype, channels, self._place, self._label, self.has_boxes))
+        self._append(Leaf(op, mask_op, dtype, channels, self._label, self.has_boxes))
         self.dtype, self.channels = dtype, channels
 
     def defer(self, change: Deferred, dtype: str) -> None:
         """`change` replaces any deferred change, so it must include that one. Its result has `dtype`."""
         self._require_picture()
-        self.deferred, self._deferred_by, self.dtype = change, (self._place, self._label), dtype
+        self.deferred, self._deferred_by, self.dtype = change, self._label, dtype
 
     @contextmanager
-    def maybe(self, chance: float) -> Iterator[None]:
-        """The ops added within the block run on each image with this probability."""
+    def maybe(self, chance: float, source: int | None = None) -> Iterator[None]:
+        """The ops added within the block run if `torch.rand(1) < chance`.
+
+        With a `source`, they run if its number is below `chance`, which is then not rounded to float32.
+        """
         require(abs(chance) <= MAX_SIDE, "its chance is not a number")
+        chance, source = (torch_chance(chance), TORCH) if source is None else (chance, source)
         with self._enclosing() as nodes:
             yield
-        self._append(Maybe(tuple(nodes), self._place, chance))
+        self._append(Maybe(tuple(nodes), source, chance), source)
 
     def each(self, steps: Sequence[Step]) -> None:
-        """Adds steps that are enclosed by the current one, each with a random stream of its own."""
-        for number, step in enumerate(steps):
-            self._add_enclosed(number, step)
+        """Adds steps that are enclosed by the current one."""
+        for step in steps:
+            require(isinstance(step, Step), f"{step!r} is not a step from fastimg.augment")
+            outer = self._label, self.backend, self._masks, self.library
+            step.add_to(self)
+            self.configure(*outer)
 
-    def some_of(self, steps: Sequence[Step], weights: Sequence[float], picks: int) -> None:
-        self._append(SomeOf(self._branches(steps), self._place, tuple(weights), picks))
+    def some_of(
+        self, steps: Sequence[Step], source: int, pick: Pick, weights: Sequence[float], picks: int = 1
+    ) -> None:
+        self._append(SomeOf(self._branches(steps), source, pick, tuple(weights), picks), source)
 
-    def shuffled(self, steps: Sequence[Step]) -> None:
-        if steps:
-            self._append(Shuffled(self._branches(steps), self._place))
+    def shuffled(self, steps: Sequence[Step], source: int, first: Sequence[Step] = ()) -> None:
+        """The order of `steps` is drawn, then the `first` run, and then `steps`."""
+        self._append(Shuffled(self._branches([*first, *steps]), source, len(steps)), source)
 
     def pixel(self, value: Colour | str, what: str) -> Constants:
         """A number, or one for each channel, as a pixel of the current type."""
@@ -148,7 +162,8 @@ class Builder:
     def build(self, *, planar: bool) -> Program:
         done = copy.copy(self)
         done._add_deferred()
-        return Program(Chain(done._nodes), self.source, ImageFormat(self.dtype, self.channels, planar))
+        result = ImageFormat(self.dtype, self.channels, planar)
+        return Program(Chain(done._nodes), self.source, result, self.sources, self.noises)
 
     def _require_picture(self) -> None:
         source = self.source
@@ -171,20 +186,14 @@ class Builder:
 
     def _branches(self, steps: Sequence[Step]) -> tuple[Node, ...]:
         branches = []
-        for number, step in enumerate(steps):
+        for step in steps:
             with self._enclosing() as nodes:
-                self._add_enclosed(number, step)
+                self.each([step])
             branches.append(nodes[0] if len(nodes) == 1 else Chain(tuple(nodes)))
         return tuple(branches)
 
-    def _add_enclosed(self, number: int, step: Step) -> None:
-        require(isinstance(step, Step), f"{step!r} is not a step from fastimg.augment")
-        outer = self._place, self._label, self.backend, self._masks
-        self._place += (number,)
-        step.add_to(self)
-        self._place, self._label, self.backend, self._masks = outer
-
-    def _append(self, node: Node) -> None:
+    def _append(self, node: Node, source: int | None = None) -> None:
+        self.sources |= 0 if source is None else 1 << source
         # Crops and flips don't read values, so a deferred change can move past them and touch fewer pixels.
         if any(leaf.op.access()[1] not in (Writes.WINDOW, Writes.NOTHING) for leaf in leaves(node)):
             self._add_deferred()
@@ -192,7 +201,7 @@ class Builder:
 
     def _add_deferred(self) -> None:
         if self.deferred is not None:
-            self._nodes += (Leaf(self.deferred.to_op(), None, self.dtype, self.channels, *self._deferred_by),)
+            self._nodes += (Leaf(self.deferred.to_op(), None, self.dtype, self.channels, self._deferred_by),)
             self.deferred = None
 
 
@@ -201,13 +210,19 @@ def compile_steps(
 ) -> Program:
     """For arrays: the results are Pillow's while the images are uint8, and torchvision's once they are floats."""
     builder = Builder(source, has_boxes=has_boxes)
-    for position, step in enumerate(steps):
+    for step in steps:
         backend = Backend.PILLOW if builder.dtype == "uint8" else Backend.TORCH_V2
         try:
-            builder = builder.after(step, position, repr(step), backend, MaskRules(Backend.PILLOW))
+            builder = builder.after(Configured(step, repr(step), backend, MaskRules(Backend.PILLOW)))
         except UsageError as error:
             raise UsageError(f"{step!r} can't run: {error}") from None
     return builder.build(planar=planar)
+
+
+def torch_chance(p: float, is_inclusive: bool = False) -> float:
+    """The number that a draw is below if `torch.rand(1) < p`, or `<= p`. torch compares in float32."""
+    rounded = float(np.float32(p))
+    return math.nextafter(rounded, math.inf) if is_inclusive else rounded
 
 
 def as_range(

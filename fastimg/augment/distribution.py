@@ -10,33 +10,50 @@ import numpy as np
 from fastimg.augment.builder import require
 from fastimg.augment.formats import MAX_SIDE
 from fastimg.augment.op import Constants, Parameters, record_dtype
+from fastimg.augment.rng import KEPT, TORCH
 
 
 class Shape(IntEnum):
-    UNIFORM = 0
-    NORMAL = 1
-    CHOICE = 2
-    GIVEN = 3
+    FIXED = 0
+    """It takes no random number, unlike a uniform whose ends are equal."""
+    UNIT = 1
+    """The source's number as it is: `torch.rand(1)`, or what a slot holds."""
+    UNIFORM = 2
+    STRETCHED = 3
+    """`low + torch.rand(1) * (high - low)`, which rounds differently from `uniform_`."""
+    INTEGER = 4
+    NORMAL = 5
+    CHOICE = 6
+
+
+class Sign(IntEnum):
+    """When an amount is negated. Each library tosses its coin in another way."""
+
+    NEVER = 0
+    IF_ODD = 1
+    IF_LOW = 2
+    IF_HIGH = 3
 
 
 @dataclass(frozen=True)
 class Recipe:
     """How to draw an amount.
 
-    A level is drawn and clipped. The amount is `level / unit * scale`, truncated if `is_whole`, negated half the
-    time if `is_signed`, plus `offset`, and clipped to `least` and `most`.
+    A level is drawn and clipped. The amount is `level / unit * scale`, truncated if `is_whole`, negated by
+    `sign`, plus `offset`, and clipped to `least` and `most`.
     """
 
     shape: int
-    first: float
-    """With `second`: a uniform's ends, or a normal's mean and deviation. For a choice, the number of values."""
+    first: float = 0
+    """With `second`: a range's ends, or a normal's mean and deviation. For a choice, the number of values."""
     second: float = 0
+    source: int = TORCH
     min_level: float = -math.inf
     max_level: float = math.inf
     unit: float = 1
     scale: float = 1
     is_whole: bool = False
-    is_signed: bool = False
+    sign: int = Sign.NEVER
     offset: float = 0
     least: float = -math.inf
     most: float = math.inf
@@ -50,13 +67,22 @@ class Distribution:
     values: tuple[float, ...] = ()
 
     @classmethod
-    def uniform(cls, low: float, high: float) -> "Distribution":
-        require(low <= high, f"its range {low, high} is not (least, most)")
-        return cls(Recipe(Shape.UNIFORM, low, high))
+    def fixed(cls, value: float) -> "Distribution":
+        return cls(Recipe(Shape.FIXED, value))
 
     @classmethod
-    def fixed(cls, value: float) -> "Distribution":
-        return cls.uniform(value, value)
+    def unit(cls) -> "Distribution":
+        return cls(Recipe(Shape.UNIT))
+
+    @classmethod
+    def kept(cls, slot: int) -> "Distribution":
+        """What a `Keep` step has drawn, or what the caller has given."""
+        return cls(Recipe(Shape.UNIT, source=KEPT + slot))
+
+    @classmethod
+    def uniform(cls, low: float, high: float, shape: Shape = Shape.UNIFORM) -> "Distribution":
+        require(low <= high, f"its range {low, high} is not (least, most)")
+        return cls(Recipe(shape, low, high))
 
     @classmethod
     def normal(cls, mean: float, deviation: float) -> "Distribution":
@@ -67,10 +93,12 @@ class Distribution:
         require(len(values), "it has no magnitude to choose")
         return cls(Recipe(Shape.CHOICE, len(values)), tuple(values))
 
-    @classmethod
-    def given(cls) -> "Distribution":
-        """The caller has an amount for each image. See `Program.plan`."""
-        return cls(Recipe(Shape.GIVEN, 0))
+    @property
+    def sources(self) -> int:
+        """A bit for the source that it draws from, if any."""
+        recipe = self.recipe
+        draws = recipe.shape != Shape.FIXED or recipe.sign != Sign.NEVER or not math.isnan(recipe.start)
+        return draws << recipe.source
 
     def then(self, **changes: float) -> "Distribution":
         """A copy with these fields of its recipe changed."""

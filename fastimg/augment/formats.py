@@ -25,6 +25,14 @@ class Backend(IntEnum):
     TORCH_V2 = 2
 
 
+class Library(IntEnum):
+    """Whose order of random draws a step follows."""
+
+    V1 = 0
+    V2 = 1
+    TIMM = 2
+
+
 class ImageFormat(NamedTuple):
     dtype: str
     channels: int

@@ -5,11 +5,10 @@ from dataclasses import astuple, dataclass, fields
 from enum import IntEnum
 
 import numpy as np
-import xxhash
 
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.op import Constants, Op, Parameters, Window, Writes, record_dtype
-from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Shuffled, SomeOf, TreePath, max_ops
+from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Shuffled, SomeOf, max_ops
 
 Compile = Callable[[type[Op], str], int]
 """Gives the address of an op's compiled method, or 0 if it has none of that name."""
@@ -28,12 +27,11 @@ class Row:
     """One node, as compiled code reads it."""
 
     kind: int
-    stream: int
-    position: int
-    """The index in the pipeline of the outermost step that it belongs to."""
     first_child: int = 0
     children: int = 0
+    source: int = 0
     chance: float = 0
+    pick: int = 0
     picks: int = 0
     share: float = 0
     """Under a `SomeOf`, the child's chance to be drawn first."""
@@ -42,11 +40,13 @@ class Row:
     plan: int = 0
     run: int = 0
     move_boxes: int = 0
-    is_given: bool = False
     reads: int = 0
     writes: int = 0
     item_size: int = 0
     channels: int = 0
+
+
+ROW_BYTES = record_dtype(Row).itemsize
 
 
 class NodeTable:
@@ -59,15 +59,13 @@ class NodeTable:
         rows: list[tuple[float, ...]] = []
         shares: dict[int, float] = {}
         for number, node in enumerate(self.nodes):  # breadth first, which puts siblings side by side
-            row = Row(
-                _KINDS[type(node)], _stream(node.place), (*node.place, 0)[0], share=shares.get(number, 0)
-            )
+            row = Row(_KINDS[type(node)], share=shares.get(number, 0))
             if not isinstance(node, Leaf):
                 row.first_child, row.children = len(self.nodes), len(node.children)
-                row.chance = getattr(node, "chance", 0)
+                for name in ("source", "chance", "pick", "picks"):
+                    setattr(row, name, getattr(node, name, 0))
                 self.nodes += node.children
                 if isinstance(node, SomeOf):
-                    row.picks = node.picks
                     shares.update(enumerate(np.divide(node.weights, sum(node.weights)), row.first_child))
             elif (op := node.op if masks is None else node.mask_op) is None:
                 row.writes = Writes.NOTHING
@@ -76,15 +74,19 @@ class NodeTable:
                 if masks is None:  # their plans are the images'
                     row.plan = compile_op(type(op), "plan")
                     row.move_boxes = compile_op(type(op), "move_boxes") if node.has_boxes else 0
-                (row.reads, row.writes), row.is_given = op.access(), op.is_given_its_amount()
+                row.reads, row.writes = op.access()
                 row.item_size, row.channels = ITEM_SIZES[(masks or node).dtype], (masks or node).channels
             rows.append(astuple(row))
         self.address = self._store(np.array(rows, record_dtype(Row)).tobytes())
-        self.positions = max((node.place[0] + 1 for node in self.nodes if node.place), default=0)
         self.has_boxes = any(isinstance(node, Leaf) and node.has_boxes for node in self.nodes)
         kinds: list[type[Parameters]] = [node.op.parameters for node in self.nodes if isinstance(node, Leaf)]
         self.plan_shape = max_ops(root), max([len(fields(Window)), *(len(fields(kind)) for kind in kinds)])
         """The most entries in one image's plan, and the numbers in an entry."""
+
+    def leaves_of(self, entries: np.ndarray) -> list[Leaf]:
+        """The ops of some entries that were planned with this table."""
+        nodes = (self.nodes[(row - self.address) // ROW_BYTES] for row in entries[:, 0].tolist())
+        return [node for node in nodes if isinstance(node, Leaf)]
 
     def _store_arguments(self, op: Op) -> int:
         values = tuple(self._store(value) if isinstance(value, Constants) else value for value in astuple(op))
@@ -102,7 +104,3 @@ _KINDS = {
     SomeOf: Kind.SOME_OF,
     Shuffled: Kind.SHUFFLED,
 }
-
-
-def _stream(place: TreePath) -> int:
-    return place[0] if len(place) == 1 else xxhash.xxh3_64_intdigest(repr(place).encode()) >> 2

@@ -10,8 +10,6 @@ from fastimg.augment.formats import Backend
 
 Constants = bytes
 """An op's table or colour. Compiled code sees its address."""
-Sides = tuple[int, int] | None
-"""A height and a width, or None where they may differ from image to image."""
 
 
 class Reads(IntEnum):
@@ -52,8 +50,8 @@ class Outcome(IntEnum):
 class Parameters:
     """An op's entry in one image's plan. Subclasses add numbers, which start as 0."""
 
-    node: int
-    """The op's place in its program."""
+    row: int
+    """The address of the op's row in its program's table."""
     height: int
     """With `width`, the image's size: before the op when `plan` is called, and after it from then on."""
     width: int
@@ -81,17 +79,16 @@ class MaskRules(NamedTuple):
 class Op:
     """One operation on an image. Its fields are its arguments, and it may have three methods that Numba compiles:
 
-    `plan(self, parameters, stream) -> Outcome` draws from `stream` and fills in the parameters. Without it,
+    `plan(self, parameters, rng) -> Outcome` draws from `rng` and fills in the parameters. Without it,
     the op always runs and keeps the image's size.
 
     `run(self, parameters, target, source, context) -> True` writes `target`. A kernel that raises gives False.
 
-    `move_boxes(self, parameters, objects, stream) -> Outcome` follows `plan` where the images have boxes. An op
+    `move_boxes(self, parameters, objects, rng) -> Outcome` follows `plan` where the images have boxes. An op
     that chooses by the boxes fills in its parameters here.
     """
 
-    # None of these has a default, because a wrong one would spoil images or masks in silence.
-    is_random: ClassVar[bool]
+    # No default, because a wrong one would spoil masks in silence.
     moves_pixels: ClassVar[bool]
     """If so, masks follow it through `for_masks`, and boxes through `move_boxes`."""
 
@@ -102,24 +99,16 @@ class Op:
     def __init_subclass__(cls) -> None:
         if "is_abstract" in vars(cls):
             return
-        missing = [name for name in ("is_random", "moves_pixels", "access") if not _declares(cls, name)]
+        missing = [name for name in ("moves_pixels", "access") if not _declares(cls, name)]
         if missing:
             raise TypeError(f"the op {cls.__name__} must declare {' and '.join(missing)}")
 
     def access(self) -> tuple[Reads, Writes]:
         raise NotImplementedError
 
-    def has_room(self, size: Sides) -> bool:
-        """False if its plan may fail because the image is too small."""
+    def is_exact(self) -> bool:
+        """False if its values may differ a little from its library's."""
         return True
-
-    def size_after(self, size: Sides) -> Sides:
-        """The result's size, or None if that isn't known before planning."""
-        return None if self.moves_pixels else size
-
-    def is_given_its_amount(self) -> bool:
-        """If so, its `plan` gets the bits of that amount in place of a random stream."""
-        return False
 
     def for_masks(self, rules: MaskRules) -> "Op":
         """The op that moves a mask as this one moves its image. It runs on this one's parameters."""

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastimg.augment.formats import ImageFormat
+from fastimg.augment.nodes import ROW_BYTES, NodeTable
 from fastimg.augment.objects import Geometry
-from fastimg.augment.op import Parameters, Window, WindowOp, record_dtype
-from fastimg.augment.tree import Leaf, Node
+from fastimg.augment.op import Window, WindowOp
+from fastimg.augment.rng import Generators
+from fastimg.augment.tree import Leaf
 from fastimg.errors import UsageError
 
 # The columns of `Plan.results`: an image's final size, its entries, and the pixels of the images before it.
@@ -23,13 +25,15 @@ class Request(NamedTuple):
     rows: np.ndarray
     seed: int
     keys: np.ndarray
+    generators: Generators | None = None
+    """With these, the parameters are the library's own draws, and the seed is unused."""
 
     @classmethod
-    def of(cls, rows: np.ndarray, seed: int = 0) -> "Request":
-        return cls(rows, seed, np.arange(len(rows)))
+    def of(cls, rows: np.ndarray, seed: int = 0, generators: Generators | None = None) -> "Request":
+        return cls(rows, seed, np.arange(len(rows)), generators)
 
     def part(self, places: slice | np.ndarray | list[int]) -> "Request":
-        return Request(self.rows[places], self.seed, self.keys[places])
+        return Request(self.rows[places], self.seed, self.keys[places], self.generators)
 
 
 class Images(NamedTuple):
@@ -58,22 +62,11 @@ class Images(NamedTuple):
         addresses = np.array([array.ctypes.data for array in owners], np.int64)
         return cls(np.array(sizes, np.int64).reshape(-1, 2), lambda: (addresses, owners))
 
-    def fetched(self) -> "Images":
-        """Read now, and only once."""
-        result = self.read()
-        return Images(self.sizes, lambda: result)
-
-    def part(self, places: np.ndarray) -> "Images":
-        addresses, owners = self.read()
-        return Images(
-            self.sizes[places] if len(self.sizes) > 1 else self.sizes, lambda: (addresses[places], owners)
-        )
-
 
 class Plan(NamedTuple):
     """For each image of a batch: which ops run, in which order, and with what parameters."""
 
-    nodes: Sequence[Node]
+    table: NodeTable
     sizes: np.ndarray
     entries: np.ndarray
     results: np.ndarray
@@ -85,6 +78,8 @@ class Plan(NamedTuple):
     """All the results have one size."""
     geometry: Geometry | None = None
     """The images' boxes and keypoints after all the ops."""
+    noise: np.ndarray | None = None
+    """The generator's states that the entries of noise point to."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -95,8 +90,8 @@ class Plan(NamedTuple):
         """How many pixel rows of each image are needed, from its top. If a crop comes first, those below it aren't."""
         heights = self.sizes[:, 0]
         windows = [
-            at
-            for at, node in enumerate(self.nodes)
+            self.table.address + at * ROW_BYTES
+            for at, node in enumerate(self.table.nodes)
             if isinstance(node, Leaf) and isinstance(node.op, WindowOp)
         ]
         if not windows:
@@ -106,12 +101,3 @@ class Plan(NamedTuple):
         return np.where(
             is_cropped, first[:, _WINDOW.index("top")] + first[:, _WINDOW.index("height")], heights
         )
-
-    def ops(self, image: int) -> list[tuple[Leaf, Parameters]]:
-        planned = []
-        for entry in self.entries[image, : self.results[image, ENTRIES]]:
-            leaf = self.nodes[entry[0]]
-            assert isinstance(leaf, Leaf)
-            dtype = record_dtype(leaf.op.parameters)
-            planned.append((leaf, leaf.op.parameters(*entry[: dtype.itemsize // 8].view(dtype).item())))
-        return planned

@@ -14,17 +14,18 @@ from fastimg.augment.nodes import NodeTable
 from fastimg.augment.objects import Geometry
 from fastimg.augment.op import WindowOp
 from fastimg.augment.plan import HEIGHT, PIXELS_BEFORE, WIDTH, Images, Plan, Request
+from fastimg.augment.rng import NOISE, NOISE_BYTES, new_record
 from fastimg.augment.threads import spread
-from fastimg.augment.tree import Leaf, Node, is_random, leaves, max_ops, needs_planes
+from fastimg.augment.tree import Leaf, Node, leaves, max_ops, needs_planes
 from fastimg.errors import UsageError
 
 MIN_DECODED_PIXELS = 1 << 16  # decoding fewer takes less time than waking another thread
 _MIN_TASK_BYTES = 1 << 20  # handing less than this to another thread costs more than it saves
 # A larger batch leaves the cache before it is used, and writing past the cache spares reading the old bytes.
-_MAX_CACHED_BYTES = 8 << 20
+MAX_CACHED_BYTES = 8 << 20
 _PLAIN_OPS = 4  # in a cheap pipeline, such as pad, crop, flip and normalise
-_NO_PLACES = np.empty(0, np.int64)
-_NOTHING_GIVEN = np.empty((0, 0), np.int64)
+NO_OBJECTS = np.empty((0, 0), np.int64)
+NO_MEMORY = "a kernel could not get the memory that it works in"
 _local = threading.local()
 
 Arrays = np.ndarray | list[np.ndarray]
@@ -43,13 +44,6 @@ class Resources(NamedTuple):
     """Gives the allowed number, and is called only if the work is worth sharing. None means one thread."""
 
 
-class Destination(NamedTuple):
-    """Places in an array that also holds the images of other batches."""
-
-    array: np.ndarray
-    places: np.ndarray
-
-
 @cache
 def kernels() -> ModuleType:
     from fastimg.augment.kernels import entry_points
@@ -62,6 +56,10 @@ class Program:
     tree: Node
     source: ImageFormat
     result: ImageFormat
+    sources: int = 0
+    """A bit for each source of random numbers that it uses."""
+    noises: int = 0
+    """How many of its ops make noise."""
     is_for_masks: bool = False
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -82,79 +80,61 @@ class Program:
         return replace(self, source=source, result=result, is_for_masks=True)
 
     @cached_property
-    def is_random(self) -> bool:
-        return is_random(self.tree)
-
-    @cached_property
     def table(self) -> NodeTable:
         """Compiles the ops, or loads them from the cache."""
         return NodeTable(self.tree, kernels().compile_op, self.source if self.is_for_masks else None)
 
-    def plan(
-        self,
-        sizes: np.ndarray,
-        request: Request,
-        given: np.ndarray = _NOTHING_GIVEN,
-        geometry: Geometry | None = None,
-    ) -> Plan:
-        """`given` has a number for each image and step: the bits of its amount, or one that varies its stream.
-
-        `geometry` has the images' boxes and keypoints, which are moved in place.
-        """
-        count, table = len(request.keys), self.table
-        is_short = given.shape[1] and (len(given) < count or given.shape[1] < table.positions)
-        if not count or len(sizes) not in (1, count) or is_short:
+    def plan(self, sizes: np.ndarray, request: Request, geometry: Geometry | None = None) -> Plan:
+        """`geometry` has the images' boxes and keypoints, which are moved in place."""
+        count, table, generators = len(request.keys), self.table, request.generators
+        if not count or len(sizes) not in (1, count):
             raise UsageError(f"got {len(sizes)} sizes for {count} images")
-        objects = _NOTHING_GIVEN if geometry is None else geometry.addresses()
+        objects = NO_OBJECTS if geometry is None else geometry.addresses()
         if len(objects) != (count if table.has_boxes else len(objects)):
             raise UsageError(f"got the boxes of {len(objects)} images for {count}")
         entries, results = np.empty((count, *table.plan_shape), np.int64), np.empty((count, 4), np.int64)
+        record = new_record() if generators is None else generators.record
+        noise = self.room_for_noise(record, count) if self.noises else None
+        if generators is not None:
+            generators.load(self.sources)
         image, node, max_pixels, pixels, is_uniform = kernels().plan(
-            table.address,
-            len(table.nodes),
-            sizes,
-            request.seed,
-            request.keys,
-            given,
-            objects,
-            entries,
-            results,
-        )
+            table.address, len(table.nodes), sizes, record, request.seed, request.keys, objects, 0, entries, results
+        )  # fmt: skip
         if image >= 0:
             leaf, (height, width) = table.nodes[node], results[image, :2]
             cause = f"an image of {height}×{width} can't be transformed"
             if isinstance(leaf, Leaf):
                 cause = f"{leaf.label}: {leaf.op.failure(height, width)}"
             raise UsageError(f"row {request.rows[image]}: {cause}")
-        return Plan(table.nodes, sizes, entries, results, max_pixels, pixels, is_uniform, geometry)
+        if generators is not None:
+            generators.store(self.sources)
+        return Plan(table, sizes, entries, results, max_pixels, pixels, is_uniform, geometry, noise)
 
-    def allocate(self, count: int, size: tuple[int, int], resources: Resources) -> np.ndarray:
-        memory = resources.allocate(count * size[0] * size[1] * self._pixel_bytes)
-        return np.ndarray((count, *self.result.shape(*size)), self._dtype, memory)
+    def room_for_noise(self, record: np.ndarray, count: int) -> np.ndarray:
+        """The caller keeps it until the plan has been executed."""
+        noise = np.empty(count * self.noises * NOISE_BYTES, np.uint8)
+        record[NOISE] = noise.ctypes.data
+        return noise
 
-    def execute(
-        self, plan: Plan, images: Images, resources: Resources, destination: Destination | None = None
-    ) -> Arrays:
-        """Reads the images and transforms them. With a `destination`, that array is returned."""
+    def execute(self, plan: Plan, images: Images, resources: Resources) -> Arrays:
+        """Reads the images and transforms them."""
         count, total, decode = len(plan.results), plan.pixels * self._pixel_bytes, images.decode
         addresses, _owners = images.read() if decode is None else (np.zeros(count, np.int64), None)
         if len(addresses) != count or (images.sizes is not plan.sizes and (images.sizes != plan.sizes).any()):
             raise UsageError("these are not the images that the plan was made for")
-        if destination is None:
-            memory, places = resources.allocate(total), _NO_PLACES
-        else:
-            memory, places = self._checked(destination, plan), destination.places
-        work_bytes, bypass_cache = self.work_bytes(plan), len(memory) > _MAX_CACHED_BYTES
+        memory = resources.allocate(total)
+        work_bytes, bypass_cache = self.work_bytes(plan), len(memory) > MAX_CACHED_BYTES
         table = self.table  # held, in case another thread replaces it
-        arguments = table.address, self._layout, addresses, plan.sizes, plan.entries, plan.results
+        shift = table.address - plan.table.address if self.is_for_masks else 0
+        arguments = shift, self._layout, addresses, plan.sizes, plan.entries, plan.results
         execute = kernels().execute
 
         def execute_range(start: int, stop: int) -> None:
             work = getattr(_local, "work", None)
             if work is None or len(work) < work_bytes:
                 work = _local.work = np.empty(work_bytes, np.uint8)
-            if not execute(*arguments, memory, places, work, bypass_cache, start, stop):
-                raise MemoryError("a kernel could not get the memory that it works in")
+            if not execute(*arguments, memory, 0, work, bypass_cache, start, stop):
+                raise MemoryError(NO_MEMORY)
 
         def decode_and_execute(start: int, stop: int) -> None:
             """Each image is transformed as soon as it is decoded, while it is in the core's cache."""
@@ -172,8 +152,6 @@ class Program:
         else:
             rows_read = plan.rows_read()
             spread(decode_and_execute, count, resources.threads, MIN_DECODED_PIXELS // plan.max_pixels + 1)
-        if destination is not None:
-            return destination.array
         if plan.is_uniform:
             return np.ndarray((count, *self.result.shape(*plan.size)), self._dtype, memory)
         return [
@@ -188,19 +166,7 @@ class Program:
         return self.execute(plan, images, Resources())[0]
 
     def work_bytes(self, plan: Plan) -> int:
-        """Three areas that each hold the largest image of any op, with room to align them."""
-        return 3 * (plan.max_pixels * self._max_pixel_bytes + 64) + 64
-
-    def _checked(self, destination: Destination, plan: Plan) -> np.ndarray:
-        array, places = destination
-        fits = (
-            plan.is_uniform
-            and array.shape[1:] == self.result.shape(*plan.size)
-            and array.dtype == self._dtype
-        )
-        if not (fits and len(places) == len(plan.results) and 0 <= places.min() <= places.max() < len(array)):
-            raise UsageError("the results don't fit their destination")
-        return np.frombuffer(array, np.uint8)
+        return work_bytes_for(plan.max_pixels, self.max_pixel_bytes)
 
     @cached_property
     def _effort(self) -> int:
@@ -216,15 +182,29 @@ class Program:
         return self.result.pixel_bytes
 
     @cached_property
-    def _max_pixel_bytes(self) -> int:
+    def max_pixel_bytes(self) -> int:
         image_leaves = [] if self.is_for_masks else leaves(self.tree)
         return max(
             [self.source.pixel_bytes, *(leaf.channels * ITEM_SIZES[leaf.dtype] for leaf in image_leaves)]
         )
 
     @cached_property
+    def needs_planes(self) -> bool:
+        return needs_planes(self.tree)
+
+    @cached_property
     def _layout(self) -> np.ndarray:
-        source, result = self.source, self.result
-        planar_work = result.planar or needs_planes(self.tree)
-        layout = source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar, result.pixel_bytes
-        return np.array([*layout, planar_work, self.is_for_masks and result.dtype != source.dtype], np.int64)
+        widens = self.is_for_masks and self.result.dtype != self.source.dtype
+        return layout_of(self.source, self.result, self.needs_planes, widens)
+
+
+@cache
+def layout_of(source: ImageFormat, result: ImageFormat, needs_planes: bool, widens: bool) -> np.ndarray:
+    """As `execute_batch` takes it."""
+    layout = source.channels, ITEM_SIZES[source.dtype], source.planar, result.planar, result.pixel_bytes
+    return np.array([*layout, result.planar or needs_planes, widens], np.int64)
+
+
+def work_bytes_for(max_pixels: int, max_pixel_bytes: int) -> int:
+    """Three areas that each hold the largest image of any op, with room to align them."""
+    return 3 * (max_pixels * max_pixel_bytes + 64) + 64

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 
-from fastimg.augment.op import Op, Reads, Sides
-
-TreePath = tuple[int, ...]
-"""A step's position in its pipeline, then in each step that encloses others. It names its random stream."""
+from fastimg.augment.op import Op, Reads
 
 
 @dataclass(frozen=True)
@@ -16,7 +14,6 @@ class Leaf:
     dtype: str
     """With `channels`, what the op makes."""
     channels: int
-    place: TreePath
     label: str
     """The step that it belongs to, for messages."""
     has_boxes: bool = False
@@ -27,16 +24,26 @@ class Chain:
     """Its children, one after the other."""
 
     children: tuple["Node", ...]
-    place: TreePath = ()
 
 
 @dataclass(frozen=True)
 class Maybe:
-    """All its children, or none."""
+    """All its children if the source's number is below `chance`, and else none."""
 
     children: tuple["Node", ...]
-    place: TreePath
+    source: int
     chance: float
+
+
+class Pick(IntEnum):
+    """How children are drawn."""
+
+    INDEX = 0
+    """One, by a random whole number."""
+    WEIGHTED = 1
+    """As `random.choices` draws one, and `np.random.choice` several without replacement."""
+    RACE = 2
+    """One, as `torch.multinomial` does: each weight is divided by an exponential draw, and the largest wins."""
 
 
 @dataclass(frozen=True)
@@ -44,17 +51,19 @@ class SomeOf:
     """`picks` of its children, drawn without replacement."""
 
     children: tuple["Node", ...]
-    place: TreePath
+    source: int
+    pick: Pick
     weights: tuple[float, ...]
     picks: int
 
 
 @dataclass(frozen=True)
 class Shuffled:
-    """All its children, in a random order."""
+    """All its children, the last `picks` of them in a random order. That order is drawn before any child draws."""
 
     children: tuple["Node", ...]
-    place: TreePath
+    source: int
+    picks: int
 
 
 Node = Leaf | Chain | Maybe | SomeOf | Shuffled
@@ -80,28 +89,3 @@ def max_ops(node: Node) -> int:
         return 1
     counts = map(max_ops, node.children)
     return sum(sorted(counts)[-node.picks :] if isinstance(node, SomeOf) else counts)
-
-
-def size_after(node: Node, size: Sides, unsure: list[Leaf]) -> Sides:
-    """The result's size, or None if it varies. Ops that may get too small an image are appended to `unsure`."""
-    if isinstance(node, Leaf):
-        unsure += [node] * (not node.op.has_room(size))
-        return node.op.size_after(size)
-    if isinstance(node, Chain):
-        for child in node.children:
-            size = size_after(child, size, unsure)
-        return size
-    sizes = {size_after(child, size, unsure) for child in node.children}
-    if sizes <= {size} or (isinstance(node, SomeOf) and node.picks == len(sizes) == 1):
-        return sizes.pop() if sizes else size
-    unsure += [leaf for leaf in leaves(node) if not leaf.op.has_room(None)]
-    return None
-
-
-def is_random(node: Node) -> bool:
-    return any(
-        member.op.is_random and not member.op.is_given_its_amount()
-        if isinstance(member, Leaf)
-        else not isinstance(member, Chain)
-        for member in walk(node)
-    )

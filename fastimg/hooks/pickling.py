@@ -5,6 +5,7 @@ torch would copy each tensor into fresh pages of /dev/shm, and pass a file descr
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
@@ -16,14 +17,17 @@ from torch.utils.data import get_worker_info
 
 from fastimg.augment.program import Resources
 from fastimg.augment.threads import allowed_threads
+from fastimg.hooks.patching import passes
 from fastimg.loading import shared_memory
 from fastimg.loading.buffers import Buffers
 
+Reduced = tuple[Callable[..., object], tuple[object, ...]]
 _MAX_INLINE_BYTES = 1 << 15  # up to this, the bytes themselves go through the queue more quickly
 
 buffers = Buffers()
 _in_main_process = Resources(buffers.allocate, allowed_threads)
 _senders: list[shared_memory.Sender] = []
+_outbox: deque[Callable[[], None]] = deque(maxlen=1024)
 
 
 def local_resources() -> Resources:
@@ -32,13 +36,19 @@ def local_resources() -> Resources:
     return _in_main_process if worker is None else _in_worker(worker.num_workers)
 
 
+def tell_parent(news: Callable[[], None]) -> None:
+    """In a worker: `news` travels with the next tensor, and is called in the process that receives that."""
+    _outbox.append(news)
+
+
 @cache
 def _in_worker(workers: int) -> Resources:
     threads = partial(allowed_threads, workers)
-    if not shared_memory.is_available():
+    if not (shared_memory.is_available() and passes(tensors_are_rebuilt)):
+        ForkingPickler.register(torch.Tensor, partial(_with_news, reduce_tensor))
         return Resources(buffers.allocate, threads)
     _senders.append(sender := shared_memory.Sender())
-    ForkingPickler.register(torch.Tensor, partial(_reduce, sender))
+    ForkingPickler.register(torch.Tensor, partial(_with_news, partial(_reduce, sender)))
     tv_tensors = sys.modules.get("torchvision.tv_tensors")
     for name in ("Image", "Mask", "BoundingBoxes", "KeyPoints") if tv_tensors else ():
         ForkingPickler.register(getattr(tv_tensors, name), _reduce_subclass)
@@ -49,19 +59,37 @@ def _in_worker(workers: int) -> Resources:
 
 def _after_fork_in_child() -> None:
     """A worker's own child must neither fill the worker's slots nor keep them alive."""
+    if _in_worker.cache_info().currsize:
+        ForkingPickler.register(torch.Tensor, reduce_tensor)
     _in_worker.cache_clear()
+    _outbox.clear()
     while _senders:
         _senders.pop().close()
-        ForkingPickler.register(torch.Tensor, reduce_tensor)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
-def _reduce(
-    sender: shared_memory.Sender, tensor: torch.Tensor
-) -> tuple[Callable[..., object], tuple[object, ...]]:
+def tensors_are_rebuilt() -> bool:
+    return _rebuild(bytes(range(6)), "uint8", 1, (2,), (3,)).tolist() == [1, 4]
+
+
+def _with_news(reduce: Callable[[torch.Tensor], Reduced], tensor: torch.Tensor) -> Reduced:
+    if not _outbox:
+        return reduce(tensor)
+    return _deliver, ([_outbox.popleft() for _ in range(len(_outbox))], *reduce(tensor))
+
+
+def _deliver(
+    news: list[Callable[[], None]], rebuild: Callable[..., object], arguments: tuple[object, ...]
+) -> object:
+    for item in news:
+        item()
+    return rebuild(*arguments)
+
+
+def _reduce(sender: shared_memory.Sender, tensor: torch.Tensor) -> Reduced:
     is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
     if not is_plain or tensor.is_nested or tensor.is_quantized or not tensor.numel() or tensor.is_shared():
         return reduce_tensor(tensor)

@@ -11,7 +11,7 @@ import numpy as np
 from fastimg.augment.builder import compile_steps
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.plan import Images, Plan, Request
-from fastimg.augment.program import MIN_DECODED_PIXELS, Destination, Program, Resources
+from fastimg.augment.program import MIN_DECODED_PIXELS, Program, Resources
 from fastimg.augment.threads import spread
 from fastimg.errors import UsageError
 from fastimg.loading.box_targets import Target, TargetColumn, geometry_of
@@ -45,13 +45,11 @@ class BatchMaker:
     """For the columns that are transformed. The first is the image's, and the others are its masks'."""
     targets: TargetColumn | None = None
 
-    def plan(
-        self, request: Request, images: Mapping[str, Images] | None = None, targets: Sequence[Target] = ()
-    ) -> PlannedBatch:
-        """Draws the random parameters, and reads no pixel. After user code, `images` and `targets` are its results."""
+    def plan(self, request: Request) -> PlannedBatch:
+        """Draws the random parameters, and reads no pixel."""
         if not self.programs:
             return PlannedBatch(request, None, {})
-        images = images or {name: Images(*self.columns[name].find(request.rows)) for name in self.programs}
+        images = {name: Images(*self.columns[name].find(request.rows)) for name in self.programs}
         image, *masks = self.programs
         for mask in masks:
             if (differ := (images[mask].sizes != images[image].sizes).any(axis=1)).any():
@@ -59,21 +57,18 @@ class BatchMaker:
                     f"row {request.rows[differ.argmax()]}: {mask!r} and {image!r} differ in size, "
                     "so they can't share a crop"
                 )
-        if self.targets is not None and not targets:
-            targets = self.columns[self.targets.name].take(request.rows)
+        targets = () if self.targets is None else self.columns[self.targets.name].take(request.rows)
         geometry = geometry_of(targets) if targets else None
         plan = self.programs[image].plan(images[image].sizes, request, geometry=geometry)
         return PlannedBatch(request, plan, images, targets)
 
-    def make(
-        self, planned: PlannedBatch, resources: Resources, destination: Destination | None = None
-    ) -> dict[str, Values]:
-        """Reads and transforms every column. With a `destination`, the images are written there."""
+    def make(self, planned: PlannedBatch, resources: Resources) -> dict[str, Values]:
+        """Reads and transforms every column."""
         request, plan, images, targets = planned
         values: dict[str, Values] = {}
         for name, program in self.programs.items():
             assert plan is not None
-            values[name] = program.execute(plan, images[name], resources, None if values else destination)
+            values[name] = program.execute(plan, images[name], resources)
         if self.targets is not None and plan is not None and plan.geometry is not None:
             values[self.targets.name] = self.targets.moved(targets, plan.geometry)
         for name, column in self.columns.items():
@@ -124,7 +119,7 @@ def gather(column: Column, rows: np.ndarray, resources: Resources) -> Values:
             return _decoded(column, rows, resources)
         if column.is_dense and column.spec.data.shards > 1 and (format := stored_format(column)):
             # NumPy would copy each row twice.
-            program, images = _copy_program(format), Images(*column.find(rows))
+            program, images = copy_program(format, False), Images(*column.find(rows))
             copied = program.execute(
                 program.plan(images.sizes, Request.of(rows)), images, Resources(allocate)
             )
@@ -159,5 +154,5 @@ def _decoded(column: Column, rows: np.ndarray, resources: Resources) -> Values:
 
 
 @cache
-def _copy_program(format: ImageFormat) -> Program:
-    return compile_steps([], format, planar=False)
+def copy_program(format: ImageFormat, planar: bool) -> Program:
+    return compile_steps([], format, planar=planar)

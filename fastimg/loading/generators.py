@@ -16,6 +16,27 @@ def batch_seed(request: Request) -> int:
     return mixed_seed(request.seed, request.keys[0])
 
 
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """After the block, the generators are as they were before it."""
+    torch_generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    saved = random.getstate(), np.random.get_state(False), torch_generator and torch_generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(saved[0])
+        np.random.set_state(saved[1])
+        if torch_generator:
+            torch_generator.set_state(saved[2])
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds the generators for the block, and then gives the caller's back.
@@ -25,16 +46,6 @@ def seeded(seed: int) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    torch_generator = getattr(sys.modules.get("torch"), "default_generator", None)
-    saved = random.getstate(), np.random.get_state(), torch_generator and torch_generator.get_state()
-    try:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        if torch_generator:
-            torch_generator.manual_seed(seed)
+    with preserved():
+        seed_all(seed)
         yield
-    finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        if torch_generator:
-            torch_generator.set_state(saved[2])

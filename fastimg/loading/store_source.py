@@ -53,7 +53,12 @@ class StoreSource:
                     programs[name] = program.for_masks(_format(column), planar=channels_first)
                 elif moving_step is not None:
                     warn_of_boxes(moving_step, column)
-        targets = None if objects is None else TargetColumn(objects, per_object_keys(store[objects]))
+        targets = None
+        if objects is not None and image is not None:
+            from fastimg.augment.ops.detection import DropBoxes  # which imports Numba
+
+            may_drop = any(isinstance(leaf.op, DropBoxes) for leaf in leaves(programs[image].tree))
+            targets = TargetColumn(objects, per_object_keys(store[objects]) if may_drop else frozenset())
         self._maker = BatchMaker(columns, programs, targets)
         self._length = len(store)
         self._collate_fn = collate_fn

@@ -101,6 +101,14 @@ class BlockArray:
             [owners[number][0] for number in numbers], np.int64
         ) + places * self._row_bytes, owners
 
+    def locate(self, start: int, count: int) -> tuple[np.ndarray, int] | None:
+        """The block that has those rows, and the address of the first. None if they lie in two."""
+        number, place = divmod(start, self.block_rows)
+        if place + count > self.block_rows:
+            return None
+        address, block = self._starts.get(number) or self._start_of(number)
+        return block, address + place * self._row_bytes
+
     def _start_of(self, number: int) -> tuple[int, np.ndarray]:
         if (known := self._starts.get(number)) is None:
             block = self.block(number)

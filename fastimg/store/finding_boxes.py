@@ -33,11 +33,11 @@ def take_objects(column: Column, rows: np.ndarray, *, with_values: bool = False)
 
 
 def per_object_keys(column: Column) -> frozenset[str]:
-    """The keys with an entry for each object. A selection has those of its whole column."""
+    """The keys with an entry for each object. It reads the whole column, also for a selection."""
     if isinstance(column, SelectedColumn):
         return per_object_keys(column.base)
     assert isinstance(column, ObjectsColumn)
-    return column.keys.per_object
+    return column.per_object_keys()
 
 
 def looks_like_boxes(column: Column) -> str | None:

@@ -1,130 +1,140 @@
-"""A finished batch, as its samples or as what `default_collate` would make of them."""
+"""A batch from the batch path, as its samples or as what `default_collate` would make of them."""
 
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+from torch.utils.data import default_collate
 
+from fastimg.augment.formats import ImageFormat
 from fastimg.errors import UsageError
+from fastimg.loading.batches import Values
 from fastimg.loading.box_targets import BOXES
-from fastimg.torch.fields import ArrayField, BatchField, Layout, ViewsField
-from fastimg.torch.images import to_tensor
+from fastimg.torch.columns import SampleColumn
+from fastimg.torch.images import PIL, as_tensor, to_pil
+from fastimg.torch.parts import Parts, as_mask
+from fastimg.torch.stored_targets import as_tensors
 
-ALL = slice(None)
 _DETECTION_ADVICE = "For detection, pass collate_fn=lambda batch: tuple(zip(*batch))."
-Allocate = Callable[[int], np.ndarray]
 
 
-class Origin(NamedTuple):
-    """Where a field came from, to explain why it can't be stacked."""
+@dataclass
+class Field:
+    """One column of a batch. A `place` is a sample's position in the batch."""
 
-    column: str
-    is_pixels: bool
-    last_step: str = ""
+    column: SampleColumn
+    values: Values
+
+    @abstractmethod
+    def value(self, place: int) -> Any: ...
+
+    def stacked(self, values: np.ndarray) -> torch.Tensor:
+        """Some of the values, where they lie in one array. The tensor is made without a copy."""
+        return self.column.as_tensor(values)
 
 
-@dataclass(slots=True)
+class StoredField(Field):
+    """Rows as they were gathered."""
+
+    def value(self, place: int) -> Any:
+        values = self.values
+        is_number = isinstance(values, np.ndarray) and values.ndim == 1
+        return values[place].item() if is_number else self.column.writable(values[place])
+
+
+@dataclass
+class ImageField(Field):
+    format: ImageFormat
+    container: str
+
+    def value(self, place: int) -> Any:
+        array = self.values[place]
+        if self.container == PIL:
+            return to_pil(array.transpose(1, 2, 0) if self.format.planar else array)
+        return as_tensor(array, self.format, self.container)
+
+    def stacked(self, values: np.ndarray) -> torch.Tensor:
+        return as_tensor(values, self.format)
+
+
+@dataclass
+class MaskField(Field):
+    parts: Parts
+
+    def value(self, place: int) -> torch.Tensor:
+        return as_mask(torch.from_numpy(self.values[place]), self.parts)
+
+    def stacked(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(self.parts.mask_dtype)
+
+
+@dataclass
+class TargetField(Field):
+    """Objects that have followed the plan of `images`."""
+
+    images: ImageField
+    parts: Parts
+
+    def value(self, place: int) -> dict[str, Any]:
+        shape = self.images.values[place].shape
+        return as_tensors(
+            self.values[place], shape[1:] if self.images.format.planar else shape[:2], self.parts
+        )
+
+
+@dataclass
 class Batch:
-    """Held field by field. A `place` is a sample's position in the batch."""
-
-    fields: list[BatchField]
-    layout: Layout
-    allocate: Allocate
-    rows: np.ndarray | None = None
-    origins: Sequence[Origin] = ()
-    channels_last: int | None = None
-    """The index of the field that is wanted in that memory format."""
-
-    @classmethod
-    def of(cls, samples: list[Any], allocate: Allocate) -> "Batch":
-        layout = Layout.shared_by(samples)
-        if layout.kind is None:
-            return cls([list(samples)], layout, allocate)
-        return cls([[sample[key] for sample in samples] for key in layout.keys], layout, allocate)
-
-    def __len__(self) -> int:
-        return len(self.fields[0])
-
-    def sample(self, place: int) -> Any:
-        return self.layout.sample([field[place] for field in self.fields])
+    fields: list[Field]
+    rows: np.ndarray
+    as_dict: bool
+    last_step: str
+    """For messages."""
 
     def samples(self) -> list[Any]:
-        return list(map(self.sample, range(len(self))))
+        return [
+            self._sample([field.value(place) for field in self.fields], tuple)
+            for place in range(len(self.rows))
+        ]
 
-    def collate(self, places: slice = ALL) -> Any:
-        values = []
-        for number, field in enumerate(self.fields):
-            value = self._collated(number, field, self.layout, places)
-            if number == self.channels_last and isinstance(value, torch.Tensor) and value.ndim == 4:
-                value = value.contiguous(memory_format=torch.channels_last)
-            values.append(value)
-        return self.layout.collated(values)
+    def collate(self, places: slice = slice(None)) -> Any:
+        return self._sample([self._collated(field, places) for field in self.fields], list)
 
-    def _collated(self, number: int, field: BatchField, outer_layout: Layout, places: slice) -> Any:
-        if isinstance(field, ViewsField):
-            return field.layout.collated(
-                [self._collated(number, view, field.layout, places) for view in field.views]
-            )
-        if isinstance(field, ArrayField) and (tensor := field.tensor(places)) is not None:
-            return tensor
-        values = [field[place] for place in range(len(field))[places]]
-        functions = default_collate_fn_map
-        if functions[torch.Tensor] is collate_tensor_fn:
-            functions = {**functions, torch.Tensor: partial(_stack_tensors, allocate=self.allocate)}
+    def _sample(self, values: list[Any], kind: type) -> Any:
+        if self.as_dict:
+            return {field.column.name: value for field, value in zip(self.fields, values, strict=True)}
+        return kind(values) if len(values) > 1 else values[0]
+
+    def _collated(self, field: Field, places: slice) -> Any:
+        if isinstance(field.values, np.ndarray):
+            return field.stacked(field.values[places])
+        values = list(map(field.value, range(len(self.rows))[places]))
         try:
             # Strings are returned in the sequence that they came in, and torch would have passed a tuple here.
-            return collate(
-                values if outer_layout.kind in (dict, None) else tuple(values), collate_fn_map=functions
-            )
+            return default_collate(values if self.as_dict or len(self.fields) == 1 else tuple(values))  # type: ignore[arg-type]
         except (TypeError, RuntimeError, ValueError) as error:
-            if self.rows is None:
-                raise
-            raise _cannot_stack(self.origins[number], values, self.rows[places], error) from error
+            raise self._cannot_stack(field.column, values, self.rows[places], error) from error
 
-
-def new_tensor(shape: Sequence[int], like: torch.Tensor, allocate: Allocate) -> torch.Tensor:
-    memory = torch.from_numpy(allocate(torch.Size(shape).numel() * like.element_size()))
-    return torch.empty(0, dtype=like.dtype, device="cpu").set_(memory.untyped_storage()).resize_(*shape)
-
-
-def _stack_tensors(
-    tensors: Sequence[torch.Tensor], *, allocate: Allocate, collate_fn_map: object = None
-) -> torch.Tensor:
-    """Stacks into recycled memory. torch's collation takes fresh pages, and in a worker takes them from /dev/shm."""
-    first = tensors[0]
-    with torch._C.DisableTorchFunctionSubclass():
-        is_plain = all(
-            (type(tensor) is torch.Tensor or type(tensor).__module__.startswith("torchvision.tv_tensors"))
-            and tensor.is_cpu
-            and tensor.layout is torch.strided
-            and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-            and (tensor.dtype, tensor.shape) == (first.dtype, first.shape)
-            for tensor in tensors
-        )
-        if is_plain and first.numel():
-            return torch.stack(list(tensors), out=new_tensor((len(tensors), *first.shape), first, allocate))
-    return collate_tensor_fn(tensors)
-
-
-def _cannot_stack(origin: Origin, values: list[object], rows: np.ndarray, error: Exception) -> UsageError:
-    if isinstance(values[0], dict) and BOXES in values[0]:
+    def _cannot_stack(
+        self, column: SampleColumn, values: Sequence[object], rows: np.ndarray, error: Exception
+    ) -> UsageError:
+        if isinstance(values[0], dict) and BOXES in values[0]:
+            return UsageError(
+                f"column {column.name!r} can't be stacked into a batch, as its targets differ from image to image. "
+                + _DETECTION_ADVICE
+            )
+        forms = list(map(_describe, values))
+        differing = next((place for place, form in enumerate(forms) if form != forms[0]), None)
+        after = f"after {self.last_step}, " if self.last_step and column.is_pixels else ""
+        cause = f"{after}row {rows[0]} has {forms[0]}"
+        cause += f" ({error})" if differing is None else f", and row {rows[differing]} has {forms[differing]}"
+        remedy = "Add a Resize or a crop to the transform, or" if column.is_pixels else "Leave it out, or"
         return UsageError(
-            f"column {origin.column!r} can't be stacked into a batch, as its targets differ from image to image. "
-            + _DETECTION_ADVICE
+            f"column {column.name!r} can't be stacked into a batch: {cause}. {remedy} pass a collate_fn."
         )
-    forms = list(map(_describe, values))
-    differing = next((place for place, form in enumerate(forms) if form != forms[0]), None)
-    cause = f"{f'after {origin.last_step}, ' if origin.last_step else ''}row {rows[0]} has {forms[0]}"
-    cause += f" ({error})" if differing is None else f", and row {rows[differing]} has {forms[differing]}"
-    remedy = "Add a Resize or a crop to the transform, or" if origin.is_pixels else "Leave it out, or"
-    return UsageError(
-        f"column {origin.column!r} can't be stacked into a batch: {cause}. {remedy} pass a collate_fn."
-    )
 
 
 def _describe(value: object) -> str:
@@ -133,12 +143,3 @@ def _describe(value: object) -> str:
     if hasattr(value, "shape"):
         return f"shape {tuple(value.shape)}"
     return f"a list of {len(value)}" if isinstance(value, list) else f"a value of type {type(value).__name__}"
-
-
-def _collate_images(images: Sequence[Image.Image], *, collate_fn_map: Any = None) -> torch.Tensor:
-    return collate([to_tensor(np.asarray(image)) for image in images], collate_fn_map=collate_fn_map)
-
-
-# torch refuses PIL images. Collating them makes a dataset with no transform give the same batches
-# through a subclass or a ConcatDataset as it does alone.
-default_collate_fn_map.setdefault(Image.Image, _collate_images)

@@ -1,158 +1,160 @@
-"""What can be worked out once about a dataset's batches: what is fused, and how samples are laid out."""
+"""The batch path, for a dataset of fastimg's with only library steps: plan all samples, then run the kernels."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
+import numpy as np
+import torch
+
+from fastimg.augment.formats import ImageFormat
 from fastimg.augment.plan import Images, Request
-from fastimg.augment.program import Resources
-from fastimg.loading.batches import BatchMaker, PlannedBatch, SizeMismatch, Values, gather, stored_format
-from fastimg.loading.enlarging import warn_if_enlarged
-from fastimg.torch.assemble import Batch, Origin
-from fastimg.torch.left_behind import note_unsanitized_values, warn_of_unmoved_boxes
-from fastimg.torch.collate import for_collate_fn
+from fastimg.augment.program import Program, Resources
+from fastimg.errors import UsageError
+from fastimg.hooks.generators import this_thread
+from fastimg.hooks.pickling import local_resources
+from fastimg.loading.batches import BatchMaker, Values, copy_program, stored_format
+from fastimg.loading.box_targets import TargetColumn
+from fastimg.torch.assemble import Batch, Field, ImageField, MaskField, StoredField, TargetField
+from fastimg.torch.columns import COLLATED_DTYPES, SampleColumn
 from fastimg.torch.description import Description
-from fastimg.torch.fields import Layout, ViewsField
-from fastimg.torch.images import NUMPY, PIL, TENSOR
-from fastimg.torch.pipeline import Inputs, Pipeline, Segment
-from fastimg.torch.recording.patches import noting_calls
-from fastimg.torch.recording.paths import Path
-from fastimg.torch.recording.pending import Recording
-from fastimg.torch.recording.recorder import Recorder
-from fastimg.torch.seeding import has_seen_replay, watching_for_replay, with_seed
-from fastimg.torch.single_core import Notice
-from fastimg.torch.steps import Steps, label
+from fastimg.torch.images import NUMPY, PIL
+from fastimg.torch.parts import Parts
+from fastimg.torch.pipeline import Pipeline
+from fastimg.torch.report import BATCH_PATH, Report
+from fastimg.torch.segment import Segment
 from fastimg.torch.stored_targets import StoredTargets
+
+_MAX_ROW_BYTES = 4096  # batches of larger rows gain more from recycled memory
 
 
 class Batcher:
-    """A dataset keeps one until its description changes or its steps are edited."""
+    """Makes one dataset's batches, on any thread. The dataset keeps it until its settings or steps change."""
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, pipeline: Pipeline, segment: Segment | None) -> None:
+        """`segment` has all the steps, or is None if there are none."""
         self.description = description
-        image, target, joint = description.image, description.target, description.transforms is not None
-        self.steps = Steps(description.image_transform, joint)
-        self.why_per_sample = description.why_per_sample()
-        self.image, self.target = image.name if image else "", target.name if target else ""
-        self.pipeline = Pipeline(self.steps, self.image, self.target, description.channels_last)
-        self.inputs = None if self.why_per_sample else stored_inputs(description, joint)
-        self.first = self._first_segment()
-        """The fused steps that read the store."""
-        if self.first is not None and image is not None:
-            warn_if_enlarged(image.column, self.first.program)
-        warn_of_unmoved_boxes(description, self.steps)
-        if self.first is not None:
-            note_unsanitized_values(self.first, self.inputs)
-        self.plain_maker = BatchMaker({name: served.column for name, served in description.columns.items()})
-        self.maker = replace(
-            self.first.maker if self.first else self.plain_maker, columns=self.plain_maker.columns
+        self._segment = segment
+        self._last_step = pipeline.label(segment.stop - 1) if segment else ""
+        programs, targets = _programs(description, segment), _target_column(description, segment)
+        self.maker = BatchMaker(
+            {name: own.column for name, own in description.columns.items()}, programs, targets
         )
-        self.target_transform = description.target_transform if target else None
-        self.is_all_fused = (self.first.stop if self.first else 0) == len(self.steps.flat)
-        self.runs_user_code = bool(self.why_per_sample or self.target_transform or not self.is_all_fused)
-        self.path = self._start_of_paths()
-        """The empty path that stand-ins start on, or None if user code must get real images."""
-        others = {name: column for name, column in self.plain_maker.columns.items() if name != self.image}
-        self.recording_maker = BatchMaker(others)
-        """Leaves out the image, as stand-ins read its pixels straight from the store."""
-        self.notice = Notice(is_wanted=description.fuse)
-        self.is_replayed = False
-        """User code has been seen to replay the generators, so random steps are left to their library."""
-        self.expects_own_rows = True
-        """In its last batch, a subclass mostly passed its indices on to `super().__getitem__` unchanged."""
+        self.pairs = self._short_cut()
+        """From rows to a `DataLoader`'s collated batch, for images with numeric labels.
 
-        names = tuple(description.columns)
-        kind = dict if description.as_dict else tuple if len(names) > 1 else None
-        self.layout = Layout(kind, names if description.as_dict else tuple(range(len(names))))
-        last_step = label(self.steps.flat[-1]) if self.steps.flat else ""
-        self.origins = [
-            Origin(name, column.is_pixels, last_step if column.is_pixels else "")
-            for name, column in description.columns.items()
-        ]
-        self.channels_last = names.index(self.image) if description.channels_last and image else None
+        A batch of MNIST takes 0.1 ms and empties the core's cache, so every Python call costs as much as many rows.
+        """
 
-    def batches_per_task(self, batch_size: int) -> int:
-        return 1 if self.runs_user_code else self.maker.batches_per_task(batch_size)
+    def make(self, request: Request, resources: Resources) -> Batch:
+        """Raises `SizeMismatch`, with nothing drawn, if a mask can't follow its image."""
+        return self._batch(self.maker.make(self.maker.plan(request), resources), request.rows)
 
-    def plan(self, request: Request) -> PlannedBatch:
-        """The plan is None where no fused step reads the store."""
-        if self.first is not None and not self.is_replayed:
-            try:
-                return self.maker.plan(with_seed(request, self.first.program))
-            except SizeMismatch:
-                pass
-        return self.plain_maker.plan(request)
+    def count(self, report: Report, samples: int) -> None:
+        report.counts[BATCH_PATH] += samples
+        if self._segment is not None:
+            report.counts[self._segment.lines] += samples
 
-    def recorder(self, request: Request, resources: Resources, made: Values | None = None) -> Recorder:
-        """`made` are the images after the first fused steps. Without them, stand-ins start from the store."""
-        assert self.path is not None and self.description.image is not None
-        column, rows = self.description.image, request.rows
-        if made is None and column.column.spec.decoding is not None:
-            made = gather(column.column, rows, resources)  # decoded once, for all of a sample's views
-        if made is None:
-            images, pixels = (
-                Images(*column.column.find(rows)).fetched(),
-                lambda place: column.stored[rows.item(place)],
+    def _batch(self, values: dict[str, Values], rows: np.ndarray) -> Batch:
+        description, programs, image = self.description, self.maker.programs, self.description.image
+        fields: dict[str, Field] = {
+            name: StoredField(own, values[name]) for name, own in description.columns.items()
+        }
+        if programs and image is not None:
+            container = self._segment.outputs.container if self._segment else image.image_type
+            images = fields[image.name] = ImageField(
+                image, values[image.name], programs[image.name].result, container
             )
-        else:
-            images, pixels = Images.of(made, self.path.program.source), made.__getitem__
-        return Recorder(
-            Recording(request, self.path, images, pixels, resources, stops=[] if self.notice.is_due else None)
+            for own in description.followers if self._segment else ():
+                parts: Parts = self._segment.outputs  # type: ignore[union-attr]
+                made = values[own.name]
+                fields[own.name] = (
+                    MaskField(own, made, parts) if own.is_mask else TargetField(own, made, images, parts)
+                )
+        return Batch(list(fields.values()), rows, description.as_dict, self._last_step)
+
+    def _short_cut(self) -> Callable[[np.ndarray], list[torch.Tensor]] | None:
+        image, target = self.description.image, self.description.target
+        if self.description.as_dict or image is None or target is None or target.is_pixels:
+            return None
+        labels = target.column.whole()
+        if labels is None or (labels.ndim == 1 and labels.dtype != COLLATED_DTYPES[labels.dtype.kind]):
+            return None
+        if (program := self.maker.programs.get(image.name)) is not None:
+            is_plain = program.result.planar and program.result.dtype == program.result.numpy_dtype
+            return partial(self._fused_pairs, image, program, target.name, labels) if is_plain else None
+        images = image.column.whole()
+        if images is None or images.ndim != 3 or image.image_type == NUMPY:
+            return None
+        is_small = max(images.strides[0], labels.strides[0]) <= _MAX_ROW_BYTES
+        return partial(_stored_pairs, images[:, None], labels) if is_small else None
+
+    def _fused_pairs(
+        self, image: SampleColumn, program: Program, target: str, labels: np.ndarray, rows: np.ndarray
+    ) -> list[torch.Tensor]:
+        images = Images(*image.column.find(rows))
+        plan = program.plan(images.sizes, Request.of(rows, 0, this_thread.generators))
+        made, labels = program.execute(plan, images, local_resources()), labels.take(rows, 0)
+        if plan.is_uniform:
+            return [torch.from_numpy(made), torch.from_numpy(labels)]
+        return self._batch({image.name: made, target: labels}, rows).collate()  # which says why it can't
+
+
+def _stored_pairs(images: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> list[torch.Tensor]:
+    return [torch.from_numpy(images.take(rows, 0)), torch.from_numpy(labels.take(rows, 0))]
+
+
+def batcher_for(description: Description, pipeline: Pipeline) -> Batcher | None:
+    """None if the batches need user code, or a step that only its library can run."""
+    steps = pipeline.steps
+    if description.batch_transform is not None or description.target_transform is not None:
+        return None
+    if not steps.flat:
+        return Batcher(description, pipeline, None)
+    parts = description.stored_parts()
+    if (
+        parts is None
+        or not (description.fuse and all(pipeline.may_fuse))
+        or (parts.is_nested and steps.takes_one_input)
+    ):
+        return None
+    segment = pipeline.segment(0, parts)
+    if (
+        isinstance(segment, Segment)
+        and segment.stop == len(steps.flat)
+        and segment.outputs.container != NUMPY
+    ):
+        with suppress(UsageError):
+            return Batcher(description, pipeline, segment)
+    return None
+
+
+def _programs(description: Description, segment: Segment | None) -> dict[str, Program]:
+    image, planar = description.image, not description.channels_last
+    if image is None or (source := stored_format(image.column)) is None:
+        return {}
+    if segment is None:  # colour images still need their channels moved to the front
+        has_work = source.channels > 1 and image.image_type != NUMPY and description.fuse
+        is_readable = source.is_picture or image.image_type != PIL
+        return {image.name: copy_program(source, planar)} if has_work and is_readable else {}
+    program = replace(segment.program, source=source, result=segment.program.result._replace(planar=planar))
+    as_int64 = segment.outputs.mask_dtype is torch.int64
+    masks = [own for own in description.followers if own.is_mask]
+    return {image.name: program} | {
+        own.name: program.for_masks(
+            ImageFormat("uint8", own.column.spec.channels, False), planar=True, as_int64=as_int64
         )
-
-    def record_batch_transform(self, recorder: Recorder, rows: list[int]) -> list[Any]:
-        """The samples, from a `batch_transform` that is given stand-ins."""
-        with watching_for_replay(), noting_calls():
-            samples = self.description.samples(rows, list(map(recorder.image, range(len(rows)))))
-        if stops := recorder.recording.stops:
-            self.notice.give(f"{label(self.description.batch_transform)}: fusion stops at {stops[0]}")
-        whole = recorder.whole(samples)
-        recorder.finish()
-        if isinstance(whole, ViewsField):
-            return for_collate_fn(Batch(whole.views, whole.layout, recorder.recording.resources.allocate))
-        return for_collate_fn(Batch.of(list(whole), recorder.recording.resources.allocate))
-
-    def notices_replay(self) -> bool:
-        """Whether user code has replayed the generators in a way that matters. Once true, it stays true."""
-        if not self.is_replayed and has_seen_replay():
-            self.is_replayed = not self.is_all_fused or (
-                self.first is not None and self.first.program.is_random
-            )
-        return self.is_replayed
-
-    def _start_of_paths(self) -> Path | None:
-        description, inputs = self.description, self.inputs
-        if description.batch_transform is not None and not description.has_transforms:
-            inputs = stored_inputs(description, joint=False)
-        elif self.is_all_fused or self.steps.joint:
-            return None
-        if inputs is None or not description.fuse:
-            return None
-        container = self.first.outputs.container if self.first else inputs.container
-        format = self.first.program.result if self.first else inputs.image
-        return Path.start(format) if container == PIL and format.channels in (1, 3) else None
-
-    def _first_segment(self) -> Segment | None:
-        if self.inputs is None:
-            return None
-        first = self.pipeline.segment(0, self.inputs)
-        # With no step, colour images still need their channels moved to the front.
-        has_work = first.stop > 0 or (not self.steps.flat and self.inputs.image.channels > 1)
-        return first if has_work and self.description.fuse and first.outputs.container != NUMPY else None
+        for own in masks
+    }
 
 
-def stored_inputs(description: Description, joint: bool) -> Inputs | None:
-    """What the first step receives, if kernels can read that from the store."""
-    image, target = description.image, description.target
-    if image is None or (format := stored_format(image.column)) is None:
+def _target_column(description: Description, segment: Segment | None) -> TargetColumn | None:
+    objects = next((own for own in description.followers if own.has_boxes), None)
+    if segment is None or objects is None or not isinstance(stored := objects.column, StoredTargets):
         return None
-    if not format.is_picture and image.image_type != TENSOR:  # Pillow has its own ways with deep images
-        return None
-    if image.column.spec.palette is not None and image.image_type == PIL:  # and with mode P
-        return None
-    if joint and target is not None and isinstance(target.column, StoredTargets):
-        belongs_to_image = target.column.images.spec.name == image.name
-        return Inputs(image.image_type, format, None, target.column.form) if belongs_to_image else None
-    if not joint or target is None or (target.wrap is None and target.column.is_dense):
-        return Inputs(image.image_type, format, None)
-    mask = stored_format(target.column) if target.is_mask else None
-    return Inputs(image.image_type, format, mask) if mask and mask.is_picture else None
+    if segment.find_labels is None:
+        return TargetColumn(objects.name, frozenset())
+    if objects is not description.target:
+        raise UsageError("torchvision looks for the labels in the target")
+    return TargetColumn(objects.name, stored.keys_found_by(segment.find_labels))

@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import ImagePalette
 
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.planned_image import stored_image
+from fastimg.hooks.pillow import MODES, lazy_image
 from fastimg.store.columns.base import Column
 from fastimg.torch.images import (
     IMAGE_TYPES,
@@ -15,8 +19,8 @@ from fastimg.torch.images import (
     TENSOR,
     channels_first,
     fits_pil,
-    to_mask,
     to_palette_image,
+    to_tensor,
 )
 from fastimg.torch.stored_targets import StoredTarget, StoredTargets
 
@@ -58,6 +62,16 @@ class SampleColumn:
         self.is_list = self.is_pixels and column.spec.starts is not None
         self.has_boxes = isinstance(column, StoredTargets)
         self.stored = column.reader()
+        self.info: Callable[[int], dict[str, bytes]] | None = getattr(column, "info", None)
+        """Gives a row's `Image.info`, where the column has any."""
+        spec, self.mode = column.spec, None
+        """That of its PIL images, if those can be lazy."""
+        if self.is_pixels and image_type == PIL and spec.dtype == "uint8" and not self.is_list:
+            self.mode = MODES[spec.channels - 1] if spec.palette is None else "P"
+            self._format = ImageFormat("uint8", spec.channels, planar=False)
+            self._palette = (
+                None if spec.palette is None else ImagePalette.ImagePalette("RGB", bytes(spec.palette))
+            )
         self.wrap: Callable[[Any], Any] | None = None
         """Makes a sample's value from what `stored` gives, where the two differ."""
         if self.is_pixels:
@@ -70,8 +84,23 @@ class SampleColumn:
         elif len(column.shape) > 1:
             self.wrap = lambda values: torch.from_numpy(np.array(values))
 
-    def value(self, row: int) -> Any:
-        return self.stored[row] if self.wrap is None else self.wrap(self.stored[row])
+    def value(self, row: int, is_lazy: bool = False) -> Any:
+        """`is_lazy` asks for a lazy image, where it would be a PIL image."""
+        if is_lazy and self.mode is not None:
+            # The kernels trust an address, so the row is checked first.
+            row = row if 0 <= row < len(self.column) else range(len(self.column))[row]
+            source = *self.column.locate(row), self._format, self.is_mask
+            value = lazy_image(stored_image(source), self.mode, self._palette)
+        else:
+            value = self.stored[row] if self.wrap is None else self.wrap(self.stored[row])
+        if self.info is not None and self.image_type == PIL:
+            value.info = self.info(row)
+        return value
+
+    def can_follow(self, image: "SampleColumn") -> bool:
+        """Whether it holds masks, or that image's objects."""
+        objects = self.column.spec.objects
+        return self.is_mask if objects is None else objects.image == image.name
 
     def writable(self, stored: Any) -> Any:
         """A sample's value that may be written to. An array is copied too, as user code may hand it to torch."""
@@ -79,8 +108,13 @@ class SampleColumn:
             return list(map(np.array, stored)) if self.is_list else np.array(stored)
         return stored if self.wrap is None else self.wrap(stored)
 
-    def as_mask(self, stored: Any) -> Any:
-        return list(map(to_mask, stored)) if self.is_list else to_mask(stored)
+    def as_mask(self, row: int, flat: bool = False) -> Any:
+        """`flat` leaves out the axis of a lone channel."""
+        from torchvision import tv_tensors
+
+        tensors = map(to_tensor, self.stored[row] if self.is_list else [self.stored[row]])
+        masks = [(tensor.squeeze(0) if flat else tensor).as_subclass(tv_tensors.Mask) for tensor in tensors]
+        return masks if self.is_list else masks[0]
 
     def as_tensor(self, values: np.ndarray) -> torch.Tensor:
         """Gathered rows, which the caller owns, as `default_collate` would stack their values."""

@@ -21,7 +21,7 @@ from fastimg.torch.columns import EditedColumn, SampleColumn
 from fastimg.torch.description import Description
 from fastimg.torch.images import IMAGE_TYPES, TENSOR
 from fastimg.torch.pixel_array import PixelArray
-from fastimg.torch.steps import Transform, is_v2_for_boxes
+from fastimg.torch.steps import Transform, takes_tv_tensors
 from fastimg.torch.store_dataset import StoreDataset
 from fastimg.torch.stored_targets import StoredTargets
 from fastimg.units import listing
@@ -54,7 +54,7 @@ class FastImageDataset(StoreDataset):
         batch_transform: Takes and returns a dict of lists, as in Hugging Face's `set_transform`.
         channels_last: Fused batches are in that memory format.
         fuse: False runs every step through torchvision.
-        batched: False makes `DataLoader` fetch one item at a time.
+        batched: False makes a loader fetch one item at a time, unfused.
         **options: Those of `fastimg.convert`, such as `resize=256`, and the `key` of `fastimg.load`.
 
     Attributes:
@@ -128,7 +128,8 @@ class FastImageDataset(StoreDataset):
         self.classes: list[str] | None = None if self._target is None else source[self._target].classes
         self.transform = transform
         self.transforms = transforms
-        self._finish_initialising()
+        if target_keys is not None and self._target is not None:
+            StoredTargets(source, self._target, target_keys)  # refuses unknown keys now
 
     def __len__(self) -> int:
         return len(self.store)
@@ -231,7 +232,7 @@ class FastImageDataset(StoreDataset):
             image_type = self._image_type
             if column.spec.objects is not None:
                 # v2 would take arrays for images.
-                image_type = TENSOR if is_v2_for_boxes(self.transforms) else image_type
+                image_type = TENSOR if takes_tv_tensors(self.transforms) else image_type
                 column = StoredTargets(store, name, self._target_keys if name == self._target else None)
             columns[name] = SampleColumn(column, image_type)
         return Description(

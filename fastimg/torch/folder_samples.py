@@ -128,11 +128,12 @@ class ListedImages(_ListedColumn):
         stored = self._loader.rows.get(path)
         return self._loader.pixels(path) if stored is None else self.base.item(stored)
 
+    def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
+        stored = self._loader.rows.get(self.samples[row][0])
+        return super().locate(row) if stored is None else self.base.locate(stored)
+
     def info(self, row: int) -> Info:
         return self._loader.info(self.samples[row][0])
-
-    def origin(self, row: int) -> object:
-        return self.samples[row][0]
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         stored = self._stored_rows(rows)

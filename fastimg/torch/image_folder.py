@@ -36,7 +36,7 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
         allow_empty: Accept class folders that have no images.
         channels_last: Fused batches are in that memory format.
         fuse: False runs every step through torchvision.
-        batched: False makes `DataLoader` fetch one item at a time.
+        batched: False makes a loader fetch one item at a time, unfused.
         **options: Those of `fastimg.convert` that don't describe the source's layout, such as `resize=256`,
             `mode="L"` or `on_error="skip"`. As in torchvision, `exif` is false by default.
 
@@ -91,7 +91,6 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
         if len(self.loader.rows) < len(paths):  # on_error="skip" has left some out
             self.samples[:] = [sample for sample in self.samples if os.fspath(sample[0]) in self.loader.rows]
             self.targets = [sample[1] for sample in self.samples]
-        self._finish_initialising()
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "loader" and isinstance(current := vars(self).get("loader"), StoreLoader):

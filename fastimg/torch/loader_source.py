@@ -4,19 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from fastimg.access.store import Store
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
 from fastimg.errors import UsageError
+from fastimg.hooks.pickling import buffers
+from fastimg.loading.batches import SizeMismatch
 from fastimg.loading.generators import batch_seed, seeded
 from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
 from fastimg.store.indexing import index_array
-from fastimg.torch.serving import members, samples_of, starter
-from fastimg.torch.started_batch import StartedBatch, UnfusedBatch
+from fastimg.torch import serving
+from fastimg.torch.batch_path import Batcher
 from fastimg.torch.store_dataset import StoreDataset
-from fastimg.hooks.pickling import buffers
 
 
 class DatasetSource:
@@ -32,35 +34,58 @@ class DatasetSource:
                 f"expected a Store or a dataset with a length and indices, and got {dataset!r:.80}"
             )
         self._dataset = dataset
-        self._collate_fn = None if collate_fn is default_collate else collate_fn
+        self._collate_fn = collate_fn or default_collate
+        self._source = serving.served_under(dataset)
+        serving.start_epoch(dataset, 0)
 
     def batches_per_task(self, batch_size: int) -> int:
-        if self._collate_fn is not None:
-            return 1
-        return min(member.batches_per_task(batch_size) for member in members(self._dataset))
+        batcher = self._source._batcher() if self._source is not None else None
+        is_whole = batcher is not None and self._collate_fn is default_collate
+        return batcher.maker.batches_per_task(batch_size) if batcher and is_whole else 1
 
     def job(self, task: Task, resources: Resources) -> BatchJob:
-        return partial(self._start, task, starter(self._dataset, task.request), resources)
+        if self._source is None or (batcher := self._source._batcher()) is None:
+            return partial(self._by_samples, task, resources)
+        request = task.request._replace(rows=serving.rows_under(self._dataset, task.request.rows))
+        return partial(self._by_batch, self._source, batcher, task, request, resources)
 
-    def _start(
-        self, task: Task, start: Callable[[Resources], StartedBatch], resources: Resources
+    def _by_batch(
+        self, source: serving.Served, batcher: Batcher, task: Task, request: Request, resources: Resources
     ) -> list[Callable[[], object]]:
-        started = start(resources)
-        if not started.runs_user_code and self._collate_fn is None:
-            return list(map(Ready, map(started.finish().collate, task.batches)))
-        if len(task.batches) == 1:
-            return [partial(self._finish, started, batch_seed(task.request))]
-        # User code was not expected when the task was cut, and each batch has to have its own seed.
-        return [partial(self._make_alone, task.request.part(places), resources) for places in task.batches]
+        try:
+            batch = batcher.make(request, resources)
+        except SizeMismatch:
+            return self._by_samples(task, resources)
+        batcher.count(source._report, len(request.rows))
+        if self._collate_fn is default_collate:
+            return list(map(Ready, map(batch.collate, task.batches)))
+        collate = partial(serving.collate_with, self._collate_fn, batch, source, lambda: resources)
+        return [partial(_with_seed, task.request, collate)]
 
-    def _finish(self, started: StartedBatch, seed: int) -> object:
-        with seeded(seed):
-            if self._collate_fn is None and not isinstance(started, UnfusedBatch):
-                return started.finish().collate()
-            return (self._collate_fn or default_collate)(samples_of(started))
+    def _by_samples(self, task: Task, resources: Resources) -> list[Callable[[], object]]:
+        """All the work is left to the caller's thread, as user code may expect to run there."""
+        rest = self._collate_fn, serving.history_of(self._dataset), lambda: resources
+        return [
+            partial(
+                _with_seed, request, partial(serving.by_samples, self._dataset, request.rows.tolist(), *rest)
+            )
+            for request in map(task.request.part, task.batches)
+        ]
 
-    def _make_alone(self, request: Request, resources: Resources) -> object:
-        return self._finish(starter(self._dataset, request)(resources), batch_seed(request))
+
+def _with_seed(request: Request, make: Callable[[], object]) -> object:
+    with seeded(batch_seed(request)):
+        return make()
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def scripts_seed() -> int | None:
+    """What the script gave `torch.manual_seed`. A seed that nobody has set is 64 random bits."""
+    seed = torch.initial_seed()
+    return seed if seed < 2**48 else None
 
 
 def store_behind(dataset: object, by_chunks: bool) -> tuple[Store, list[str]]:

@@ -1,133 +1,194 @@
-"""Cuts a transform into segments that the kernels run, and the steps between them that they can't."""
+"""Translations that have passed their probe, and the caches that hold them: for transforms, and for calls to Pillow."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
 
-import torch
+from PIL import Image
 
-from fastimg.augment.builder import Builder, DependsOnStrides, Unsupported
-from fastimg.augment.formats import ImageFormat
+from fastimg.augment.builder import Builder, Configured, DependsOnStrides
+from fastimg.augment.formats import Backend, ImageFormat
 from fastimg.augment.program import Program
-from fastimg.augment.tree import needs_planes
 from fastimg.errors import UsageError
-from fastimg.loading.batches import BatchMaker, Values
-from fastimg.loading.box_targets import TargetColumn
-from fastimg.torch.fields import ArrayField, ImageField, TargetField
-from fastimg.torch.images import PIL, TV_MASK, examine, image_size
-from fastimg.torch.steps import Steps
-from fastimg.torch.parts import TargetForm, examine_target
+from fastimg.hooks.pillow import MODES
+from fastimg.hooks.transforms import foreign_helper, library_state
+from fastimg.torch import probe, report
+from fastimg.torch.images import PIL
+from fastimg.torch.parts import Parts
+from fastimg.torch.segment import Segment
+from fastimg.torch.steps import (
+    Steps,
+    Transform,
+    enclosed,
+    encloses,
+    identify,
+    identify_class,
+    label,
+    steps_within,
+)
 from fastimg.torch.translating import detection_steps, timm_steps, torchvision_steps  # noqa: F401, to list their translations
-from fastimg.torch.translating.translator import Translator, has_translation, why_no_translation
+from fastimg.torch.translating.translator import Translator, has_translation, translated_classes
+
+_MAX_CACHED = 256
+_lock = threading.RLock()  # a probe uses the global generators
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class Inputs(NamedTuple):
-    """What a step receives."""
+class Kind(Enum):
+    """What a step is, where it isn't fused."""
 
-    container: str
-    image: ImageFormat
-    mask: ImageFormat | None
-    target: TargetForm | None = None
-
-
-class Refusal(NamedTuple):
-    """Why a step can't be fused."""
-
-    reason: str
-    is_mistake: bool = False
-    """The step looks wrong for its images. It is run all the same, and the reason is shown only if it fails."""
+    LIBRARY = auto()
+    ENCLOSING = auto()
+    """A library's step that only hands its input on to other code."""
+    OWN = auto()
 
 
-@dataclass(frozen=True, eq=False)
-class Segment:
-    """The steps from some position up to `stop`, as one program."""
-
-    stop: int
-    refusal: Refusal | None
-    """Why the step at `stop` isn't fused, or None at the end of the transform."""
-    inputs: Inputs
-    outputs: Translator
-    program: Program
-    maker: BatchMaker
-
-    def fields(self, values: dict[str, Values]) -> dict[str, ArrayField]:
-        """The maker's results as what the last step would have returned."""
-        kinds: list[tuple[str, torch.dtype | None]] = [
-            (self.outputs.container, None),
-            (self.outputs.mask_container, self.outputs.mask_dtype),
-        ]
-        images = {
-            name: ImageField(values[name], program.result, *kind)
-            for (name, program), kind in zip(self.maker.programs.items(), kinds, strict=False)
-        }
-        if self.maker.targets is None or self.outputs.target is None:
-            return {**images}
-        name, (image,) = self.maker.targets.name, images.values()
-        return {**images, name: TargetField(values[name], image, self.outputs.target)}
+def _kind(step: Transform) -> Kind:
+    return Kind.OWN if identify(step)[0] is None else Kind.ENCLOSING if encloses(step) else Kind.LIBRARY
 
 
 class Pipeline:
-    def __init__(self, steps: Steps, image: str, target: str, channels_last: bool) -> None:
-        """`image` and `target` are the names of the columns."""
-        self.steps = steps.flat
-        self.joint = steps.joint
-        self._names = image, target
-        self._channels_last = channels_last
-        self._segments: dict[tuple[int, Inputs], Segment] = {}
-        self._refusals = [
-            None if has_translation(step) else Refusal(why_no_translation(step)) for step in self.steps
-        ]
+    """A transform's steps, cut into segments that the kernels run and the steps between them that they can't."""
 
-    def segment(self, start: int, inputs: Inputs) -> Segment:
-        """The longest run of fusable steps from `start`. It may be empty."""
-        if (start, inputs) not in self._segments:
-            self._segments[start, inputs] = self._translate(start, inputs)
-        return self._segments[start, inputs]
+    def __init__(self, transform: Transform | None) -> None:
+        self.steps = Steps(transform)
+        self.may_fuse = list(map(has_translation, self.steps.flat))
+        self.segments: dict[tuple[int, Parts], Segment | str] = {}
+        self.for_lazy: list[dict[str, Segment]] = [{} for _ in self.steps.flat]
+        """Those of the segments that take a lone PIL image, by position and mode, which is quicker to look up."""
+        self.kinds = list(map(_kind, self.steps.flat))
+        self._generation = _Libraries.generation
+        self._labels: dict[int, str] = {}
 
-    def segment_for(self, start: int, image: Any, target: Any) -> Segment | Refusal:
-        """The segment from `start` for what an unfused step has returned, or why there is none."""
-        if refusal := self._refusals[start]:
-            return refusal
-        readable, mask, form = examine(image), None, None
-        if readable is None or readable[0] == TV_MASK:
-            return Refusal("what it gets here is nothing that a kernel reads")
-        if self.joint and type(target) is dict:
-            if isinstance(examined := examine_target(target, image_size(image)), str):
-                return Refusal(examined)
-            form = examined
-        elif self.joint and not isinstance(target, int | float | str):
-            container, mask = examine(target) or (None, None)
-            if container != TV_MASK or mask is None or mask.dtype != "uint8":
-                return Refusal("the target here is not a number, a uint8 mask or a dict with boxes")
-            if image_size(target) != image_size(image):
-                return Refusal("the mask and the image differ in size")
-        segment = self.segment(start, Inputs(*readable, mask, form))
-        return segment.refusal if segment.stop == start and segment.refusal else segment
+    def is_current(self) -> bool:
+        return self._generation == _Libraries.generation and self.steps.are_current()
 
-    def _translate(self, start: int, inputs: Inputs) -> Segment:
-        builder = Builder(inputs.image, has_boxes=inputs.target is not None)
-        translator = untouched = Translator(builder, inputs.container, inputs.mask, self.joint, inputs.target)
-        stop, refusal = start, None
-        while stop < len(self.steps) and refusal is None:
+    def label(self, position: int) -> str:
+        if position not in self._labels:
+            self._labels[position] = label(self.steps.flat[position])
+        return self._labels[position]
+
+    def segment(self, start: int, parts: Parts) -> Segment | str:
+        """The longest run of fused steps from `start`, or why that step isn't fused."""
+        if (found := self.segments.get((start, parts))) is None:
+            with _lock:
+                found = self.segments[start, parts] = self._checked(start, parts)
+            if isinstance(found, Segment) and parts.container == PIL and not parts.is_nested:
+                self.for_lazy[start][MODES[parts.image.channels - 1]] = found
+        return found
+
+    def _checked(self, start: int, parts: Parts) -> Segment | str:
+        if name := foreign_helper():
+            return f"{name} has been replaced, so it could do anything"
+        translators, reason = translate(self.steps.flat[start:], parts)
+        while translators:  # if they disagree, the steps before the culprit still agree
+            steps = self.steps.flat[start : start + len(translators)]
             try:
-                translator, stop = translator.after(self.steps[stop], stop), stop + 1
-            except UsageError as error:
-                refusal = Refusal(str(error), is_mistake=not isinstance(error, Unsupported))
-                if isinstance(error, DependsOnStrides):
-                    translator, stop = untouched, start
-        # Stand-ins take the first segment's images in either layout, so images that are in planes stay so.
-        stays_planar = start == 0 and not self.joint and needs_planes(translator.builder.tree)
-        interleaved = (
-            self._channels_last
-            if stop == len(self.steps)
-            else translator.container == PIL and not stays_planar
-        )
-        program = translator.builder.build(planar=not interleaved)
-        programs = [program]
-        if inputs.mask:
-            programs.append(
-                program.for_masks(inputs.mask, planar=True, as_int64=translator.mask_dtype is torch.int64)
-            )
-        form = translator.target
-        targets = form and TargetColumn(self._names[1], form.dropped_with_boxes or frozenset())
-        maker = BatchMaker({}, dict(zip(self._names, programs, strict=False)), targets)
-        return Segment(stop, refusal, inputs, replace(translator, step=None), program, maker)
+                segment = probe.checked(_segment(translators.pop(), start + len(steps)), steps, parts)
+                return replace(segment, lines=report.fused_steps(steps))
+            except Exception as error:
+                reason = _reason(error)
+        return reason
+
+
+def translate(steps: list[Transform], parts: Parts) -> tuple[list[Translator], str]:
+    """Unchecked: the state after each step that has a translation, and why the next has none."""
+    translators = [Translator.start(parts)]
+    for step in steps:
+        try:
+            translators.append(translators[-1].after(step))
+        except DependsOnStrides as error:
+            return [], str(error)
+        except Exception as error:  # another version may lack any attribute
+            return translators[1:], _reason(error)
+    return translators[1:], ""
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, UsageError) else f"translating it raises {error!r:.100}"
+
+
+def _segment(translator: Translator, stop: int) -> Segment:
+    program = translator.builder.build(planar=translator.container != PIL)
+    outputs = translator.parts._replace(image=program.result)
+    return Segment(stop, program, outputs, translator.is_held, translator.find_labels)
+
+
+pipelines: dict[int, Pipeline] = {}
+"""By the transform's id. A pipeline holds its transform, so that id can't be reused."""
+_programs: dict[tuple[Any, ...], Program | None] = {}
+
+
+def pipeline_of(transform: Transform | None) -> Pipeline:
+    pipeline = pipelines.get(id(transform))
+    if pipeline is None or not pipeline.is_current():
+        pipeline = pipelines[id(transform)] = Pipeline(transform)
+        for oldest in list(pipelines)[:-_MAX_CACHED]:
+            pipelines.pop(oldest, None)
+    return pipeline
+
+
+def cached_program(key: tuple[Any, ...], make: Callable[[], Program | None]) -> Program | None:
+    """None where the library has to do the work, as it does once too many different calls have been made."""
+    if key not in _programs and len(_programs) < _MAX_CACHED:
+        _programs[key] = None if foreign_helper() else make()
+    return _programs.get(key)
+
+
+def program_for_pillow(
+    recipe: tuple[Any, ...], amounts: tuple[float, ...], image: Image.Image, with_pillow: Callable[..., Any]
+) -> Program | None:
+    """`recipe` is a function with the arguments that make the step. The first call of each kind is the probe."""
+    key = image.mode, *recipe
+
+    def make() -> Program | None:
+        with suppress(Exception):  # whatever it is, Pillow will then say so
+            format, step = ImageFormat("uint8", len(image.mode), False), recipe[0](*recipe[1:])
+            program = Builder(format).after(Configured(step, "", Backend.PILLOW)).build(planar=False)
+            if (agrees := probe.agrees_with_pillow(program, amounts, image, with_pillow)) is not False:
+                unchecked.append(agrees is None)
+                return program
+        return None
+
+    if (program := _programs.get(key)) is not None:
+        return program
+    unchecked: list[bool] = []
+    program = cached_program(key, make)
+    if any(unchecked):  # these arguments don't fit the image, but the next call's may
+        del _programs[key]
+        return None
+    return program
+
+
+def preload(step: Transform, parts: Parts) -> None:
+    """Translates what a call of the step would. It guesses that other code returns what it was given."""
+    pipeline, position = pipeline_of(step), 0
+    while position < len(steps := pipeline.steps.flat):
+        segment = pipeline.segment(position, parts) if pipeline.may_fuse[position] else ""
+        if isinstance(segment, Segment):
+            position, parts = segment.stop, segment.outputs._replace(image=segment.program.result)
+            continue
+        for inner in steps_within(enclosed(steps[position]) or [steps[position]]):
+            if inner is not steps[position] and id(inner) not in pipelines:
+                preload(inner, parts)
+        position += 1
+
+
+class _Libraries:
+    state: list[object] | None = None
+    generation = 0
+
+
+def notice_patches(are_ours: bool = False) -> None:
+    """Forgets every translation if a library's code has been replaced since the last call."""
+    earlier, _Libraries.state = _Libraries.state, library_state(translated_classes())
+    if earlier != _Libraries.state and not are_ours:
+        _Libraries.generation += 1
+        pipelines.clear()
+        _programs.clear()
+        identify_class.cache_clear()

@@ -1,29 +1,28 @@
-"""`dataset.explain()`."""
+"""What a dataset's batches really did, for `explain()`, and the one message to a script that loses fusion."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+import itertools
+import linecache
+import logging
+import os
+import sys
+import traceback
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
 
-import numpy as np
+from torch.utils.data import get_worker_info
 
-from fastimg.augment.plan import Request
-from fastimg.augment.program import Resources
-from fastimg.loading.generators import seeded
-from fastimg.torch.dataset_batch import DatasetBatch
-from fastimg.torch.images import PIL
-from fastimg.torch.members import DatasetMember
-from fastimg.torch.recording.patches import noting_calls
-from fastimg.torch.recording.paths import Call
-from fastimg.torch.recording.pending import PendingImage
-from fastimg.torch.recording.stand_ins import pending_of
-from fastimg.torch.seeding import watching_for_replay
-from fastimg.torch.single_core import ADVICE
-from fastimg.torch.steps import identify, label
-from fastimg.torch.subclass import SubclassBatch
-from fastimg.torch.translating.translator import has_translation
+from fastimg.hooks.pickling import tell_parent
+from fastimg.torch.steps import Transform, enclosed, identify, label
 
-_INDENT = " " * len("per sample  ")
+FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))
+BATCH_PATH, SAMPLE_PATH = "the batch path", "the sample path"
+ADVICE = "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
+_LIBRARIES = ("fastimg", "PIL", "torch", "torchvision", "timm", "transformers", "numpy")
+_reports: "weakref.WeakValueDictionary[tuple[int, int], Report]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_told: set[str] = set()
 
 
 class Explanation(str):
@@ -31,107 +30,102 @@ class Explanation(str):
         return str(self)  # readable at a prompt without print
 
 
-def explain(member: DatasetMember) -> Explanation:
-    dataset, batcher = member.dataset, member.batcher
-    name = type(dataset).__name__
-    if batcher is None:
-        reason = f"{name} overrides __getitems__, skips __init__, or has another parent's __getitem__"
-        return _nothing_is_fused(reason if dataset.batched else "batched=False")
-    if (
-        batcher.why_per_sample
-        and batcher.path is not None
-        and len(batcher.description)
-        and not member.is_subclass
-    ):
-        recorder = batcher.recorder(Request.of(np.zeros(1, np.int64)), Resources())
-        stops = recorder.recording.stops = []
-        with seeded(0), watching_for_replay(), noting_calls():
-            (sample,) = batcher.description.samples([0], [recorder.image(0)])
-        transform_name, views = label(batcher.description.batch_transform), _views(sample)
-        recorder.finish()
-        head = (
-            f"per sample  {transform_name}: fusion stops at {stops[0]}"
-            if stops
-            else f"fused       {transform_name}"
-        )
-        return Explanation("\n".join([head, *views, *[ADVICE] * bool(stops)]))
-    if batcher.why_per_sample:
-        return _nothing_is_fused(batcher.why_per_sample)
-    if not batcher.steps.flat or not len(batcher.description):
-        how = (
-            f"{name}.__getitem__ makes each sample"
-            if member.is_subclass
-            else "each batch is gathered in one pass"
-        )
-        return Explanation(f"There is nothing to fuse: {how}.")
+class Report:
+    """A worker's copy sends its counts to the one in the main process."""
 
-    request, lines = Request.of(np.zeros(1, np.int64)), []
-    with seeded(0):
-        if member.is_subclass:
-            with suppress(Exception):  # its indices may be of another kind
-                (tried := SubclassBatch(dataset, batcher, request, Resources())).finish()
-                if not tried.fused_calls and not batcher.is_replayed:
-                    return _nothing_is_fused(
-                        f"{name}.__getitem__ doesn't call super().__getitem__, or changes the transform first"
-                    )
-            lines.append(f"per sample  {name}.__getitem__: your own code, around the steps below")
-        batch = DatasetBatch(batcher, batcher.plan(request), Resources())
-        if batch.recorder is not None:
-            batch.recorder.recording.stops = []
-        with watching_for_replay(), noting_calls():
-            sample = batch.sample(0)
-        image = (
-            sample[batcher.layout.keys[list(batcher.description.columns).index(batcher.image)]]
-            if batcher.layout.kind
-            else sample
-        )
-        views = [] if pending_of(image) and has_translation(batcher.steps.flat[-1]) else _views(image)
-        batch.make_stand_ins_real()
-    for position, step in enumerate(batcher.steps.flat):
-        if position in batch.refusals:
-            lines.append(f"per sample  {label(step)}: {batch.refusals[position].reason}")
-        else:
-            first, *enclosed = _outline(step)
-            lines += [f"fused       {first}", *(_INDENT + line for line in enclosed)]
-    return Explanation("\n".join(lines + views + [ADVICE] * bool(batch.refusals)))
+    def __init__(self, name: tuple[int, int] | None = None, is_trial: bool = False) -> None:
+        self.counts: dict[str, int] = defaultdict(int)
+        """The samples on each path, and how often each text of one or more lines came true."""
+        self.loss: str | None = None
+        """The first cause of lost fusion."""
+        self._name = name or (os.getpid(), next(_numbers))
+        self._is_trial = self._is_told = is_trial
+        self._had_workers = False
+        _reports[self._name] = self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _named, (self._name,)
+
+    def lose(self, cause: str) -> None:
+        self.counts[UNFUSED + cause] += 1
+        self.loss = self.loss or cause
+
+    def end_batch(self) -> None:
+        if get_worker_info() is not None:
+            tell_parent(partial(_receive, self._name, dict(self.counts), self.loss))
+            self.counts.clear()
+        elif self.loss is not None and not self._is_told:
+            self._is_told = True
+            if self.loss not in _told:
+                _told.add(self.loss)
+                advice = "" if self._had_workers else f" {ADVICE}"
+                message = "fastimg: not fused: %s. The dataset's explain() has the details.%s"
+                logging.getLogger("fastimg").warning(message, self.loss, advice)
+
+    @property
+    def samples(self) -> int:
+        return sum(self.counts.get(path, 0) for path in (BATCH_PATH, SAMPLE_PATH))
+
+    def lines(self) -> Iterator[str]:
+        counts = Counter(self.counts)
+        paths = [f"{counts.pop(path):,} on {path}" for path in (BATCH_PATH, SAMPLE_PATH) if path in counts]
+        steps: Counter[str] = Counter()
+        for text, count in counts.items():
+            for step in text.split("\0"):
+                steps[step] += count
+        for step, count in steps.items():
+            first, *inner = step.split("\n")
+            yield first + ("" if count == self.samples else f" [{count / max(self.samples, 1):.2g} a sample]")
+            yield from inner
+        title = "No loader has made a batch yet. Samples in a trial" if self._is_trial else "Samples"
+        yield f"{title}: {' and '.join(paths) or 'none'}."
+        if self.loss is not None and not self._had_workers:
+            yield ADVICE
 
 
-def _outline(step: object) -> list[str]:
+def _named(name: tuple[int, int]) -> Report:
+    return _reports.get(name) or Report(name)
+
+
+def _receive(name: tuple[int, int], counts: dict[str, int], loss: str | None) -> None:
+    report = _named(name)
+    for text, count in counts.items():
+        report.counts[text] += count
+    report.loss, report._had_workers = report.loss or loss, True
+    report.end_batch()
+
+
+def _forget_counts() -> None:
+    """A forked worker must not send the parent's own counts back to it."""
+    for report in _reports.values():
+        report.counts.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_counts)
+
+
+def fused_steps(steps: Iterable[Transform]) -> str:
+    """One text for `Report.counts`, so that a segment costs one count."""
+    return "\0".join(FUSED + f"\n{' ' * len(FUSED)}".join(_outline(step)) for step in steps)
+
+
+def _outline(step: Transform) -> list[str]:
     """The step, and below it those that it encloses."""
-    if isinstance(step, Call):
-        return [step.name]
-    library, name = identify(step)
-    inner: Any = step if name == "Sequential" else getattr(step, "transforms", None)
-    if library is None or inner is None:
+    if not (inner := enclosed(step)):
         return [label(step)]
     chance = "" if getattr(step, "p", None) is None else f"(p={step.p})"  # type: ignore[attr-defined]
-    below = [line for child in inner for line in _outline(child)]  # type: ignore[attr-defined]
-    return [name + chance, *(f"  {line}" for line in below)]
+    return [identify(step)[1] + chance, *(f"  {line}" for child in inner for line in _outline(child))]
 
 
-def _views(result: object) -> list[str]:
-    """The calls behind each image that user code has returned. Views that are alike are shown together."""
-    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for keys, pending in _stand_ins(result, ""):
-        height, width = pending.size()
-        made = pending.path.program.result
-        kind = "a PIL image" if pending.path.container == PIL else made.dtype
-        calls = [f"  {line}" for call in pending.path.calls for line in _outline(call)]
-        alike[f"{made.channels}×{height}×{width}, {kind}", *calls].append(keys)
-    return [
-        f"{_INDENT}  {line}"
-        for (shape, *calls), names in alike.items()
-        for line in (f"view{'s' * (len(names) > 1)} {', '.join(names)}".rstrip() + f": {shape}", *calls)
-    ]
-
-
-def _stand_ins(value: object, keys: str) -> Iterator[tuple[str, PendingImage]]:
-    if pending := pending_of(value):
-        yield keys, pending
-    elif isinstance(value, list | tuple | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _stand_ins(item, f"{keys}[{key!r}]")
-
-
-def _nothing_is_fused(reason: str) -> Explanation:
-    return Explanation(f"Nothing is fused, because {reason}.\n{ADVICE}")
+def user_line() -> str:
+    """The innermost line of user code within this fetch, for a message. Empty if only libraries have run."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        if module == "fastimg.torch.serving":
+            break
+        if module.partition(".")[0] not in _LIBRARIES or module == "fastimg.torch.recipes":
+            return f"{os.path.basename(file)}, line {line}: {linecache.getline(file, line).strip()}".rstrip(
+                ": "
+            )
+    return ""

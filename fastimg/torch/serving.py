@@ -1,116 +1,143 @@
-"""Follows a batch's indices through `Subset`s and `ConcatDataset`s to the members that hold the rows."""
+"""Sends each batch that a loader fetches down one of the two paths: the batch path if it can, else the sample path."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Subset, default_collate
 
 from fastimg.augment.plan import Request
-from fastimg.augment.program import Resources
-from fastimg.store.array import groups
-from fastimg.store.indexing import checked_rows, index_array
-from fastimg.torch.callers import is_forwarded
-from fastimg.torch.collate import for_collate_fn
-from fastimg.torch.concat import ConcatBatch, Share
-from fastimg.torch.members import DatasetMember
-from fastimg.torch.seeding import UNDRAWN
-from fastimg.torch.started_batch import StartedBatch, UnfusedBatch
+from fastimg.augment.program import Resources, kernels
+from fastimg.hooks.generators import this_thread
+from fastimg.hooks.loaders import patch_collation, patch_loader
+from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import local_resources
+from fastimg.loading.batches import SizeMismatch
+from fastimg.store.indexing import checked_rows, index_array, plain_rows
+from fastimg.torch.assemble import Batch
+from fastimg.torch.batch_path import Batcher
+from fastimg.torch.description import Description
+from fastimg.torch.images import to_tensor
+from fastimg.torch.pipeline import notice_patches, preload
+from fastimg.torch.report import Report
+from fastimg.torch.sample_path import Fetch, History, stack_for_collation
+from fastimg.torch.steps import is_v2, reachable, steps_within
+
+_MAX_HISTORIES = 16
+_histories: dict[int, History] = {}
+"""By the dataset's id. A history only saves work, so one that has outlived its dataset does no harm."""
 
 
-class Routable:
+class Served:
     """A dataset of fastimg's own."""
 
-    def _as_member(self) -> DatasetMember:
-        """How a loader gets its batches, as the dataset is now."""
+    _report: Report
+
+    def _description(self) -> Description | None:
+        raise NotImplementedError
+
+    def _batcher(self) -> Batcher | None:
+        """None if its batches take the sample path."""
+        raise NotImplementedError
+
+    def _note_rows(self, rows: np.ndarray) -> None:
+        """Hears which rows a `DataLoader` has asked for."""
+        raise NotImplementedError
+
+    def _samples_together(self, indices: Sequence[Any]) -> list[Any] | None:
+        """None unless it makes a batch's samples in one call."""
         raise NotImplementedError
 
 
-class FusedConcatDataset(ConcatDataset[Any]):
-    """What `a + b` gives: a `ConcatDataset` from which `DataLoader` fetches whole batches."""
-
-    @property
-    def __getitems__(self) -> Callable[[list[Any]], Any] | None:
-        return partial(fetch, self) if _is_concat(self) and not is_forwarded() else None
-
-    def __add__(self, other: Any) -> "FusedConcatDataset":
-        return FusedConcatDataset([self, other])
-
-
-def fetch(dataset: object, indices: Sequence[object]) -> Any:
-    """What `__getitems__` returns."""
-    if not len(indices):
-        return []
-    request = Request.of(np.fromiter(indices, object, len(indices)), UNDRAWN)
-    return samples_of(starter(dataset, request)(local_resources()))
-
-
-def samples_of(started: StartedBatch) -> Any:
-    """The batch for a `collate_fn`."""
-    return started.fetch() if isinstance(started, UnfusedBatch) else for_collate_fn(started.finish())
-
-
-def starter(dataset: Any, request: Request) -> Callable[[Resources], StartedBatch]:
-    """Reads the dataset's settings now, and leaves the work to a function that any thread may call."""
-    if _is_subset(dataset) and _has_fastimg_member(dataset):
-        return starter(dataset.dataset, _through_subset(dataset, request))
-    if _is_concat(dataset) and _has_fastimg_member(dataset):
-        return partial(ConcatBatch, list(_shares(dataset, request, np.arange(len(request.rows)))))
-    member = _member(dataset)
-    return partial(member.start, member.checked(request))
-
-
-def members(dataset: object) -> Iterator[DatasetMember]:
-    return map(_member, _leaves(dataset))
-
-
-def _shares(dataset: Any, request: Request, places: np.ndarray) -> Iterator[Share]:
-    if _is_subset(dataset):
-        yield from _shares(dataset.dataset, _through_subset(dataset, request), places)
-    elif _is_concat(dataset):
-        rows, ends = checked_rows(request.rows, len(dataset)), dataset.cumulative_sizes
-        for number, in_member in groups(np.searchsorted(ends, rows, "right")):
-            inner = Request(
-                rows[in_member] - (ends[number - 1] if number else 0), request.seed, request.keys[in_member]
-            )
-            yield from _shares(dataset.datasets[number], inner, places[in_member])
+def fetch_batch(dataset: Any, indices: Sequence[Any], collate_fn: Function) -> object:
+    """What torch's fetcher does for a `DataLoader`, with the library's own draws."""
+    source = dataset if isinstance(dataset, Served) else served_under(dataset)
+    if source is None or (batcher := source._batcher()) is None or not len(indices):
+        return by_samples(dataset, indices, collate_fn, history_of(dataset), local_resources)
+    rows = plain_rows(indices, len(batcher.description)) if source is dataset else None
+    if rows is None:
+        rows = rows_under(dataset, index_array(list(indices)))
+    source._note_rows(rows)
+    if collate_fn is default_collate and batcher.pairs is not None:
+        collated = batcher.pairs(rows)
     else:
-        member = _member(dataset)
-        yield Share(member, member.checked(request), places)
+        try:
+            batch = batcher.make(Request.of(rows, 0, this_thread.generators), local_resources())
+        except SizeMismatch:
+            return by_samples(dataset, indices, collate_fn, history_of(dataset), local_resources)
+        is_default = collate_fn is default_collate
+        collated = batch.collate() if is_default else collate_with(collate_fn, batch, source, local_resources)
+    batcher.count(source._report, len(rows))
+    source._report.end_batch()
+    return collated
 
 
-def _through_subset(subset: Subset[object], request: Request) -> Request:
-    rows, indices = checked_rows(request.rows, len(subset)), subset.indices
-    if isinstance(indices, np.ndarray | torch.Tensor) and indices.ndim == 1:
-        return request._replace(rows=index_array(indices[rows.copy()].tolist()))
-    return request._replace(rows=index_array(list(map(indices.__getitem__, rows.tolist()))))
+def by_samples(
+    dataset: Any,
+    indices: Sequence[Any],
+    collate_fn: Function,
+    history: History,
+    resources: Callable[[], Resources],
+) -> object:
+    while _is_plain_subset(dataset):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    with Fetch(history, resources, len(indices)) as fetch:
+        return fetch.batch(partial(_samples, fetch, dataset, indices), collate_fn)
 
 
-def _member(dataset: object) -> DatasetMember:
-    if isinstance(dataset, Routable):
-        return dataset._as_member()
-    return dataset if isinstance(dataset, DatasetMember) else DatasetMember(dataset)
+def _samples(fetch: Fetch, dataset: Any, indices: Sequence[Any]) -> list[Any]:
+    if together := getattr(dataset, "__getitems__", None):
+        return together(indices)
+    samples = dataset._samples_together(indices) if isinstance(dataset, Served) else None
+    return fetch.each(dataset, indices) if samples is None else samples
 
 
-def _leaves(dataset: Any) -> Iterator[object]:
-    if _is_subset(dataset):
-        yield from _leaves(dataset.dataset)
-    elif _is_concat(dataset):
-        for inner in dataset.datasets:
-            yield from _leaves(inner)
-    else:
-        yield dataset
+def collate_with(
+    collate_fn: Function, batch: Batch, source: Served, resources: Callable[[], Resources]
+) -> object:
+    """A script's own `collate_fn` gets real samples, and the steps that it calls are fused."""
+    size = sum(getattr(field.values, "nbytes", 0) for field in batch.fields)
+    with Fetch(history_of(source), resources, len(batch.rows)) as fetch:
+        if (description := source._description()) is not None and description.fuse:
+            fetch.join(source._report, False, 0)
+        return fetch.collate_with(batch.samples(), collate_fn, size)
 
 
-def _has_fastimg_member(dataset: object) -> bool:
-    return any(isinstance(leaf, Routable) for leaf in _leaves(dataset))
+def _fetch_otherwise(dataset: object, fetch_with_torch: Callable[[], object]) -> object:
+    with Fetch(history_of(dataset), local_resources, 1):
+        return fetch_with_torch()
 
 
-def _is_subset(dataset: object) -> bool:
-    """Whether it is a `Subset` that fetches as torch's does. A subclass that overrides that must be called."""
+def history_of(dataset: object) -> History:
+    if (history := _histories.get(id(dataset))) is None:
+        history = _histories[id(dataset)] = History()
+        for oldest in list(_histories)[:-_MAX_HISTORIES]:
+            _histories.pop(oldest, None)
+    return history
+
+
+def served_under(dataset: Any) -> Served | None:
+    """The dataset of fastimg's that it is, or that it is a `Subset` of."""
+    while _is_plain_subset(dataset):
+        dataset = dataset.dataset
+    return dataset if isinstance(dataset, Served) else None
+
+
+def rows_under(dataset: Any, indices: np.ndarray) -> np.ndarray:
+    """The checked rows of `served_under(dataset)`."""
+    while _is_plain_subset(dataset):
+        rows, chosen, dataset = checked_rows(indices, len(dataset)), dataset.indices, dataset.dataset
+        if isinstance(chosen, np.ndarray | torch.Tensor) and chosen.ndim == 1:
+            indices = index_array(chosen[rows.copy()].tolist())
+        else:
+            indices = index_array(list(map(chosen.__getitem__, rows.tolist())))
+    return checked_rows(indices, len(dataset._description()))
+
+
+def _is_plain_subset(dataset: object) -> bool:
+    """A subclass that fetches in its own way must be called."""
     kind = type(dataset)
     return (
         issubclass(kind, Subset)
@@ -119,9 +146,21 @@ def _is_subset(dataset: object) -> bool:
     )
 
 
-def _is_concat(dataset: object) -> bool:
-    kind = type(dataset)
-    fetches_plainly = getattr(kind, "__getitems__", None) in (None, FusedConcatDataset.__getitems__)
-    return (
-        issubclass(kind, ConcatDataset) and kind.__getitem__ is ConcatDataset.__getitem__ and fetches_plainly
-    )
+def start_epoch(dataset: object, workers: int) -> None:
+    """Translates the steps that workers will probably call, so that forked ones don't each do that again."""
+    notice_patches()
+    history_of(dataset).translations.clear()
+    sources = list(reachable(dataset, lambda value: issubclass(type(value), Served))) if workers else []
+    for source in sources:
+        description = source._description()
+        if description is None or (source._batcher() is not None and source is served_under(dataset)):
+            continue
+        if description.fuse and (parts := description.stored_parts(alone=True)) is not None:
+            for step in steps_within(dataset):
+                preload(step, (is_v2(step) and description.stored_parts()) or parts)
+            if description.has_transforms or source is not dataset:
+                kernels()
+
+
+patch_loader(start_epoch, fetch_batch, _fetch_otherwise)
+patch_collation(stack_for_collation, lambda image: to_tensor(np.asarray(image)))

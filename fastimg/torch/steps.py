@@ -1,16 +1,17 @@
 """Finding the steps in a user's transform, and telling which are a library's own."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from itertools import islice
-from types import FunctionType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastimg.torch.presets import held_by_preset
+from fastimg.hooks.patching import code_in, is_foreign
 
 Transform = Callable[..., Any]
 V1, V2, PRESETS = "torchvision.transforms", "torchvision.transforms.v2", "torchvision.transforms._presets"
@@ -32,8 +33,10 @@ _HARMLESS_OVERRIDES = {
     "__weakref__",
 }
 _HARMLESS_OVERRIDES |= {"__annotations__", "__firstlineno__", "__static_attributes__", "__slotnames__"}
+_ENCLOSING = ("Compose", "RandomApply", "RandomChoice", "RandomOrder", "Sequential", "ModuleList")
+_HOLDERS = ("transforms", "ops", "policy")
+_MAX_SEARCHED = 2000
 _WATCHED_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_modules", "_fill")
-_METHODS = ("forward", "transform", "get_params", "make_params", "_augmentation_space", "_AUGMENTATION_SPACE")
 
 
 def identify(step: object) -> tuple[str | None, str]:
@@ -41,12 +44,17 @@ def identify(step: object) -> tuple[str | None, str]:
 
     A subclass counts as its parent if it overrides nothing but how it is made and shown.
     """
-    subclasses: list[type] = []
-    for kind in type(step).__mro__:
+    library, name = identify_class(type(step))  # type: ignore[arg-type]
+    return None if library is None or _is_altered(step) else library, name
+
+
+@cache
+def identify_class(own: type) -> tuple[str | None, str]:
+    for kind in own.__mro__:
         if library := _library_of(kind):
-            is_same = not _is_altered(step) and not any(_overrides(child, kind) for child in subclasses)
-            return library if is_same else None, kind.__name__
-        subclasses.append(kind)
+            is_overridden = any(_overrides(other, kind) for other in own.__mro__ if other not in kind.__mro__)
+            is_patched = any(map(is_foreign, code_in(kind.__mro__[:-1])))
+            return None if is_overridden or is_patched else library, kind.__name__
     return None, ""
 
 
@@ -70,7 +78,13 @@ def _overrides(child: type, parent: type) -> bool:
 def _is_altered(step: object) -> bool:
     attributes = vars(step)
     hooked = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
-    return bool(hooked) or not attributes.keys().isdisjoint(_METHODS)
+    return bool(hooked) or any(
+        hasattr(type(step), name) and _is_code(value) for name, value in attributes.items()
+    )
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, dict)  # v2's policies keep their functions in a dict
 
 
 def is_v2(transform: object) -> bool:
@@ -78,42 +92,80 @@ def is_v2(transform: object) -> bool:
     return v2 is not None and isinstance(transform, v2.Transform)
 
 
-def is_v2_for_boxes(transform: object) -> bool:
-    """Boxes are `tv_tensors` whatever the transform is, so a preset around v2's steps will do. A mask is not."""
-    return is_v2(transform) or is_v2(held_by_preset(transform, joint=True))
+def takes_tv_tensors(transform: object) -> bool:
+    """Whether it is one of v2's, or holds a v2 step that moves pixels, as a preset class does."""
+    held = (step for outer in steps_within(transform) for step in with_enclosed(outer))
+    return is_v2(transform) or any(is_v2(step) and "geometry" in type(step).__module__ for step in held)
 
 
 def label(step: object) -> str:
-    if isinstance(step, str):
-        return step
-    has_repr = type(step).__repr__ is not object.__repr__
-    text = getattr(step, "__qualname__", None) or (
-        " ".join(repr(step).split()) if has_repr else type(step).__name__
-    )
+    text = getattr(step, "__qualname__", None) or type(step).__name__
+    if not hasattr(step, "__qualname__") and type(step).__repr__ is not object.__repr__:
+        with suppress(Exception):  # a script that never prints its step may have a broken `__repr__`
+            text = " ".join(repr(step).split())
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
-def steps_within(value: object, depth: int) -> Iterator[Transform]:
-    """Libraries' steps that user code holds, and so will probably call."""
-    if isinstance(value, FunctionType):
-        held: list[Any] = [value.__globals__.get(name) for name in value.__code__.co_names]
+def encloses(step: object) -> bool:
+    """Whether it is a library's step that only hands its input on to other code."""
+    library, name = identify(step)
+    return library is not None and (name in _ENCLOSING or name == "Lambda")
+
+
+def enclosed(step: Any) -> list[Transform]:
+    library, name = identify(step)
+    if library is None or name not in _ENCLOSING:
+        return []
+    return list(step if library == NN else step.transforms)
+
+
+def with_enclosed(step: Transform) -> Iterator[Transform]:
+    yield step
+    for inner in enclosed(step):
+        yield from with_enclosed(inner)
+
+
+def reachable(root: object, is_wanted: Callable[[object], bool]) -> Iterator[Any]:
+    """The wanted objects that `root` holds or that its code names. It runs no code of theirs, and may miss some."""
+    queue, seen = [root], {id(root)}
+    for value in islice(queue, _MAX_SEARCHED):
+        if is_wanted(value):
+            yield value
+            continue
+        for item in _held_by(value):
+            if id(item) not in seen and not issubclass(
+                type(item), str | bytes | int | float | type | ModuleType
+            ):
+                seen.add(id(item))
+                queue.append(item)
+
+
+def _held_by(value: Any) -> list[object]:
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        return list(islice(value.values() if kind is dict else value, 32))
+    if kind is FunctionType and is_foreign(value):
+        held = [value.__globals__.get(name) for name in value.__code__.co_names]
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # it is still empty
                 held.append(cell.cell_contents)
-    elif isinstance(value, list | tuple | dict):
-        held = list(islice(value.values() if isinstance(value, dict) else value, 32))
-    else:
-        held = list(vars(value).values()) if callable(value) and hasattr(value, "__dict__") else []
-    for item in held if depth and not isinstance(value, type) else ():
-        yield from [item] if identify(item)[0] not in (None, NN) else steps_within(item, depth - 1)
+        return [*held, value.__defaults__]
+    if kind is MethodType:
+        return [value.__self__, value.__func__]
+    if kind is partial:
+        return [value.func, value.args, value.keywords]
+    if kind.__module__.startswith("fastimg.") and not (
+        callable(value) or issubclass(kind, torch.utils.data.Dataset)
+    ):
+        return []
+    methods = [getattr(kind, name, None) for name in ("__call__", "forward", "__getitem__")]
+    attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    return [*attributes.values(), *(method for method in methods if type(method) is FunctionType)]
 
 
-def _members(transform: Any, joint: bool) -> list[Transform] | None:
-    """The steps of a `Compose`. Only v2's passes an image and its target along together."""
-    library, name = identify(transform)
-    if name == "Compose" and library in ((V2,) if joint else (V1, V2)):
-        return list(transform.transforms)
-    return list(transform) if (library, name) == (NN, "Sequential") and not joint else None
+def steps_within(holder: object) -> Iterator[Transform]:
+    """Libraries' steps that user code holds, and so will probably call."""
+    return reachable(holder, lambda value: identify(value)[0] not in (None, NN))
 
 
 def _snapshot(name: str, value: object) -> object:
@@ -126,24 +178,17 @@ def _snapshot(name: str, value: object) -> object:
 class Steps:
     """A transform as a flat list, with a cheap way to see that it has been edited, as schedules do."""
 
-    def __init__(
-        self, transform: Transform | None, joint: bool, also_watched: Sequence[Transform] = ()
-    ) -> None:
-        """`joint` says that the steps take `(image, target)`."""
-        self.flat: list[Transform] = []
+    def __init__(self, transform: Transform | None) -> None:
         self.transform = transform
-        self.joint = joint
-        self.kinds: list[tuple[type, str]] = []
-        """The class and the filter of every library step, at any depth. Those decide which kernels it needs."""
+        self.flat: list[Transform] = []
+        self.takes_one_input = False
+        """It has a container that passes on only one argument, as all but v2's do."""
         self._default_dtype = torch.get_default_dtype()  # which ToTensor reads
         self._live: list[dict[str, object]] = []
         """The `vars` of each watched step. `_seen` has copies of them, to compare with."""
-        self._presets: list[tuple[Transform, Transform]] = []
-        """Each preset, and what it held."""
         if transform is not None:
             self._add(transform)
             self._watch(transform)
-        self._watch(list(also_watched))
         self._seen = [
             {name: _snapshot(name, value) for name, value in attributes.items()} for attributes in self._live
         ]
@@ -158,35 +203,27 @@ class Steps:
                 self._live == self._seen
                 and self._default_dtype is torch.get_default_dtype()
                 and (not self._arrays or all(array.tolist() == seen for array, seen in self._arrays))
-                and (not self._presets or self._presets_are_current())
             )
         except (RuntimeError, ValueError):  # an array was replaced, and arrays don't compare
             return False
 
-    def _presets_are_current(self) -> bool:
-        return all(held_by_preset(preset, self.joint) is held for preset, held in self._presets)
-
     def _add(self, transform: Transform) -> None:
-        members = _members(transform, self.joint)
-        if identify(transform)[0] is None and (held := held_by_preset(transform, self.joint)) is not None:
-            members = [held]
-            self._presets.append((transform, held))
-            self._watch(held)
-        if members is None:
-            self.flat.append(transform)
-        for member in members or ():
+        library, name = identify(transform)
+        if library is None or name not in ("Compose", "Sequential"):
+            return self.flat.append(transform)
+        self.takes_one_input |= library != V2
+        for member in enclosed(transform):
             self._add(member)
 
     def _watch(self, step: object) -> None:
         """Notes a library's step, and those that it encloses."""
-        if isinstance(step, list | tuple | torch.nn.ModuleList | torch.nn.Sequential):
-            inner = list(step)
-        else:
-            inner = [getattr(step, name, None) for name in ("transforms", "ops", "policy")]
         library, name = identify(step)
-        if is_known := library is not None and (library != NN or name in ("Sequential", "ModuleList")):
+        if isinstance(step, list | tuple):
+            inner = list(step)
+        elif library is None or (library == NN and name not in _ENCLOSING):
+            return
+        else:
             self._live.append(vars(step))
-            self.kinds.append((type(step), str(getattr(step, "interpolation", ""))))
-        for child in inner if is_known or isinstance(step, list | tuple) else ():
-            if child is not None:
-                self._watch(child)
+            inner = enclosed(step) if library == NN else [getattr(step, name, ()) for name in _HOLDERS]
+        for child in inner:
+            self._watch(child)

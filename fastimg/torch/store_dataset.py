@@ -1,41 +1,42 @@
-"""What `FastImageDataset` and `ImageFolder` share: describing themselves, and serving whole batches."""
+"""What `FastImageDataset` and `ImageFolder` share: describing themselves, and making their samples."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
+from threading import get_ident
 from typing import Any, ClassVar
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from fastimg.augment.plan import Request
+from fastimg.augment.program import Program
 from fastimg.errors import RowError
+from fastimg.hooks.transforms import listeners
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
-from fastimg.store.indexing import checked_rows, index_array, plain_rows, resolve
-from fastimg.torch.batch_path import Batcher
-from fastimg.torch.callers import is_forwarded
-from fastimg.torch.dataset_batch import start_batch
+from fastimg.loading.enlarging import warn_if_enlarged
+from fastimg.loading.generators import seeded
+from fastimg.store.indexing import checked_rows, index_array, resolve
+from fastimg.torch.batch_path import Batcher, batcher_for
 from fastimg.torch.description import Description
-from fastimg.torch.report import explain
-from fastimg.torch.members import DatasetMember
-from fastimg.torch.preloading import load_kernels
-from fastimg.torch.serving import FusedConcatDataset, Routable, fetch, samples_of
-from fastimg.torch.seeding import UNDRAWN
-from fastimg.torch.short_path import FusedPairs, StoredPairs, short_path
-from fastimg.torch.steps import Transform
-from fastimg.torch.subclass import in_progress, serving
-from fastimg.hooks.pickling import local_resources
+from fastimg.torch.left_behind import warn_of_what_stays
+from fastimg.torch.pipeline import Pipeline, pipeline_of, translate
+from fastimg.torch.report import Explanation, Report
+from fastimg.torch.serving import Served, fetch_batch, start_epoch
+from fastimg.torch.steps import Steps, Transform, steps_within
+from fastimg.torch.translating.translator import has_translation
 
 # The attributes that are worked out from the settings, and so are neither pickled nor kept when those change.
 _DERIVED = tuple(
-    f"_StoreDataset__{name}" for name in ("description", "settings", "batcher", "pairs", "is_too_large")
+    f"_StoreDataset__{name}" for name in ("description", "settings", "pipeline", "batcher", "is_too_large")
 )
+_TRIAL_ROWS = 8
 
 
-class StoreDataset(Routable, Dataset[Any]):
+class StoreDataset(Served, Dataset[Any]):
     """Its own attributes have mangled names, so that they can't clash with those of a user's subclass."""
 
     batched = True
-    """False makes `DataLoader` fetch one item at a time."""
+    """False makes a loader fetch one item at a time, unfused."""
     transform: Transform | None = None
     _DESCRIBED: ClassVar[tuple[str, ...]]
     """The attributes that `_describe_samples` reads."""
@@ -44,9 +45,9 @@ class StoreDataset(Routable, Dataset[Any]):
     __description: Description | None = None
     __settings: object = None
     __batcher: Batcher | None = None
-    __pairs: StoredPairs | FusedPairs | None = None
+    __pipeline: Pipeline | None = None
     __is_too_large = False
-    __is_initialised = False
+    __has_warned = False
     __is_read_by_chunks = False
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -58,28 +59,20 @@ class StoreDataset(Routable, Dataset[Any]):
         """None leaves the samples to the `__getitem__` of the next parent class."""
         raise NotImplementedError
 
-    def _finish_initialising(self) -> None:
-        self.__is_initialised = True
-        self.__load_kernels()
-
     def __getitem__(self, index: Any) -> Any:
         description = self.__description
         # Comparing all the settings would cost a tenth of an item.
         if description is None or self.__has_properties or self.transform is not description.transform:  # noqa: SIM102
-            if (description := self.__current_description()) is None:
+            if (description := self._description()) is None:
                 return super().__getitem__(index)
         row = index if type(index) is int else _row(index, len(description))
-        if in_progress and (serve := serving(self)):
-            return serve(description, row)
-        return description.sample(row)
-
-    @property
-    def __getitems__(self) -> Callable[[Sequence[Any]], Any] | None:
-        """torch's hook for fetching a batch at once. A wrapper must not have it, as that would skip its code."""
-        return self.__fetch if self.batched and not is_forwarded() else None
-
-    def __add__(self, other: Any) -> FusedConcatDataset:
-        return FusedConcatDataset([self, other])
+        fetch = listeners.get(get_ident()) if listeners else None
+        if fetch is None or not (description.fuse and self.batched):
+            return description.sample(row)
+        if not self.__has_warned:
+            self.__warn(description)
+        fetch.join(self._report, description.channels_last)
+        return description.sample(row, True)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in _DERIVED}
@@ -88,35 +81,94 @@ class StoreDataset(Routable, Dataset[Any]):
         super().__setattr__(name, value)
         if name in self._DESCRIBED:
             self._forget_description()
-        if name in ("transform", "transforms") and self.__is_initialised:
-            self.__load_kernels()
+        if name in self._DESCRIBED and ("_report" not in vars(self) or get_ident() not in listeners):
+            self._report = Report()
 
     def _forget_description(self) -> None:
         for name in _DERIVED:
             vars(self).pop(name, None)
 
     def explain(self) -> str:
-        """Says which steps of the transform run fused, and why the others don't. It tries them on the first row.
+        """Says which steps have run fused in this dataset's batches, under any wrapper, and why others haven't.
+
+        Before any loader has made a batch, it makes one of the first rows, and leaves the generators as they were.
 
         Example:
             print(dataset.explain())
         """
-        return explain(self._as_member())
+        description = self._description()
+        if description is None or not (description.fuse and self.batched):
+            off = "fuse=False" if self.batched else "batched=False"
+            own = f"{type(self).__name__} skips __init__, or has another parent's __getitem__"
+            return Explanation(f"Nothing is fused, because {off if description else own}.")
+        if self._report.samples:
+            return Explanation("\n".join(self._report.lines()))
+        kept, self._report = self._report, Report(is_trial=True)
+        try:
+            start_epoch(self, 0)
+            with seeded(0), suppress(Exception):  # a loader will raise it, with its traceback
+                fetch_batch(self, list(range(min(len(description), _TRIAL_ROWS))), list)
+            return Explanation("\n".join(self._report.lines()))
+        finally:
+            self._report = kept
 
-    def _as_member(self) -> DatasetMember:
-        if not self.batched or type(self).__getitems__ is not StoreDataset.__getitems__:
-            return DatasetMember(self)
-        return DatasetMember(
-            self, self.__current_batcher(), type(self).__getitem__ is not StoreDataset.__getitem__
-        )
+    def _batcher(self) -> Batcher | None:
+        if (description := self._description()) is None:
+            return None
+        if self.__pipeline is None or not self.__pipeline.is_current():
+            pipeline = pipeline_of(description.image_transform)
+            self.__warn(description)
+            columns = (served.column for served in description.columns.values())
+            self.__is_too_large = not self.__is_read_by_chunks and exceeds_memory(columns)
+            self.__batcher, self.__pipeline = (
+                batcher_for(description, pipeline) if self.__is_plain() else None,
+                pipeline,
+            )
+        return self.__batcher if self.batched else None
+
+    def __warn(self, description: Description) -> None:
+        self.__has_warned, steps = True, Steps(description.image_transform).flat
+        warn_of_what_stays(description, steps, not self.__is_plain())
+        if (
+            steps
+            and description.image is not None
+            and description.fuse
+            and (parts := description.stored_parts())
+        ):
+            held = [] if has_translation(steps[0]) else list(steps_within(steps[0]))  # a preset holds one
+            for translator in translate(Steps(held[0]).flat if len(held) == 1 else steps, parts)[0][-1:]:
+                program = Program(translator.builder.tree, parts.image, parts.image)
+                warn_if_enlarged(description.image.column, program)
+
+    def __is_plain(self) -> bool:
+        return type(self).__getitem__ is StoreDataset.__getitem__ and not hasattr(self, "__getitems__")
+
+    def _note_rows(self, rows: np.ndarray) -> None:
+        if self.__is_too_large and (rows[1:] < rows[:-1]).any() and (description := self._description()):
+            self.__is_too_large = False
+            warn_of_full_shuffle(description.path)
+
+    def _samples_together(self, indices: Sequence[Any]) -> list[Any] | None:
+        description = self._description()
+        if description is None or not (self.batched and self.__is_plain() and len(indices)):
+            return None
+        if description.batch_transform is None and not self.__is_too_large:
+            return None
+        self._note_rows(rows := checked_rows(index_array(list(indices)), len(description)))
+        if description.batch_transform is None:
+            return None
+        fetch = listeners[get_ident()]
+        if description.fuse:
+            fetch.join(self._report, description.channels_last, len(rows))
+        return description.samples(rows.tolist(), description.fuse)
 
     def _describe_for_loading(self, by_chunks: bool) -> Description | None:
         """For a `Loader` or a sampler. `by_chunks` silences the warning of a full shuffle, which its rows resemble."""
         if by_chunks:
             self.__is_read_by_chunks, self.__is_too_large = True, False
-        return self.__current_description()
+        return self._description()
 
-    def __current_description(self) -> Description | None:
+    def _description(self) -> Description | None:
         """Assigning a setting drops the description. This also notices a property, or a change through `vars`."""
         settings = None
         try:
@@ -127,49 +179,6 @@ class StoreDataset(Routable, Dataset[Any]):
             self._forget_description()
             self.__description, self.__settings = self._describe_samples(), settings
         return self.__description
-
-    def __current_batcher(self) -> Batcher | None:
-        description, batcher = self.__current_description(), self.__batcher
-        if batcher is not None and (batcher.steps.transform is None or batcher.steps.are_current()):
-            return batcher
-        if description is not None:
-            batcher = Batcher(description)
-            columns = (served.column for served in description.columns.values())
-            self.__is_too_large = not self.__is_read_by_chunks and exceeds_memory(columns)
-            self.__pairs, self.__batcher = short_path(batcher), batcher
-        return batcher
-
-    def __fetch(self, indices: Sequence[Any]) -> Any:
-        if (batcher := self.__current_batcher()) is None:
-            return [self[index] for index in indices]
-        if type(self).__getitem__ is not StoreDataset.__getitem__:
-            return fetch(DatasetMember(self, batcher, is_subclass=True), indices)
-        pairs = self.__pairs
-        length = len(batcher.description) if pairs is None else pairs.length
-        if (rows := plain_rows(indices, length)) is None:
-            if not len(indices):
-                return []
-            rows = checked_rows(index_array(list(indices)), length)
-        if self.__is_too_large and (rows[1:] < rows[:-1]).any():
-            self.__is_too_large = False
-            warn_of_full_shuffle(batcher.description.path)
-        if pairs is not None:
-            return pairs.fetch(rows)
-        return samples_of(start_batch(batcher, Request.of(rows, UNDRAWN), local_resources()))
-
-    def __load_kernels(self) -> None:
-        """Loads them now, so that forked workers inherit them instead of each loading its own."""
-        # A subclass's property may need what its `__init__` has yet to set.
-        description = None if self.__has_properties else self.__current_description()
-        if description is None or description.image is None or not (self.batched and description.fuse):
-            return
-        transform = (
-            description.batch_transform
-            if description.image_transform is None
-            else description.image_transform
-        )
-        if transform is not None:
-            load_kernels(transform, description.transforms is not None, description)
 
 
 def _row(index: object, length: int) -> int:

@@ -1,21 +1,33 @@
 """A column of objects as a dataset's targets."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from fastimg.access.store import Store
 from fastimg.errors import UsageError
 from fastimg.loading.box_targets import BOXES, KEYPOINTS, Target
 from fastimg.store.columns.base import Column
 from fastimg.store.finding_boxes import take_objects
-from fastimg.torch.parts import TargetForm, as_tensors
+from fastimg.torch.parts import Parts, as_boxes, as_keypoints
+from fastimg.torch.steps import Transform
 from fastimg.units import listing
 
 IMAGE_ID = "image_id"
 _USUAL_KEYS = (IMAGE_ID, BOXES, "labels", KEYPOINTS, "visibility")
+
+
+def as_tensors(target: Target, size: tuple[int, int], parts: Parts | None = None) -> dict[str, Any]:
+    """As torchvision's v2 transforms take it, for an image of that size. The tensors share the arrays' memory."""
+    made = {
+        key: torch.from_numpy(value) if type(value) is np.ndarray else value for key, value in target.items()
+    }
+    made[BOXES] = as_boxes(target[BOXES], size, parts)
+    if KEYPOINTS in made:
+        made[KEYPOINTS] = as_keypoints(target[KEYPOINTS], size, parts)
+    return made
 
 
 class StoredTarget(dict[str, Any]):
@@ -45,11 +57,17 @@ class StoredTargets(Column):
         known = list(dict.fromkeys([*[IMAGE_ID] * (self._ids is not None), *self._arrays, *empty.values]))
         self.keys = _chosen_keys(keys, known)
         self._with_values = not set(self.keys) <= set(_USUAL_KEYS)
+        self.object_keys = [key for key in self.keys if key in self._arrays and key != BOXES]
+        """Those that have a value for each box."""
+        self.has_keypoints = KEYPOINTS in self.keys
 
-    @cached_property
-    def form(self) -> TargetForm:
-        tensors = frozenset(self.keys).intersection(self._arrays) - {BOXES, KEYPOINTS}
-        return TargetForm(self.keys, tensors, KEYPOINTS in self.keys)
+    def keys_found_by(self, find_labels: Transform) -> frozenset[str]:
+        """The key that torchvision's own `labels_getter` picks, if any."""
+        example = {key: torch.empty(0) if key in self.object_keys else key for key in self.keys}
+        labels = find_labels((None, example)) if "labels" in example else None
+        if "labels" not in self.object_keys and find_labels((None, {"labels": 0})) is not None:
+            raise UsageError("these targets have no labels")
+        return frozenset(key for key, value in example.items() if value is labels)
 
     def item(self, row: int) -> Target:
         return self.take(np.array([row]))[0]

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 from fastimg.augment.kernels.jit import address_of
 from fastimg.augment.kernels.simd import Intrinsic
 from fastimg.augment.kernels.views import Axis, View
+from fastimg.augment.nodes import ROW_BYTES as ROW_BYTES
 from fastimg.augment.nodes import Row
 from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Op, Parameters, Window, record_dtype
@@ -32,8 +33,8 @@ class Context(NamedTuple):
 
 _VIEW = numba.typeof(View(*range(8)))
 _CONTEXT = numba.typeof(Context(Axis(0, 0, 0), Axis(0, 0, 0), 0, 0))
-_PLAN, _RUN = (types.uint64,), (_VIEW, _VIEW, _CONTEXT)
-_MOVE_BOXES = numba.from_dtype(record_dtype(ImageObjects)), types.uint64
+_PLAN, _RUN = (types.int64,), (_VIEW, _VIEW, _CONTEXT)
+_MOVE_BOXES = numba.from_dtype(record_dtype(ImageObjects)), types.int64
 _LAST_ARGUMENTS = {"plan": _PLAN, "run": _RUN, "move_boxes": _MOVE_BOXES}
 
 
@@ -54,7 +55,7 @@ def _generate_call(
 
 @intrinsic
 def call_plan(
-    _: object, function: types.Type, arguments: types.Type, parameters: types.Type, stream: types.Type
+    _: object, function: types.Type, arguments: types.Type, parameters: types.Type, rng: types.Type
 ) -> Intrinsic:
     return types.int64(*[types.int64] * 3, *_PLAN), _generate_call
 
@@ -79,7 +80,7 @@ def call_move_boxes(
     arguments: types.Type,
     parameters: types.Type,
     objects: types.Type,
-    stream: types.Type,
+    rng: types.Type,
 ) -> Intrinsic:
     return types.int64(*[types.int64] * 3, *_MOVE_BOXES), _generate_call
 
@@ -100,4 +101,3 @@ def record_reader(kind: type) -> Callable[[int], Any]:
 
 
 row_at, parameters_at, window_at, objects_at = map(record_reader, (Row, Parameters, Window, ImageObjects))
-ROW_BYTES = record_dtype(Row).itemsize

@@ -6,9 +6,9 @@ from fastimg.augment.kernels.jit import for_python
 from fastimg.augment.kernels.planner import plan_batch
 
 plan = for_python(
-    plan_batch, "(i8, i8, i8[:, ::1], u8, i8[::1], i8[:, ::1], i8[:, ::1], i8[:, :, ::1], i8[:, ::1])"
+    plan_batch, "(i8, i8, i8[:, ::1], i8[::1], u8, i8[::1], i8[:, ::1], i8, i8[:, :, ::1], i8[:, ::1])"
 )
 execute = for_python(
     execute_batch,
-    "(i8, i8[::1], i8[::1], i8[:, ::1], i8[:, :, ::1], i8[:, ::1], u1[::1], i8[::1], u1[::1], b1, i8, i8)",
+    "(i8, i8[::1], i8[::1], i8[:, ::1], i8[:, :, ::1], i8[:, ::1], u1[::1], i8, u1[::1], b1, i8, i8)",
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastimg.augment.kernels.calls import ROW_BYTES, Context, call_run, parameters_at, row_at, window_at
+from fastimg.augment.kernels.calls import Context, call_run, parameters_at, row_at, window_at
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import finish_streaming, prefetch
 from fastimg.augment.kernels.views import (
@@ -17,7 +17,7 @@ from fastimg.augment.kernels.views import (
     window,
 )
 from fastimg.augment.op import Reads, Writes
-from fastimg.augment.plan import ENTRIES, HEIGHT, PIXELS_BEFORE, WIDTH
+from fastimg.augment.plan import ENTRIES, PIXELS_BEFORE
 
 _PREFETCH_IMAGES = 3
 _PREFETCH_BYTES = 4096
@@ -29,8 +29,8 @@ def _like(view: View, address: int, planar: bool) -> View:
 
 
 @inlined
-def _writes(table: int, entry: int) -> int:
-    return row_at(table + parameters_at(entry).node * ROW_BYTES).writes
+def _writes(shift: int, entry: int) -> int:
+    return row_at(shift + parameters_at(entry).row).writes
 
 
 @inlined
@@ -41,14 +41,14 @@ def _narrowed(axis: Axis, start: int, length: int, flip: bool) -> Axis:
 
 @part
 def _execute_image(
-    view: View, table: int, entry: int, end: int, stride: int,
+    view: View, shift: int, entry: int, end: int, stride: int,
     result: int, planar_result: bool, planar: bool, work: int, area: int, bypass_cache: bool,
     widens: bool,
 ) -> bool:  # fmt: skip
     """The image's plan lies from `entry` to `end`, with `stride` bytes for each op. Ops write `planar` images."""
     # The last op that makes a new image or view writes straight into the batch, which saves a copy.
     last = end - stride
-    while last >= entry and _writes(table, last) in (Writes.NOTHING.value, Writes.IN_PLACE.value):
+    while last >= entry and _writes(shift, last) in (Writes.NOTHING.value, Writes.IN_PLACE.value):
         last -= stride
     if planar != planar_result or widens:
         last = end  # the layout or type still has to change, so no op can
@@ -58,7 +58,7 @@ def _execute_image(
     while entry + stride < end:
         entry += stride
         parameters, planned = entry, parameters_at(entry)
-        row, height, width = row_at(table + planned.node * ROW_BYTES), planned.height, planned.width
+        row, height, width = row_at(shift + planned.row), planned.height, planned.width
         if row.writes == Writes.NOTHING:
             continue
         if row.writes == Writes.WINDOW:
@@ -82,7 +82,7 @@ def _execute_image(
         # Fold in the crops and flips that follow, so that the op computes only the pixels that they keep.
         down, across = Axis(height, 0, 1), Axis(width, 0, 1)
         while row.writes == Writes.PART and entry + stride < end:
-            following = _writes(table, entry + stride)
+            following = _writes(shift, entry + stride)
             if following == Writes.WINDOW:
                 box = window_at(entry + stride)
                 height, width = box.height, box.width
@@ -113,12 +113,13 @@ def _execute_image(
 
 
 def execute_batch(
-    table: int, layout: np.ndarray, sources: np.ndarray, sizes: np.ndarray, entries: np.ndarray,
-    results: np.ndarray, memory: np.ndarray, places: np.ndarray, work: np.ndarray, bypass_cache: bool,
+    shift: int, layout: np.ndarray, sources: np.ndarray, sizes: np.ndarray, entries: np.ndarray,
+    results: np.ndarray, memory: np.ndarray, offset: int, work: np.ndarray, bypass_cache: bool,
     start: int, stop: int,
 ) -> bool:  # fmt: skip
-    """Images `start` to `stop`. They lie back to back in `memory`, or at `places` if there are any.
+    """Images `start` to `stop`. They lie back to back in `memory`, from `offset` on.
 
+    `shift` leads from the rows that the entries name to those that are run, which differ for masks.
     `layout` is the sources' channels and item size, whether they and the results are planar, the bytes in a
     result's pixel, whether the images in between are planar, and whether bytes become int64 at the end.
     """
@@ -132,19 +133,16 @@ def execute_batch(
         if ahead < stop:
             line = ahead if len(sizes) > 1 else 0
             length = sizes[line, 0] * sizes[line, 1] * channels * size
-            for offset in range(0, length + 63 if length <= _PREFETCH_BYTES else 0, 64):
-                prefetch(sources[ahead] + offset)
+            for ahead_by in range(0, length + 63 if length <= _PREFETCH_BYTES else 0, 64):
+                prefetch(sources[ahead] + ahead_by)
         line = image if len(sizes) > 1 else 0
         view = dense(sources[image], sizes[line, 0], sizes[line, 1], channels, size, planar_source)
-        before = results[image, PIXELS_BEFORE]
-        if len(places):
-            before = places[image] * results[image, HEIGHT] * results[image, WIDTH]
-        result = np.int64(memory.ctypes.data) + before * layout[4]
+        result = np.int64(memory.ctypes.data) + offset + results[image, PIXELS_BEFORE] * layout[4]
         first = np.int64(entries.ctypes.data) + image * entries.shape[1] * stride
         end = first + results[image, ENTRIES] * stride
         succeeded &= _execute_image(
             view,
-            table,
+            shift,
             first,
             end,
             stride,

@@ -136,6 +136,10 @@ def rint(value: Value) -> Value:
     return _of_floats("rint", value)
 
 
+def sqrt(value: Value) -> Value:
+    return _of_floats("sqrt", value)
+
+
 def fma(first: Operand, second: Operand, addend: Operand) -> Value:
     """`first * second + addend`, rounded once wherever the processor can."""
     return _of_floats("fmuladd", first, second, addend)

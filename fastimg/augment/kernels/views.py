@@ -8,6 +8,7 @@ from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import (
     I64,
     U8,
+    U32,
     Value,
     cases,
     load,
@@ -113,6 +114,14 @@ def merge_16(target: Value, source: Value, plane: Value, size: Value) -> None:
         store(target, shuffle([n // 3 + n % 3 * count for n in range(3 * count)], both, last))
 
 
+@vectorised
+def split_floats(target: Value, plane: Value, source: Value) -> None:
+    """Splits 8 interleaved RGB pixels of 4-byte values into three planes."""
+    mixed = load(source, U32, 24)
+    for channel in range(3):
+        store(target + channel * plane, shuffle(range(channel, 24, 3), mixed))
+
+
 @inlined
 def copy_run(target: int, source: int, count: int) -> None:
     if 16 <= count <= 128:  # too short to be worth a call
@@ -184,6 +193,12 @@ def copy(target: View, source: View) -> None:
                     source.plane,
                     size,
                 )
+    elif channels == 3 and size == target.pixel == source.plane == 4 and source.pixel == 12 and width >= 8:
+        for y in range(height):
+            for done in range(0, width, 8):
+                x = min(done, width - 8)
+                to = target.address + y * target.row + 4 * x
+                split_floats(to, target.plane, source.address + y * source.row + 12 * x)
     else:
         for channel in range(channels):
             for y in range(height):

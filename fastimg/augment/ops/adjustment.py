@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-
 from fastimg.augment.builder import Builder, Step, Unsupported, require
 from fastimg.augment.distribution import Amount, Distribution
-from fastimg.augment.formats import Backend
-from fastimg.augment.kernels.amounts import draw_amount
+from fastimg.augment.formats import Backend, Library
+from fastimg.augment.kernels.draws import draw_amount
 from fastimg.augment.op import Constants, Op, Outcome, Reads, Writes
+from fastimg.augment.rng import TORCH
 
 NO_AMOUNT = Distribution.fixed(0)
 
@@ -20,9 +19,7 @@ class Adjustment(Op):
 
     distribution: Constants
     backend: int
-    is_given: bool
 
-    is_random = True
     moves_pixels = False
     parameters = Amount
     for_floats: ClassVar["type[Adjustment] | None"] = None
@@ -32,11 +29,11 @@ class Adjustment(Op):
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE
 
-    def is_given_its_amount(self) -> bool:
-        return self.is_given
+    def is_exact(self) -> bool:
+        return self.backend == Backend.PILLOW
 
-    def plan(self, drawn: Amount, stream: np.uint64) -> int:
-        drawn.amount = draw_amount(self.distribution, stream, 0)
+    def plan(self, drawn: Amount, rng: int) -> int:
+        drawn.amount = draw_amount(self.distribution, rng, 1.0)
         return Outcome.PLANNED.value
 
 
@@ -53,4 +50,10 @@ class Adjust(Step):
         if op is None:
             raise Unsupported(f"it gets {builder.dtype} here, which its kernel doesn't take")
         require(builder.channels in (1, 3), "its kernel takes no alpha channel")
-        builder.add(op(self.amount.encoded(), builder.backend, self.amount == Distribution.given()))
+        builder.add(op(self.amount.encoded(), builder.backend), sources=self.amount.sources)
+
+
+def add_by_chance(builder: Builder, p: float, step: Step) -> None:
+    """For the steps whose v1 form compares `torch.rand(1).item()` with `p`, and so doesn't round it."""
+    with builder.maybe(p, TORCH if builder.library is Library.V1 else None):
+        step.add_to(builder)

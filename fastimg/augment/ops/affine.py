@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
 from fastimg.augment.builder import Builder, Colour, Step, as_range, require
 from fastimg.augment.distribution import Distribution
-from fastimg.augment.formats import Backend
+from fastimg.augment.formats import Backend, Library
 from fastimg.augment.ops.adjustment import NO_AMOUNT
-from fastimg.augment.ops.choices import RandomChoice
+from fastimg.augment.ops.choices import OneOf
 from fastimg.augment.ops.warp import PILLOW_WARPS, TORCH_WARPS, Convention
+from fastimg.augment.rng import PYTHON
 
 Range = float | Sequence[float]
 _ONE = Distribution.fixed(1)
@@ -70,16 +73,16 @@ class RandomAffine(Step):
     center: Sequence[float] | None = None
 
     def add_to(self, builder: Builder) -> None:
-        shears = np.atleast_1d(self.shear or 0).tolist()
+        shears = [] if self.shear is None else np.atleast_1d(self.shear).tolist()
         require(self.scale is None or self.scale[0] > 0, "its scale must be positive")
-        shift_x, shift_y = map(_uniform_range, self.translate or (0, 0))
+        shift_x, shift_y = [NO_AMOUNT] * 2 if self.translate is None else map(_uniform_range, self.translate)
         Move(
             Convention.AFFINE,
             self.interpolation,
             self.fill,
             angle=_uniform_range(self.degrees),
-            shear_x=_uniform_range(shears[:2] if len(shears) > 1 else shears[0]),
-            shear_y=_uniform_range(shears[2:] or 0),
+            shear_x=_uniform_range(shears[:2] if len(shears) > 1 else shears[0]) if shears else NO_AMOUNT,
+            shear_y=_uniform_range(shears[2:]) if shears[2:] else NO_AMOUNT,
             shift_x=shift_x,
             shift_y=shift_y,
             scale=Distribution.uniform(*self.scale) if self.scale else _ONE,
@@ -115,7 +118,7 @@ class Move(Step):
     def add_to(self, builder: Builder) -> None:
         if not isinstance(self.interpolation, str):
             choices = [replace(self, interpolation=name) for name in self.interpolation]
-            return builder.each([RandomChoice(choices)])
+            return OneOf(choices, PYTHON).add_to(builder)
         as_pillow = builder.backend is Backend.PILLOW
         warps = PILLOW_WARPS if as_pillow else TORCH_WARPS
         require(
@@ -133,4 +136,6 @@ class Move(Step):
         x, y = (0, 0) if self.center is None else self.center
         frame = self.is_relative, self.expand, self.center is not None, x, y
         arguments = [self.convention, *(amount.encoded() for amount in amounts), *frame]
-        builder.add(warps[self.interpolation](*arguments, builder.backend, self.fill is not None, colour))  # type: ignore[call-arg]
+        arguments += [builder.backend, builder.library is Library.V2, self.fill is not None, colour]
+        sources = reduce(or_, (amount.sources for amount in amounts))
+        builder.add(warps[self.interpolation](*arguments), sources=sources)  # type: ignore[arg-type]

@@ -8,13 +8,13 @@ import numpy as np
 
 from fastimg.augment.builder import Builder, Size, Step, as_range, height_and_width, require
 from fastimg.augment.distribution import Amount, Distribution
-from fastimg.augment.kernels.amounts import draw_amount
 from fastimg.augment.kernels.calls import Context
+from fastimg.augment.kernels.draws import draw_amount
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import F32, I64, LANES, Total, Value, load, loop, read, store, vectorised
 from fastimg.augment.kernels.simd import f32, i64, u8
 from fastimg.augment.kernels.views import View, copy_run
-from fastimg.augment.op import Constants, Op, Outcome, Reads, Sides, Writes
+from fastimg.augment.op import Constants, Op, Outcome, Reads, Writes
 
 _NEGLIGIBLE = 1e-7  # of a weight: as little as float32 rounds away
 
@@ -39,7 +39,8 @@ class GaussianBlur(Step):
         low, high = as_range(self.sigma, lambda sigma: (sigma, sigma))
         require(across % 2 and down % 2 and low > 0, "its kernel size must be odd, and its sigma positive")
         require(builder.dtype in ("uint8", "float32"), f"no kernel blurs {builder.dtype}")
-        builder.add(Convolve(Distribution.uniform(low, high).encoded(), down // 2, across // 2))
+        sigma = Distribution.uniform(low, high)
+        builder.add(Convolve(sigma.encoded(), down // 2, across // 2), sources=sigma.sources)
 
 
 @dataclass(frozen=True)
@@ -48,18 +49,17 @@ class Convolve(Op):
     reach_down: int
     reach_across: int
 
-    is_random = True
     moves_pixels = False
     parameters = Amount
 
-    def has_room(self, size: Sides) -> bool:
-        return size is not None and self.reach_down < size[0] and self.reach_across < size[1]
+    def is_exact(self) -> bool:
+        return False
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE
 
-    def plan(self, drawn: Amount, stream: np.uint64) -> int:
-        drawn.amount = draw_amount(self.sigma, stream, 0)
+    def plan(self, drawn: Amount, rng: int) -> int:
+        drawn.amount = draw_amount(self.sigma, rng, 1.0)
         fits = self.reach_down < drawn.height and self.reach_across < drawn.width
         return Outcome.PLANNED.value if fits else Outcome.FAILED.value
 

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastimg.augment.builder import Builder, Step, require
+from fastimg.augment.builder import Builder, Step, require, torch_chance
+from fastimg.augment.distribution import Distribution
+from fastimg.augment.formats import Library
+from fastimg.augment.kernels.draws import draw_amount, slots
+from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.rng import NUMPY, PYTHON, TORCH
+from fastimg.augment.tree import Pick
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,8 @@ class RandomApply(Step):
     p: float = 0.5
 
     def add_to(self, builder: Builder) -> None:
-        with builder.maybe(self.p):
-            builder.each(self.transforms)
+        # v1 skips them if `p < torch.rand(1)`.
+        When(self.transforms, torch_chance(self.p, builder.library is Library.V1), TORCH).add_to(builder)
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,10 @@ class RandomChoice(Step):
         )
         require(is_valid, "it needs some steps, and a weight of at least 0 for each")
         require(1 <= self.picks <= sum(weight > 0 for weight in weights), "it has too few steps to pick from")
-        builder.some_of(self.transforms, weights, self.picks)
+        source, pick = {Library.V1: (PYTHON, Pick.WEIGHTED), Library.V2: (TORCH, Pick.RACE)}.get(
+            builder.library if self.picks == 1 else Library.TIMM, (NUMPY, Pick.WEIGHTED)
+        )
+        builder.some_of(self.transforms, source, pick, weights, self.picks)
 
 
 @dataclass(frozen=True)
@@ -97,4 +106,56 @@ class RandomOrder(Step):
     transforms: Sequence[Step]
 
     def add_to(self, builder: Builder) -> None:
-        builder.shuffled(self.transforms)
+        builder.shuffled(self.transforms, PYTHON if builder.library is Library.V1 else TORCH)
+
+
+@dataclass(frozen=True)
+class When(Step):
+    """Runs the steps if the source's number is below `chance`."""
+
+    steps: Sequence[Step]
+    chance: float
+    source: int
+
+    def add_to(self, builder: Builder) -> None:
+        with builder.maybe(self.chance, self.source):
+            builder.each(self.steps)
+
+
+@dataclass(frozen=True)
+class OneOf(Step):
+    """Runs the step whose index the source draws."""
+
+    steps: Sequence[Step]
+    source: int
+
+    def add_to(self, builder: Builder) -> None:
+        require(self.steps, "it has nothing to choose from")
+        builder.some_of(self.steps, self.source, Pick.INDEX, [1] * len(self.steps))
+
+
+@dataclass(frozen=True)
+class Keep(Step):
+    """Draws a number into a slot, for where a library draws in another order than it works."""
+
+    slot: int
+    distribution: Distribution
+
+    def add_to(self, builder: Builder) -> None:
+        builder.add(DrawAhead(self.slot, self.distribution.encoded()), sources=self.distribution.sources)
+
+
+@dataclass(frozen=True)
+class DrawAhead(Op):
+    slot: int
+    distribution: Constants
+
+    moves_pixels = False
+    only_copies = True
+
+    def access(self) -> tuple[Reads, Writes]:
+        return Reads.ANY, Writes.NOTHING
+
+    def plan(self, image: Parameters, rng: int) -> int:
+        slots(rng)[self.slot] = draw_amount(self.distribution, rng, 1.0)
+        return Outcome.SKIPPED.value

@@ -33,8 +33,10 @@ from fastimg.augment.kernels.lanes import (
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.views import View, copy, copy_run
 from fastimg.augment.ops import float_adjustments as floats
-from fastimg.augment.ops.adjustment import Adjust, Adjustment
+from fastimg.augment.ops.adjustment import Adjust, Adjustment, add_by_chance
+from fastimg.augment.ops.choices import Identity, Keep
 from fastimg.augment.ops.hue import AdjustHue
+from fastimg.augment.rng import TORCH
 
 Jitter = float | Sequence[float] | None
 _MAX_SUMMED_BYTES = 1 << 24  # bytes whose sum fits 32 bits
@@ -62,13 +64,19 @@ class ColorJitter(Step):
     hue: Jitter = None
 
     def add_to(self, builder: Builder) -> None:
-        factors = {Brightness: self.brightness, Contrast: self.contrast, Saturation: self.saturation}
-        steps: list[Step] = [
-            Adjust(op, amount)
-            for op, given in factors.items()
-            if (amount := _range(given, 1, 0, float("inf")))
+        ranges = [
+            _range(given, 1, 0, float("inf")) for given in (self.brightness, self.contrast, self.saturation)
         ]
-        builder.shuffled(steps + [AdjustHue(amount) for amount in [_range(self.hue, 0, -0.5, 0.5)] if amount])
+        ranges.append(_range(self.hue, 0, -0.5, 0.5))
+        # torchvision draws an order of all four, and then the amounts in a fixed order.
+        changes = [kept_change(slot) if amount else Identity() for slot, amount in enumerate(ranges)]
+        builder.shuffled(changes, TORCH, [Keep(slot, amount) for slot, amount in enumerate(ranges) if amount])
+
+
+def kept_change(slot: int) -> Step:
+    """Brightness, contrast, saturation or hue, for slots 0 to 3, by the amount in that slot."""
+    amount = Distribution.kept(slot)
+    return AdjustHue(amount) if slot == 3 else Adjust((Brightness, Contrast, Saturation)[slot], amount)
 
 
 @dataclass(frozen=True)
@@ -88,8 +96,7 @@ class RandomAdjustSharpness(Step):
 
     def add_to(self, builder: Builder) -> None:
         require(self.sharpness_factor >= 0, "its factor is negative")
-        with builder.maybe(self.p):
-            Adjust(Sharpness, Distribution.fixed(self.sharpness_factor)).add_to(builder)
+        add_by_chance(builder, self.p, Adjust(Sharpness, Distribution.fixed(self.sharpness_factor)))
 
 
 def _range(given: Jitter, centre: float, least: float, most: float) -> Distribution | None:

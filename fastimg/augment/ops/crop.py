@@ -1,18 +1,21 @@
 """Crops: at the centre, at a random place, and of a random area."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fastimg.augment.builder import Builder, Colour, Size, Step, height_and_width, require
+from fastimg.augment.formats import Library
 from fastimg.augment.kernels import boxes
-from fastimg.augment.kernels.draws import ATTEMPTS, box_sides, round_side, up_to
+from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides, round_side, slots
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Outcome, Sides, Window, WindowOp
+from fastimg.augment.op import Outcome, Window, WindowOp
 from fastimg.augment.ops.pad import add_padding
 from fastimg.augment.ops.resize import Resize
+from fastimg.augment.rng import PYTHON, TORCH
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class CenterCropWithin(Step):
 
 @dataclass(frozen=True)
 class GivenCrop(Step):
-    """The caller has a box for each image: top, left, height and width, in 16 bits each from the lowest up."""
+    """The first four slots have the box: top, left, height and width."""
 
     def add_to(self, builder: Builder) -> None:
         builder.add(GivenWindow())
@@ -81,7 +84,7 @@ class RandomCrop(Step):
             add_padding(
                 builder, padding, self.fill, self.padding_mode, size if self.pad_if_needed else (0, 0)
             )
-        builder.add(RandomWindow(*size))
+        builder.add(RandomWindow(*size, builder.library is Library.V2), sources=1 << TORCH)
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,26 @@ class RandomResizedCrop(Step):
     antialias: bool = True
 
     def add_to(self, builder: Builder) -> None:
-        builder.add(AreaWindow(*box_limits(self.scale, self.ratio)))
+        AreaCrop(self.scale, self.ratio).add_to(builder)
         Resize(height_and_width(self.size), self.interpolation, antialias=self.antialias).add_to(builder)
+
+
+@dataclass(frozen=True)
+class AreaCrop(Step):
+    """The crop of `RandomResizedCrop`."""
+
+    scale: Sequence[float]
+    ratio: Sequence[float]
+    log_ratio: Sequence[float] | None = None
+    """As the library has rounded it."""
+
+    def add_to(self, builder: Builder) -> None:
+        limits, source = (
+            box_limits(self.scale, self.ratio),
+            PYTHON if builder.library is Library.TIMM else TORCH,
+        )
+        low, high = self.log_ratio or map(math.log, self.ratio)
+        builder.add(AreaWindow(*limits, low, high, source), sources=1 << source)
 
 
 def box_limits(scale: Sequence[float], ratio: Sequence[float]) -> tuple[float, float, float, float]:
@@ -128,7 +149,7 @@ def crop_boxes(window: Window, objects: ImageObjects) -> int:
 class Crop(WindowOp):
     is_abstract = True
 
-    def move_boxes(self, window: Window, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, window: Window, objects: ImageObjects, rng: int) -> int:
         return crop_boxes(window, objects)
 
 
@@ -138,12 +159,7 @@ class CenterWindow(Crop):
     width: int
     rounds_down: bool = False
 
-    is_random = False
-
-    def size_after(self, size: Sides) -> Sides:
-        return self.height, self.width
-
-    def plan(self, window: Window, stream: np.uint64) -> int:
+    def plan(self, window: Window, rng: int) -> int:
         above, before = window.height - self.height, window.width - self.width
         window.top = above // 2 if self.rounds_down else round_side(above / 2)
         window.left = before // 2 if self.rounds_down else round_side(before / 2)
@@ -155,15 +171,9 @@ class CenterWindow(Crop):
 class GivenWindow(Crop):
     unused: int = 0  # a record can't be empty
 
-    is_random = False
-
-    def is_given_its_amount(self) -> bool:
-        return True
-
-    def plan(self, window: Window, stream: np.uint64) -> int:
-        box = np.int64(stream)
-        window.top, window.left = box & 0xFFFF, box >> 16 & 0xFFFF
-        window.height, window.width = box >> 32 & 0xFFFF, box >> 48
+    def plan(self, window: Window, rng: int) -> int:
+        box = slots(rng)
+        window.top, window.left, window.height, window.width = box[0], box[1], box[2], box[3]
         return Outcome.PLANNED.value
 
 
@@ -171,22 +181,18 @@ class GivenWindow(Crop):
 class RandomWindow(WindowOp):
     height: int
     width: int
+    is_v2: bool
 
-    is_random = True
-
-    def has_room(self, size: Sides) -> bool:
-        return size is not None and self.height <= size[0] and self.width <= size[1]
-
-    def size_after(self, size: Sides) -> Sides:
-        return self.height, self.width
-
-    def plan(self, window: Window, stream: np.uint64) -> int:
-        window.top = up_to(stream, 0, window.height - self.height)
-        window.left = up_to(stream, 1, window.width - self.width)
+    def plan(self, window: Window, rng: int) -> int:
+        spare_down, spare_across = window.height - self.height, window.width - self.width
         window.height, window.width = self.height, self.width
+        if not (spare_down or spare_across):  # nothing is drawn, and only v1 makes a copy
+            return Outcome.SKIPPED.value if self.is_v2 else Outcome.PLANNED.value
+        window.top = below(rng, TORCH, spare_down + 1) if spare_down or not self.is_v2 else 0
+        window.left = below(rng, TORCH, spare_across + 1) if spare_across or not self.is_v2 else 0
         return Outcome.PLANNED.value
 
-    def move_boxes(self, window: Window, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, window: Window, objects: ImageObjects, rng: int) -> int:
         is_whole = window.height == objects.height and window.width == objects.width
         return Outcome.PLANNED.value if is_whole else crop_boxes(window, objects)  # as torchvision skips it
 
@@ -200,17 +206,19 @@ class AreaWindow(Crop):
     max_scale: float
     min_ratio: float
     max_ratio: float
+    min_log_ratio: float
+    max_log_ratio: float
+    source: int
 
-    is_random = True
-
-    def plan(self, window: Window, stream: np.uint64) -> int:
+    def plan(self, window: Window, rng: int) -> int:
         height, width = window.height, window.width
-        scale, ratio = (self.min_scale, self.max_scale), (self.min_ratio, self.max_ratio)
-        for attempt in range(ATTEMPTS):
-            window.width, window.height = box_sides(stream, attempt, height * width, scale, ratio)
-            if 0 < window.height <= height and 0 < window.width <= width:
-                window.top = up_to(stream, 1, height - window.height)
-                window.left = up_to(stream, 2, width - window.width)
+        scale, log_ratio = (self.min_scale, self.max_scale), (self.min_log_ratio, self.max_log_ratio)
+        least = 1 if self.source == TORCH else 0  # timm takes an empty box, and then fails
+        for _ in range(ATTEMPTS):
+            window.width, window.height = box_sides(rng, self.source, height * width, 1, scale, log_ratio)
+            if least <= window.height <= height and least <= window.width <= width:
+                window.top = below(rng, self.source, height - window.height + 1)
+                window.left = below(rng, self.source, width - window.width + 1)
                 return Outcome.PLANNED.value
         # As torchvision does, fall back on the largest central box of an allowed shape.
         window.height = round_side(width / self.min_ratio) if width / height < self.min_ratio else height

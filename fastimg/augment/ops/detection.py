@@ -8,13 +8,13 @@ import numpy as np
 from fastimg.augment.builder import Builder, Step, require
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.kernels import boxes
-from fastimg.augment.kernels.amounts import draw_amount
-from fastimg.augment.kernels.draws import branch, uniform
+from fastimg.augment.kernels.draws import draw_amount, stretched, unit
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.simd import f32, u8
 from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Window, WindowOp, Writes
 from fastimg.augment.ops.crop import box_limits, crop_boxes
+from fastimg.augment.rng import TORCH
 
 _MAX_TRIALS = 1_000_000  # torchvision never gives up, and so hangs where no crop will do
 _NEEDS_BOXES = "it needs boxes, and there are none here"
@@ -51,7 +51,9 @@ class RandomIoUCrop(Step):
         require(self.max_scale <= 1 <= self.trials, "its max_scale is above 1, or it has no trials")
         limits = box_limits((self.min_scale, self.max_scale), (self.min_aspect_ratio, self.max_aspect_ratio))
         options = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1) if self.sampler_options is None else self.sampler_options
-        builder.add(OverlapWindow(*limits, Distribution.choice(options).encoded(), self.trials))
+        builder.add(
+            OverlapWindow(*limits, Distribution.choice(options).encoded(), self.trials), sources=1 << TORCH
+        )
 
 
 @dataclass(frozen=True)
@@ -109,22 +111,19 @@ class OverlapWindow(WindowOp):
     overlaps: Constants
     trials: int
 
-    is_random = True
-
-    def move_boxes(self, window: Window, objects: ImageObjects, stream: np.uint64) -> int:
-        height, width, spread = objects.height, objects.width, self.max_scale - self.min_scale
-        for turn in range(_MAX_TRIALS // self.trials + 1):
-            substream = branch(stream, turn)
-            wanted = draw_amount(self.overlaps, substream, 0)
+    def move_boxes(self, window: Window, objects: ImageObjects, rng: int) -> int:
+        height, width = objects.height, objects.width
+        for _ in range(_MAX_TRIALS // self.trials + 1):
+            wanted = draw_amount(self.overlaps, rng, 1.0)
             if wanted >= 1:
                 return Outcome.SKIPPED.value
-            for draw in range(0, 4 * self.trials, 4):
-                window.width = int(width * (self.min_scale + spread * uniform(substream, draw)))
-                window.height = int(height * (self.min_scale + spread * uniform(substream, draw + 1)))
+            for _ in range(self.trials):
+                window.width = int(np.float32(width) * stretched(rng, self.min_scale, self.max_scale))
+                window.height = int(np.float32(height) * stretched(rng, self.min_scale, self.max_scale))
                 if not (window.height and self.min_ratio <= window.width / window.height <= self.max_ratio):
                     continue
-                window.left = int((width - window.width) * uniform(substream, draw + 2))
-                window.top = int((height - window.height) * uniform(substream, draw + 3))
+                window.left = int(np.float32(width - window.width) * np.float32(unit(rng, TORCH)))
+                window.top = int(np.float32(height - window.height) * np.float32(unit(rng, TORCH)))
                 if _overlaps(window, objects, wanted):
                     for number in range(objects.box_count):
                         if not _holds_centre(window, objects, number):
@@ -150,16 +149,16 @@ def _overlaps(window: Window, objects: ImageObjects, wanted: float) -> bool:
     for number in range(objects.box_count):
         if u8(objects.is_kept)[number] and _holds_centre(window, objects, number):
             left, top, right, bottom = boxes.box_at(objects, number)
-            across = min(right, window.left + window.width) - max(left, window.left)
-            down = min(bottom, window.top + window.height) - max(top, window.top)
-            shared = max(across, 0) * max(down, 0)
-            if shared / ((right - left) * (bottom - top) + window.height * window.width - shared) >= wanted:
+            across = min(right, np.float32(window.left + window.width)) - max(left, np.float32(window.left))
+            down = min(bottom, np.float32(window.top + window.height)) - max(top, np.float32(window.top))
+            shared = max(across, np.float32(0)) * max(down, np.float32(0))
+            union = (right - left) * (bottom - top) + np.float32(window.height * window.width) - shared
+            if not shared / union < np.float32(wanted):
                 return True
     return False
 
 
 class _OnBoxes(Op):
-    is_random = False
     moves_pixels = False
     only_copies = True
 
@@ -172,7 +171,7 @@ class DropBoxes(_OnBoxes):
     min_size: float
     min_area: float
 
-    def move_boxes(self, image: Parameters, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, image: Parameters, objects: ImageObjects, rng: int) -> int:
         for number in range(objects.box_count):
             left, top, right, bottom = boxes.box_at(objects, number)
             width, height = right - left, bottom - top
@@ -187,7 +186,7 @@ class DropBoxes(_OnBoxes):
 class Clamp(_OnBoxes):
     is_for_points: bool
 
-    def move_boxes(self, image: Parameters, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, image: Parameters, objects: ImageObjects, rng: int) -> int:
         if self.is_for_points:
             boxes.clamp_corners(objects.points, objects.point_count, image.width - 1, image.height - 1)
         else:

@@ -92,7 +92,6 @@ class Standardize(Op):
     terms: Constants
     """A line of PERIOD means and one of deviations, which cycle through the channels."""
 
-    is_random = False
     moves_pixels = False
 
     def access(self) -> tuple[Reads, Writes]:
@@ -125,7 +124,6 @@ class Narrow(Op):
 
     is_bfloat16: bool
 
-    is_random = False
     moves_pixels = False
 
     def access(self) -> tuple[Reads, Writes]:

@@ -1,23 +1,22 @@
 """Erasing a random box, with a colour or with noise."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from statistics import NormalDist
 
 import numpy as np
 
 from fastimg.augment.builder import Builder, Colour, Step, require
-from fastimg.augment.formats import to_bytes
+from fastimg.augment.formats import Library
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.draws import ATTEMPTS, box_sides, branch, up_to
-from fastimg.augment.kernels.jit import part
-from fastimg.augment.kernels.simd import u16, u32
-from fastimg.augment.kernels.views import View, dense, fill, window
+from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides
+from fastimg.augment.kernels.floats import half_bits
+from fastimg.augment.kernels.noise import plan_noise, room_for, write_noise
+from fastimg.augment.kernels.simd import u16
+from fastimg.augment.kernels.views import View, copy, dense, fill, window
 from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes
 from fastimg.augment.ops.crop import box_limits
-
-_NOISE_BITS = 14
+from fastimg.augment.rng import PYTHON, TORCH
 
 
 @dataclass(frozen=True)
@@ -41,15 +40,31 @@ class RandomErasing(Step):
     value: Colour | str = 0
 
     def add_to(self, builder: Builder) -> None:
+        box_limits(self.scale, self.ratio)
+        with builder.maybe(self.p):
+            EraseBox(self.scale, [math.log(end) for end in self.ratio], self.value).add_to(builder)
+
+
+@dataclass(frozen=True)
+class EraseBox(Step):
+    """Erases one of `boxes` that share the area."""
+
+    scale: Sequence[float]
+    log_ratio: Sequence[float]
+    value: Colour | str
+    boxes: int = 1
+
+    def add_to(self, builder: Builder) -> None:
         is_noise = isinstance(self.value, str) and self.value in ("random", "random colour")
         require(not is_noise or builder.dtype != "uint8", "random values need float images")
-        values = _normal_quantiles(builder.dtype) if is_noise else builder.pixel(self.value, "value")
-        with builder.maybe(self.p):
-            builder.add(
-                Erase(
-                    *box_limits(self.scale, self.ratio), values, is_noise, is_noise and self.value != "random"
-                )
-            )
+        (least, most), (low, high) = self.scale, self.log_ratio
+        require(0 <= least <= most and low <= high, "its scale and ratio must each be (least, most)")
+        source = PYTHON if builder.library is Library.TIMM else TORCH
+        colour = builder.pixel(0 if is_noise else self.value, "value")
+        noise = builder.channels * is_noise, is_noise and self.value != "random", builder.dtype == "bfloat16"
+        builder.noises += is_noise
+        erase = Erase(least, most, low, high, self.boxes, source, colour, *noise)
+        builder.add(erase, sources=1 << source | is_noise << TORCH)
 
 
 @dataclass
@@ -58,69 +73,62 @@ class Box(Parameters):
     left: int
     box_height: int
     box_width: int
-    noise_stream: int
+    noise: int
+    """From `plan_noise`."""
 
 
 @dataclass(frozen=True)
 class Erase(Op):
     min_scale: float
     max_scale: float
-    min_ratio: float
-    max_ratio: float
-    values: Constants
-    """A pixel, or the table that noise is drawn from."""
-    is_noise: bool
+    min_log_ratio: float
+    max_log_ratio: float
+    boxes: int
+    source: int
+    colour: Constants
+    noisy_channels: int
+    """0 to erase with the colour."""
     is_flat: bool
+    """The noise has one value for each channel."""
+    is_bfloat16: bool
 
-    is_random = True
     moves_pixels = False
     parameters = Box
+
+    def is_exact(self) -> bool:
+        return not self.noisy_channels
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.ANY, Writes.IN_PLACE
 
-    def plan(self, box: Box, stream: np.uint64) -> int:
-        scale, ratio = (self.min_scale, self.max_scale), (self.min_ratio, self.max_ratio)
-        for attempt in range(ATTEMPTS):
-            box.box_height, box.box_width = box_sides(stream, attempt, box.height * box.width, scale, ratio)
-            if box.box_height < box.height and box.box_width < box.width:
-                box.top = up_to(stream, 1, box.height - box.box_height)
-                box.left = up_to(stream, 2, box.width - box.box_width)
-                box.noise_stream = branch(stream, -2)
-                return Outcome.PLANNED.value if box.box_height and box.box_width else Outcome.SKIPPED.value
+    def plan(self, box: Box, rng: int) -> int:
+        scale, log_ratio = (self.min_scale, self.max_scale), (self.min_log_ratio, self.max_log_ratio)
+        for _ in range(ATTEMPTS):
+            height, width = box_sides(rng, self.source, box.height * box.width, self.boxes, scale, log_ratio)
+            if height < box.height and width < box.width:
+                # timm places the box with another generator, so for it the order doesn't matter.
+                if self.noisy_channels:
+                    box.noise = plan_noise(rng, self.noisy_channels * (1 if self.is_flat else height * width))
+                box.top = below(rng, self.source, box.height - height + 1)
+                box.left = below(rng, self.source, box.width - width + 1)
+                box.box_height, box.box_width = height, width
+                return Outcome.PLANNED.value if height and width else Outcome.SKIPPED.value
         return Outcome.SKIPPED.value
 
     def run(self, box: Box, target: View, source: View, context: Context) -> bool:
         erased = window(target, box.top, box.left, box.box_height, box.box_width)
+        if not self.noisy_channels:
+            fill(erased, self.colour)
+            return True
+        count = target.channels * (1 if self.is_flat else box.box_height * box.box_width)
+        values = np.empty(room_for(count), np.float32)
+        address = np.int64(values.ctypes.data)
+        write_noise(address, box.noise, count)
+        for n in range(count if target.size == 2 else 0):
+            u16(address)[n] = half_bits(values[n], self.is_bfloat16 != 0)
         if self.is_flat:
-            colour = dense(context.scratch, 1, 1, target.channels, target.size, False)
-            _fill_with_noise(colour, np.uint64(box.noise_stream), self.values)
-            fill(erased, context.scratch)
-        elif self.is_noise:
-            _fill_with_noise(erased, np.uint64(box.noise_stream), self.values)
+            fill(erased, address)
         else:
-            fill(erased, self.values)
+            copy(erased, dense(address, erased.height, erased.width, erased.channels, erased.size, True))
+        values[0] = 0  # keeps it alive: Numba frees an array after its last use by name
         return True
-
-
-@cache
-def _normal_quantiles(dtype: str) -> Constants:
-    count, normal = 1 << _NOISE_BITS, NormalDist()
-    return to_bytes(np.array([normal.inv_cdf((place + 0.5) / count) for place in range(count)]), dtype)
-
-
-@part
-def _fill_with_noise(target: View, stream: np.uint64, quantiles: int) -> None:
-    """Picking among a normal's quantiles is ten times as quick as computing its values."""
-    draw, bits = 0, np.uint64(0)
-    for channel in range(target.channels):
-        for y in range(target.height):
-            line = target.address + channel * target.plane + y * target.row
-            for x in range(target.width):
-                if x % 4 == 0:
-                    bits, draw = branch(stream, draw), draw + 1
-                place, bits = np.int64(bits & np.uint64((1 << _NOISE_BITS) - 1)), bits >> np.uint64(16)
-                if target.size == 4:
-                    u32(line + x * target.pixel)[0] = u32(quantiles)[place]
-                else:
-                    u16(line + x * target.pixel)[0] = u16(quantiles)[place]

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from fastimg.augment.builder import Builder, Step
 from fastimg.augment.kernels import boxes
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Outcome, Sides, Window, WindowOp
+from fastimg.augment.op import Outcome, Window, WindowOp
 
 
 @dataclass(frozen=True)
@@ -58,15 +56,10 @@ class Mirror(Step):
 class Flip(WindowOp):
     horizontal: bool
 
-    is_random = False
-
-    def size_after(self, size: Sides) -> Sides:
-        return size
-
-    def plan(self, window: Window, stream: np.uint64) -> int:
+    def plan(self, window: Window, rng: int) -> int:
         window.flip_x, window.flip_y = self.horizontal, not self.horizontal
         return Outcome.PLANNED.value
 
-    def move_boxes(self, window: Window, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, window: Window, objects: ImageObjects, rng: int) -> int:
         boxes.mirror(objects, 0 if self.horizontal else 1, window.width if self.horizontal else window.height)
         return Outcome.PLANNED.value

@@ -57,8 +57,10 @@ class Grey(Op):
 
     backend: int
 
-    is_random = False
     moves_pixels = False
+
+    def is_exact(self) -> bool:
+        return self.backend == Backend.PILLOW
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE

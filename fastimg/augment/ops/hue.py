@@ -44,6 +44,9 @@ class AdjustHue(Step):
 class PillowHue(Adjustment):
     """Through HSV in bytes. It rounds where Pillow does, as a tie would move a hue by a whole step."""
 
+    def is_exact(self) -> bool:
+        return False
+
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         _shift_hues_as_pillow(
             target.address,

@@ -15,7 +15,7 @@ from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.views import View, copy_run
 from fastimg.augment.ops import float_adjustments as floats
-from fastimg.augment.ops.adjustment import Adjust, Adjustment
+from fastimg.augment.ops.adjustment import Adjust, Adjustment, add_by_chance
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ class RandomSolarize(Step):
             builder.backend is Backend.PILLOW or 0 <= self.threshold <= most,
             f"its threshold is outside 0 to {most}",
         )
-        with builder.maybe(self.p):
-            Adjust(Solarize, Distribution.fixed(self.threshold)).add_to(builder)
+        add_by_chance(builder, self.p, Adjust(Solarize, Distribution.fixed(self.threshold)))
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,7 @@ class RandomPosterize(Step):
 
     def add_to(self, builder: Builder) -> None:
         require(isinstance(self.bits, Integral) and 1 <= self.bits <= 8, "its bits are not from 1 to 8")
-        with builder.maybe(self.p):
-            Adjust(Posterize, Distribution.fixed(self.bits)).add_to(builder)
+        add_by_chance(builder, self.p, Adjust(Posterize, Distribution.fixed(self.bits)))
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,7 @@ class RandomInvert(Step):
     p: float = 0.5
 
     def add_to(self, builder: Builder) -> None:
-        with builder.maybe(self.p):
-            INVERT.add_to(builder)
+        add_by_chance(builder, self.p, INVERT)
 
 
 @dataclass(frozen=True)
@@ -96,8 +93,7 @@ class RandomAutocontrast(Step):
     p: float = 0.5
 
     def add_to(self, builder: Builder) -> None:
-        with builder.maybe(self.p):
-            Adjust(Autocontrast).add_to(builder)
+        add_by_chance(builder, self.p, Adjust(Autocontrast))
 
 
 @dataclass(frozen=True)
@@ -114,8 +110,7 @@ class RandomEqualize(Step):
     p: float = 0.5
 
     def add_to(self, builder: Builder) -> None:
-        with builder.maybe(self.p):
-            Adjust(Equalize).add_to(builder)
+        add_by_chance(builder, self.p, Adjust(Equalize))
 
 
 @inlined

@@ -8,11 +8,12 @@ import numpy as np
 from fastimg.augment.builder import Builder, Colour, Size, Step, require, whole_numbers
 from fastimg.augment.kernels import boxes
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.draws import uniform
+from fastimg.augment.kernels.draws import slots, stretched, unit
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.views import Axis, View, copy, copy_values, fill, flipped, window
 from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.rng import TORCH
 
 MODES = ("constant", "edge", "reflect", "symmetric")
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -66,6 +67,18 @@ class RandomZoomOut(Step):
             builder.add(ZoomOut(0, 0, 0, 0, 0, 0, False, CONSTANT, colour, *self.side_range))
 
 
+@dataclass(frozen=True)
+class GivenPad(Step):
+    """The first four slots have the padding: left, top, right and bottom."""
+
+    fill: Colour
+    padding_mode: str
+
+    def add_to(self, builder: Builder) -> None:
+        colour = builder.pixel(self.fill, "fill")
+        builder.add(GivenPadding(0, 0, 0, 0, 0, 0, False, MODES.index(self.padding_mode), colour))
+
+
 def add_padding(
     builder: Builder,
     padding: Size,
@@ -99,7 +112,6 @@ class Padding(Op):
     mode: int
     colour: Constants
 
-    is_random = False
     moves_pixels = True
     parameters = Margins
     only_copies = True
@@ -111,16 +123,17 @@ class Padding(Op):
         require(0 <= rules.fill <= 255, "its fill for masks is outside 0 to 255")
         return replace(self, colour=rules.colour())
 
-    def plan(self, margins: Margins, stream: np.uint64) -> int:
+    def plan(self, margins: Margins, rng: int) -> int:
         size = margins.height, margins.width
         margins.above, margins.height = _padded(size[0], self.top, self.bottom, self.min_height, self.centred)
         margins.before, margins.width = _padded(size[1], self.left, self.right, self.min_width, self.centred)
-        return Outcome.SKIPPED.value if (margins.height, margins.width) == size else Outcome.PLANNED.value
+        is_needless = self.min_height and (margins.height, margins.width) == size
+        return Outcome.SKIPPED.value if is_needless else Outcome.PLANNED.value
 
     def why_boxes_cannot_follow(self) -> str | None:
         return None if self.mode == CONSTANT else "only constant padding has no copies of the objects in it"
 
-    def move_boxes(self, margins: Margins, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, margins: Margins, objects: ImageObjects, rng: int) -> int:
         taller, wider = margins.height - objects.height, margins.width - objects.width
         if self.centred:  # torchvision rounds half an odd margin down for pixels, but to even for boxes
             boxes.shift(objects, np.rint(wider / 2), np.rint(taller / 2))
@@ -149,18 +162,26 @@ class Padding(Op):
 
 
 @dataclass(frozen=True)
+class GivenPadding(Padding):
+    def plan(self, margins: Margins, rng: int) -> int:
+        sides = slots(rng)
+        left, top, right, bottom = int(sides[0]), int(sides[1]), int(sides[2]), int(sides[3])
+        margins.above, margins.height = top, margins.height + top + bottom
+        margins.before, margins.width = left, margins.width + left + right
+        return Outcome.FAILED.value if min(left, top, right, bottom) < 0 else Outcome.PLANNED.value
+
+
+@dataclass(frozen=True)
 class ZoomOut(Padding):
     min_factor: float
     max_factor: float
 
-    is_random = True
-
-    def plan(self, margins: Margins, stream: np.uint64) -> int:
+    def plan(self, margins: Margins, rng: int) -> int:
         height, width = margins.height, margins.width
-        factor = self.min_factor + (self.max_factor - self.min_factor) * uniform(stream, 1)
-        margins.height, margins.width = int(height * factor), int(width * factor)
-        margins.above = int((margins.height - height) * uniform(stream, 2))
-        margins.before = int((margins.width - width) * uniform(stream, 3))
+        factor = stretched(rng, self.min_factor, self.max_factor)
+        margins.height, margins.width = int(np.float32(height) * factor), int(np.float32(width) * factor)
+        margins.before = int(np.float32(margins.width - width) * np.float32(unit(rng, TORCH)))
+        margins.above = int(np.float32(margins.height - height) * np.float32(unit(rng, TORCH)))
         return Outcome.PLANNED.value
 
 

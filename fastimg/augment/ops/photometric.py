@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Step, require
+from fastimg.augment.builder import Builder, Step, require, torch_chance
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.draws import up_to
+from fastimg.augment.kernels.draws import below
 from fastimg.augment.kernels.views import View, copy_run
 from fastimg.augment.op import Op, Outcome, Parameters, Reads, Writes
-from fastimg.augment.ops.adjustment import Adjust
-from fastimg.augment.ops.choices import Compose, RandomApply, RandomChoice
-from fastimg.augment.ops.colour import Brightness, Contrast, Saturation
-from fastimg.augment.ops.hue import AdjustHue
+from fastimg.augment.ops.choices import Compose, Keep, When
+from fastimg.augment.ops.colour import kept_change
+from fastimg.augment.rng import KEPT, TORCH
+from fastimg.augment.tree import Pick
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,18 @@ class RandomPhotometricDistort(Step):
     p: float = 0.5
 
     def add_to(self, builder: Builder) -> None:
-        changes = [
-            Adjust(Brightness, _within(self.brightness, 0, np.inf)),
-            Adjust(Contrast, _within(self.contrast, 0, np.inf)),
-            Adjust(Saturation, _within(self.saturation, 0, np.inf)),
-            AdjustHue(_within(self.hue, -0.5, 0.5)),
-            RandomChannelPermutation(),
-        ]
-        brightness, contrast, saturation, hue, shuffle = (RandomApply([change], self.p) for change in changes)
+        ranges = [_within(ends, 0, np.inf) for ends in (self.brightness, self.contrast, self.saturation)]
+        chance, changes = torch_chance(self.p), []
+        # torchvision draws for all four before it draws the order. A change's coin is kept four slots on.
+        for slot, amount in enumerate([*ranges, _within(self.hue, -0.5, 0.5)]):
+            coin = slot + 4
+            builder.each([Keep(coin, Distribution.unit()), When([Keep(slot, amount)], chance, KEPT + coin)])
+            changes.append(When([kept_change(slot)], chance, KEPT + coin))
+        brightness, contrast, saturation, hue = changes
+        builder.each([brightness])
         orders = [Compose([contrast, saturation, hue]), Compose([saturation, hue, contrast])]
-        builder.each([brightness, RandomChoice(orders), shuffle])
+        builder.some_of(orders, TORCH, Pick.WEIGHTED, [1, 1])
+        builder.each([When([RandomChannelPermutation()], chance, TORCH)])
 
 
 def _within(ends: Sequence[float], least: float, most: float) -> Distribution:
@@ -71,7 +73,7 @@ class RandomChannelPermutation(Step):
     def add_to(self, builder: Builder) -> None:
         require(builder.backend is not Backend.PILLOW or builder.channels % 2, "its kernel takes no alpha")
         if builder.channels > 1:
-            builder.add(ShuffleChannels(builder.channels))
+            builder.add(ShuffleChannels(builder.channels), sources=1 << TORCH)
 
 
 @dataclass
@@ -84,17 +86,18 @@ class ChannelOrder(Parameters):
 class ShuffleChannels(Op):
     channels: int
 
-    is_random = True
     moves_pixels = False
     parameters = ChannelOrder
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE
 
-    def plan(self, drawn: ChannelOrder, stream: np.uint64) -> int:
-        for channel in range(self.channels):  # each goes in at a random place among the earlier ones
-            bits = 8 * up_to(stream, 1 + channel, channel)
-            drawn.order = (drawn.order >> bits << 8 | channel) << bits | drawn.order & (1 << bits) - 1
+    def plan(self, drawn: ChannelOrder, rng: int) -> int:
+        drawn.order = 0x03020100
+        for channel in range(self.channels - 1):  # as `torch.randperm` swaps them
+            one, other = 8 * channel, 8 * (channel + below(rng, TORCH, self.channels - channel))
+            change = (drawn.order >> one ^ drawn.order >> other) & 255
+            drawn.order ^= change << one | change << other
         return Outcome.PLANNED.value
 
     def run(self, drawn: ChannelOrder, target: View, source: View, context: Context) -> bool:

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Colour, Step, require
-from fastimg.augment.distribution import Distribution
-from fastimg.augment.formats import Backend
-from fastimg.augment.ops.adjustment import Adjust
+from fastimg.augment.builder import Builder, Colour, Step, require, torch_chance
+from fastimg.augment.distribution import Distribution, Sign
+from fastimg.augment.formats import Backend, Library
+from fastimg.augment.ops.adjustment import NO_AMOUNT, Adjust
 from fastimg.augment.ops.affine import Move
-from fastimg.augment.ops.choices import Compose, Identity, RandomApply, RandomChoice
+from fastimg.augment.ops.choices import Compose, Identity, Keep, OneOf, When
 from fastimg.augment.ops.colour import Brightness, Contrast, Saturation, Sharpness
 from fastimg.augment.ops.learned_policies import NAMES, Policy, policies_of
 from fastimg.augment.ops.levels import INVERT, Autocontrast, Equalize, Posterize, Solarize
 from fastimg.augment.ops.warp import Convention
+from fastimg.augment.rng import KEPT, TORCH
 
 Space = Mapping[str, Sequence[float]]
 """The magnitudes of each op, by torchvision's name for it. Ops that take none have none."""
@@ -22,7 +23,8 @@ Space = Mapping[str, Sequence[float]]
 _FACTORS = {"Brightness": Brightness, "Color": Saturation, "Contrast": Contrast, "Sharpness": Sharpness}
 _LEVELS = {"Posterize": Posterize, "AutoContrast": Autocontrast, "Equalize": Equalize}
 _MOVES = {"ShearX": "shear_x", "ShearY": "shear_y", "TranslateX": "shift_x", "TranslateY": "shift_y"}
-_MAX_SHIFT = 150 / 331
+_SIGNED = {"Rotate", *_FACTORS, *_MOVES}
+MAX_SHIFT = 150 / 331
 _WITHOUT_MAGNITUDE = ("AutoContrast", "Equalize")
 
 
@@ -52,12 +54,12 @@ class RandAugment(Step):
     space: Space | None = None
 
     def add_to(self, builder: Builder) -> None:
-        space = self.space or _space(self.num_magnitude_bins, 0.3, _MAX_SHIFT, 30, 0.9, 4)
+        space = self.space or _space(self.num_magnitude_bins, 0.3, MAX_SHIFT, 30, 0.9, 4)
         ops = [
-            _op(name, _at(values, self.magnitude), self.interpolation, self.fill)
+            _op(name, _signed(name, _at(values, self.magnitude), builder), self.interpolation, self.fill)
             for name, values in space.items()
         ]
-        builder.each([RandomChoice(ops)] * self.num_ops)
+        builder.each([OneOf(ops, TORCH)] * self.num_ops)
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,14 @@ class TrivialAugmentWide(Step):
 
     def add_to(self, builder: Builder) -> None:
         space = self.space or _space(self.num_magnitude_bins, 0.99, 32, 135, 0.99, 6)
+        amounts = {
+            name: Distribution.choice(values) if values else NO_AMOUNT for name, values in space.items()
+        }
         ops = [
-            _op(name, values, self.interpolation, self.fill, is_relative=False)
-            for name, values in space.items()
+            _op(name, _signed(name, amount, builder), self.interpolation, self.fill, is_relative=False)
+            for name, amount in amounts.items()
         ]
-        RandomChoice(ops).add_to(builder)
+        OneOf(ops, TORCH).add_to(builder)
 
 
 @dataclass(frozen=True)
@@ -113,17 +118,26 @@ class AutoAugment(Step):
     space: Space | None = None
 
     def add_to(self, builder: Builder) -> None:
-        space = self.space or _space(10, 0.3, _MAX_SHIFT, 30, 0.9, 4)
+        space = self.space or _space(10, 0.3, MAX_SHIFT, 30, 0.9, 4)
 
-        def maybe(name: str, chance: float, place: int | None) -> Step:
-            values = () if place is None else _at(space.get(name, ()), place)
-            return RandomApply([_op(name, values, self.interpolation, self.fill)], chance)
+        # v1 draws both ops' coins and then both signs, whether or not it uses them.
+        is_v1, coin, sign = builder.library is Library.V1, Distribution.unit(), Distribution.choice([-1, 1])
+        ahead = [Keep(slot, amount) for slot, amount in enumerate([coin, coin, sign, sign])] * is_v1
+
+        def maybe(turn: int, name: str, chance: float, place: int | None) -> Step:
+            require(turn < 2 or not is_v1, "a policy has more than two ops")
+            amount = NO_AMOUNT if place is None else _at(space.get(name, ()), place)
+            if is_v1 and name in _SIGNED:
+                amount = Distribution.kept(2 + turn).then(scale=amount.recipe.first)
+            op = _op(name, amount if is_v1 else _signed(name, amount, builder), self.interpolation, self.fill)
+            return When([op], torch_chance(chance, is_inclusive=True), KEPT + turn if is_v1 else TORCH)
 
         policies = self.policies
         if isinstance(policies, str):
             require(policies in NAMES, f"its policy is not one of {', '.join(NAMES)}")
             policies = policies_of(policies)
-        RandomChoice([Compose([maybe(*entry) for entry in policy]) for policy in policies]).add_to(builder)
+        chains = [[maybe(turn, *entry) for turn, entry in enumerate(policy)] for policy in policies]
+        OneOf([Compose([*ahead, *chain]) for chain in chains], TORCH).add_to(builder)
 
 
 @dataclass(frozen=True)
@@ -143,35 +157,40 @@ def _space(bins: int, shear: float, shift: float, degrees: float, factor: float,
     shares = np.arange(bins) / (bins - 1)
     maxima = {"ShearX": shear, "ShearY": shear, "TranslateX": shift, "TranslateY": shift, "Rotate": degrees}
     return {
+        "Identity": (),
         **{
             name: (shares * maximum).tolist()
             for name, maximum in (maxima | dict.fromkeys(_FACTORS, factor)).items()
         },
         "Posterize": (8 - np.rint(shares * lost_bits)).tolist(),
         "Solarize": np.linspace(255, 0, bins).tolist(),
-        **dict.fromkeys(("Identity", *_WITHOUT_MAGNITUDE), ()),
+        **dict.fromkeys(_WITHOUT_MAGNITUDE, ()),
     }
 
 
-def _at(values: Sequence[float], place: int) -> Sequence[float]:
+def _at(values: Sequence[float], place: int) -> Distribution:
     require(not values or -len(values) <= place < len(values), f"it has no magnitude {place}")
-    return values and [values[place]]
+    return Distribution.fixed(values[place] if values else 0)
+
+
+def _signed(name: str, amount: Distribution, builder: Builder) -> Distribution:
+    sign = Sign.IF_ODD if builder.library is Library.V1 else Sign.IF_LOW
+    return amount.then(sign=sign) if name in _SIGNED else amount
 
 
 def _op(
-    name: str, values: Sequence[float], interpolation: str, fill: Colour | None, is_relative: bool = True
+    name: str, amount: Distribution, interpolation: str, fill: Colour | None, is_relative: bool = True
 ) -> Step:
     if name in ("Identity", "Invert"):
         return Identity() if name == "Identity" else INVERT
-    amount = Distribution.choice(values or [0])
     if name == "Solarize":
         return _SolarizeAtLevel(amount)
     if name in _LEVELS:
         return Adjust(_LEVELS[name], amount)
     if name in _FACTORS:
-        return Adjust(_FACTORS[name], amount.then(is_signed=True, offset=1))
+        return Adjust(_FACTORS[name], amount.then(offset=1))
     if name == "Rotate":
-        return Move(Convention.ROTATE, interpolation, fill, amount.then(is_signed=True))
+        return Move(Convention.ROTATE, interpolation, fill, amount)
     require(name in _MOVES, f"it has an unknown op {name!r}")
-    options = {_MOVES[name]: amount.then(is_signed=True), "is_relative": is_relative, "center": (0, 0)}
+    options = {_MOVES[name]: amount, "is_relative": is_relative, "center": (0, 0)}
     return Move(Convention.POLICY, interpolation, fill, **options)

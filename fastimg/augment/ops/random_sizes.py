@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastimg.augment.builder import Builder, Size, Step, require, whole_numbers
-from fastimg.augment.distribution import Distribution
+from fastimg.augment.distribution import Distribution, Shape
 from fastimg.augment.ops.resize import Resize, Rule, WantedSize
 
 
@@ -30,7 +30,7 @@ class RandomResize(Step):
     def add_to(self, builder: Builder) -> None:
         least, stop = whole_numbers((self.min_size, self.max_size), (2,), least=1)
         require(least < stop, "its min_size must be below its max_size")
-        side = Distribution.uniform(least, stop).then(is_whole=True, most=stop - 1)
+        side = Distribution.uniform(least, stop, Shape.INTEGER)
         sizing = WantedSize(rule=Rule.SHORTER_SIDE, distribution=side.encoded())
         Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)
 
@@ -84,6 +84,6 @@ class ScaleJitter(Step):
     def add_to(self, builder: Builder) -> None:
         width, height = whole_numbers(self.target_size, (2,), least=1)
         require(len(self.scale_range) == 2 and self.scale_range[0] > 0, "it needs two scales above 0")
-        factor = Distribution.uniform(*self.scale_range)
+        factor = Distribution.uniform(*self.scale_range, Shape.STRETCHED)
         sizing = WantedSize(height, width, rule=Rule.JITTER, distribution=factor.encoded())
         Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)

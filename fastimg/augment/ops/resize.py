@@ -12,8 +12,8 @@ from fastimg.augment.builder import Builder, DependsOnStrides, Size, Step, requi
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels import boxes
-from fastimg.augment.kernels.amounts import draw_amount
 from fastimg.augment.kernels.calls import Context
+from fastimg.augment.kernels.draws import draw_amount, slots
 from fastimg.augment.kernels.jit import part
 from fastimg.augment.kernels.nearest import pick_pixels
 from fastimg.augment.kernels.resample import interpolate_bytes, interpolate_floats
@@ -21,9 +21,10 @@ from fastimg.augment.kernels.simd import multiply_add
 from fastimg.augment.kernels.views import View
 from fastimg.augment.kernels.weights import BICUBIC, BILINEAR, BOX, LANCZOS
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Sides, Writes
-from fastimg.augment.ops.choices import RandomChoice
+from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.ops.choices import OneOf
 from fastimg.augment.ops.dtype import Narrow, ToDtype
+from fastimg.augment.rng import PYTHON, TORCH
 
 FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC, "lanczos": LANCZOS, "box": BOX}
 _TORCH_SMALL_SIDES = 128  # up to this height plus width, torch resizes with a kernel that rounds differently
@@ -77,10 +78,10 @@ class Resize(Step):
 
     def add_to(self, builder: Builder) -> None:
         if isinstance(self.interpolation, list | tuple):
-            return builder.each(
-                [RandomChoice([replace(self, interpolation=name) for name in self.interpolation])]
-            )
+            choices = [replace(self, interpolation=name) for name in self.interpolation]
+            return OneOf(choices, PYTHON).add_to(builder)
         size = self._sides()
+        builder.sources |= (size.rule not in (Rule.FIXED, Rule.GIVEN)) << TORCH
         as_pillow = builder.backend is Backend.PILLOW
         if self.interpolation in ("nearest", "nearest-exact"):
             is_exact = self.interpolation == "nearest-exact"
@@ -125,7 +126,7 @@ class Resize(Step):
 
 
 class GivenResize(Resize):
-    """The caller has a size for each image: height and width, in 16 bits each from the lowest up."""
+    """The first two slots have the height and the width."""
 
     def __init__(self, interpolation: str) -> None:
         super().__init__(WantedSize(rule=Rule.GIVEN), interpolation)
@@ -144,32 +145,22 @@ class Resizing(Op):
 
     moves_pixels = True
 
-    @property
-    def is_random(self) -> bool:  # type: ignore[override]
-        return self.rule not in (Rule.FIXED, Rule.GIVEN)
-
     def access(self) -> tuple[Reads, Writes]:
         return Reads.ANY, Writes.PART
-
-    def is_given_its_amount(self) -> bool:
-        return self.rule == Rule.GIVEN
-
-    def size_after(self, size: Sides) -> Sides:
-        return (self.height, self.width) if self.height and self.rule == Rule.FIXED else None
 
     def for_masks(self, rules: MaskRules) -> Op:
         as_pillow = rules.backend is Backend.PILLOW
         return ResizeNearest(*WantedSize(*astuple(self)[: len(WantedSize._fields)]), as_pillow, False)
 
-    def plan(self, image: Parameters, stream: np.uint64) -> int:
+    def plan(self, image: Parameters, rng: int) -> int:
         height, width, shorter = self.height, self.width, self.shorter
         short, long = min(image.height, image.width), max(image.height, image.width)
-        drawn = 0.0 if self.rule == Rule.FIXED else draw_amount(self.distribution, stream, 0)
+        drawn = 0.0 if self.rule == Rule.FIXED else draw_amount(self.distribution, rng, 1.0)
         if self.rule == Rule.GIVEN:
-            height, width = np.int64(stream) & 0xFFFF, np.int64(stream) >> 16
+            height, width = int(slots(rng)[0]), int(slots(rng)[1])
         elif self.rule == Rule.JITTER:
-            factor = min(height / image.height, width / image.width) * drawn
-            height, width = int(image.height * factor), int(image.width * factor)
+            jitter = np.float32(min(height / image.height, width / image.width)) * np.float32(drawn)
+            height, width = int(np.float32(image.height) * jitter), int(np.float32(image.width) * jitter)
         elif self.rule == Rule.SHORTEST_SIZE:
             factor = min(drawn / short, self.max_longer / long) if self.max_longer else drawn / short
             height, width = int(image.height * factor), int(image.width * factor)
@@ -185,7 +176,7 @@ class Resizing(Op):
         image.height, image.width = height, width
         return Outcome.PLANNED.value
 
-    def move_boxes(self, image: Parameters, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, image: Parameters, objects: ImageObjects, rng: int) -> int:
         scale = image.width / objects.width, image.height / objects.height
         boxes.scale_and_shift(objects, scale, (0.0, 0.0))
         return Outcome.PLANNED.value
@@ -198,6 +189,9 @@ class ResizeBytes(Resizing):
     as_pillow: bool
     adapts_order: bool
     """A mostly vertical shrink goes down before it goes across."""
+
+    def is_exact(self) -> bool:
+        return self.as_pillow
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.ROWS, Writes.PART
@@ -215,6 +209,9 @@ class ResizeBytes(Resizing):
 class ResizeFloats(Resizing):
     filter: int
     antialias: bool
+
+    def is_exact(self) -> bool:
+        return False
 
     def run(self, image: Parameters, target: View, source: View, context: Context) -> bool:
         down, across = context.down, context.across

@@ -15,6 +15,7 @@ from fastimg.augment.op import Constants, Op, Parameters, Reads, Writes
 
 PERIOD = 384
 """Constants for each channel are repeated to this length, a multiple of 1, 2, 3, 4 and of any vector."""
+_CYCLE = 96  # the same holds of this, so the constants can be read from any place within it
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,6 @@ class ValueTable:
 class Lookup(Op):
     tables: Constants
 
-    is_random = False
     moves_pixels = False
 
     def access(self) -> tuple[Reads, Writes]:
@@ -90,7 +90,6 @@ class Formula(Op):
     terms: Constants
     """Five lines of PERIOD floats that cycle through the channels. Scale and gain each take two, as a sum."""
 
-    is_random = False
     moves_pixels = False
 
     def access(self) -> tuple[Reads, Writes]:
@@ -101,11 +100,17 @@ class Formula(Op):
         high, low = at[0], at[PERIOD]
         if source.pixel != source.size:  # interleaved
             count *= source.channels
-            for done in range(0, count, PERIOD):
-                values, to = u8(source.address + done), f32(target.address + 4 * done)
-                for n in range(min(PERIOD, count - done)):
-                    centred = _scaled(np.float32(values[n]), high, low) - at[2 * PERIOD + n]
-                    to[n] = _scaled(centred, at[3 * PERIOD + n], at[4 * PERIOD + n])
+            first = min(-target.address % LINE // 4, count) if context.bypass_cache else count
+            stop = count - (count - first) % (LINE // 4)
+            for n in range(first, stop, LINE // 4):
+                _stream_cycling(target.address + 4 * n, source.address + n, self.terms + 4 * (n % _CYCLE))
+            for start, end in ((0, first), (stop, count)):
+                for done in range(start, end, PERIOD - _CYCLE):
+                    values, to = u8(source.address + done), f32(target.address + 4 * done)
+                    terms = f32(self.terms + 4 * (done % _CYCLE))
+                    for n in range(min(PERIOD - _CYCLE, end - done)):
+                        centred = _scaled(np.float32(values[n]), high, low) - terms[2 * PERIOD + n]
+                        to[n] = _scaled(centred, terms[3 * PERIOD + n], terms[4 * PERIOD + n])
             return True
         for channel in range(source.channels):
             start, line = source.address + channel * source.plane, target.address + channel * target.plane
@@ -126,12 +131,20 @@ class Formula(Op):
         return True
 
 
-@vectorised
-def _stream_formula(target: Value, source: Value, terms: tuple[Value, ...]) -> None:
+def _stream_line(target: Value, source: Value, terms: tuple[Value, ...]) -> None:
     """`Formula.run` for a cache line of floats."""
     (high, low, mean, gain, gain_low), values = terms, load(source, U8, LINE // 4).to(F32)
     centred = fma(values, high, values * low) - mean
     stream(target, fma(centred, gain, centred * gain_low))
+
+
+_stream_formula = vectorised(_stream_line)
+
+
+@vectorised
+def _stream_cycling(target: Value, source: Value, terms: Value) -> None:
+    """For interleaved channels, where each float has terms of its own."""
+    _stream_line(target, source, tuple(load(terms + 4 * PERIOD * line, F32, LINE // 4) for line in range(5)))
 
 
 @inlined

@@ -7,12 +7,10 @@ from enum import IntEnum
 import numpy as np
 
 from fastimg.augment.builder import require
-from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels import boxes
-from fastimg.augment.kernels.amounts import draw_amount
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.draws import round_side
+from fastimg.augment.kernels.draws import draw_amount, round_side
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.sampling import BICUBIC, BILINEAR, MAX_PIXELS, NEAREST, sampler
 from fastimg.augment.kernels.shearing import shearer
@@ -42,13 +40,8 @@ class Convention(IntEnum):
 
 @dataclass
 class Motion(Parameters):
-    angle: float
-    shear_x: float
-    shear_y: float
-    shift_x: float
-    shift_y: float
-    scale: float
-    # These make a `Matrix`.
+    """The entries of a `Matrix`."""
+
     a: float
     b: float
     c: float
@@ -72,18 +65,18 @@ class _Warp(Op):
     center_x: float
     center_y: float
     backend: int
+    is_v2: bool
     has_fill: bool
     colour: Constants
 
-    is_random = True
     moves_pixels = True
     parameters = Motion
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE
 
-    def is_given_its_amount(self) -> bool:
-        return Distribution.given().encoded() in astuple(self)
+    def is_exact(self) -> bool:
+        return type(self) is WarpNearest
 
     def for_masks(self, rules: MaskRules) -> Op:
         as_pillow = rules.backend is Backend.PILLOW
@@ -94,19 +87,16 @@ class _Warp(Op):
         )
         return replace((WarpNearest if as_pillow else TorchNearest)(*astuple(self)), colour=rules.colour())
 
-    def plan(self, motion: Motion, stream: np.uint64) -> int:
+    def plan(self, motion: Motion, rng: int) -> int:
         height, width = motion.height, motion.width
-        motion.angle, motion.scale = draw_amount(self.angle, stream, 0), draw_amount(self.scale, stream, 1)
-        motion.shear_x, motion.shear_y = (
-            draw_amount(self.shear_x, stream, 2),
-            draw_amount(self.shear_y, stream, 3),
-        )
-        shift_x = draw_amount(self.shift_x, stream, 4) * (width if self.is_relative else 1)
-        shift_y = draw_amount(self.shift_y, stream, 5) * (height if self.is_relative else 1)
+        angle = draw_amount(self.angle, rng, 1.0)
+        shift_x = draw_amount(self.shift_x, rng, width if self.is_relative else 1.0)
+        shift_y = draw_amount(self.shift_y, rng, height if self.is_relative else 1.0)
+        scale = draw_amount(self.scale, rng, 1.0)
+        shear = draw_amount(self.shear_x, rng, 1.0), draw_amount(self.shear_y, rng, 1.0)
         center = (self.center_x, self.center_y) if self.has_center else (width / 2, height / 2)
-        shear = motion.shear_x, motion.shear_y
         if self.convention == Convention.ROTATE:
-            matrix = _rotation(motion.angle, center)
+            matrix = _rotation(angle, center)
             if self.expand:
                 matrix, motion.height, motion.width = _expanded(
                     matrix, height, width, self.backend, self.has_center
@@ -116,17 +106,17 @@ class _Warp(Op):
         else:
             if self.convention == Convention.POLICY:
                 shear = math.degrees(math.atan(shear[0])), math.degrees(math.atan(shear[1]))
-                shift_x, shift_y = np.trunc(shift_x), np.trunc(shift_y)
+                # A shift that is whole in float32 may be just short of that here.
+                shift_x, shift_y = np.trunc(shift_x * (1 + 1e-9)), np.trunc(shift_y * (1 + 1e-9))
             shift_x, shift_y = np.rint(shift_x), np.rint(shift_y)
-            matrix = _inverse_affine(motion.angle, shear, (shift_x, shift_y), motion.scale, center)
-        motion.shift_x, motion.shift_y = shift_x, shift_y
+            matrix = _inverse_affine(angle, shear, (shift_x, shift_y), scale, center, self.is_v2)
         motion.a, motion.b, motion.c, motion.d, motion.e, motion.f = matrix
         for coefficient in matrix:
             if not abs(coefficient) < _MAX_COEFFICIENT:
                 return Outcome.FAILED.value
         return Outcome.PLANNED.value if height * width <= MAX_PIXELS else Outcome.FAILED.value
 
-    def move_boxes(self, motion: Motion, objects: ImageObjects, stream: np.uint64) -> int:
+    def move_boxes(self, motion: Motion, objects: ImageObjects, rng: int) -> int:
         # The matrix leads from the result to the source, and boxes go the other way.
         a, b, c, d, e, f = _matrix(motion)
         area = a * e - b * d
@@ -242,11 +232,16 @@ def _inverse_affine(
     shift: tuple[float, float],
     scale: float,
     center: tuple[float, float],
+    is_v2: bool,
 ) -> Matrix:
     angle, slant_x, slant_y = math.radians(degrees), math.radians(shear[0]), math.radians(shear[1])
     cos, sin, narrowing = math.cos(angle - slant_y), math.sin(angle - slant_y), math.cos(slant_y)
-    a = (-sin * math.tan(slant_x) / narrowing + math.cos(angle)) / scale
-    b = -(-cos * math.tan(slant_x) / narrowing - math.sin(angle)) / scale
-    d, e = -(sin / narrowing) / scale, cos / narrowing / scale
+    d, e, slope = -(sin / narrowing) / scale, cos / narrowing / scale, math.tan(slant_x)
     x, y = -center[0] - shift[0], -center[1] - shift[1]
+    if is_v2:
+        a = (math.cos(angle) - sin / narrowing * slope) / scale
+        b = (cos / narrowing * slope + math.sin(angle)) / scale
+        return Matrix(a, b, center[0] + a * x + b * y, d, e, center[1] + d * x + e * y)
+    a = (-sin * slope / narrowing + math.cos(angle)) / scale
+    b = -(-cos * slope / narrowing - math.sin(angle)) / scale
     return Matrix(a, b, a * x + b * y + center[0], d, e, d * x + e * y + center[1])

@@ -136,6 +136,11 @@ class Column(ABC):
         addresses = np.array([image.ctypes.data for image in images], np.int64)
         return Found(np.array([image.shape[:2] for image in images], np.int64), lambda: (addresses, images))
 
+    def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
+        """`find` for one row: an array that holds the image, and the image's address, height and width."""
+        image = np.ascontiguousarray(self.item(row))
+        return image, image.ctypes.data, image.shape[0], image.shape[1]
+
     def sizes(self) -> np.ndarray:
         """Each image's height and width, as int64 `(rows, 2)`. No pixel is read."""
         if not self.spec.is_pixels or self.spec.starts:
@@ -150,10 +155,6 @@ class Column(ABC):
     def stored_files(self) -> "Column | None":
         """The same rows as the bytes of image files, if that is how they are stored."""
         return None
-
-    def origin(self, row: int) -> object:
-        """What the row stands for now. It changes only in a view that its user can edit."""
-        return row
 
     def reader(self) -> Any:
         """The cheapest object that gives `self[i]` for an int. It may raise a bare IndexError."""

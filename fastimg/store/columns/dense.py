@@ -35,5 +35,8 @@ class DenseColumn(Column):
     def find(self, rows: np.ndarray) -> Found:
         return Found(self._sizes, partial(self.data.addresses, rows))
 
+    def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
+        return *self.data.locate(row, 1), *self.spec.item_shape[:2]  # type: ignore[misc, return-value]
+
     def extent(self, first: int, last: int) -> Extent:
         return self.data, first, last + 1

@@ -1,7 +1,6 @@
 """A column of boxes, labels and keypoints, read as flat arrays."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -38,45 +37,30 @@ class Objects:
         return row | {name: values[place] for name, values in self.values.items()}
 
 
-class Keys(NamedTuple):
-    per_object: frozenset[str]
-    """These have an entry for each object in every row that has them. The rest are about the whole image."""
-    arrays: frozenset[str]
-    """Those of them that are numbers, with none missing."""
-
-
 @dataclass
 class _Batch:
     starts: list[int]
     arrays: FieldArrays
     others: dict[str, pa.Array]
     """Every field but the marked ones."""
-    keys: Keys
-    """Judging by these rows alone."""
+    per_object: frozenset[str]
+    """The keys with an entry for each object, judging by these rows alone."""
 
 
 class ObjectsColumn(ArrowColumn):
     def __init__(self, files: Files, spec: ColumnSpec, length: int) -> None:
         super().__init__(files, spec, length)
         self._parsed: dict[int, _Batch] = {}
-        self._keys: Keys | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[Files, ColumnSpec, int], dict[str, Keys | None]]:  # type: ignore[override]
-        return *super().__reduce__(), {"_keys": self._keys}  # or each worker would read the whole column
-
-    @property
-    def keys(self) -> Keys:
+    def per_object_keys(self) -> frozenset[str]:
         """Every row has a say, as an image's own list may happen to be as long as its boxes in many."""
-        if self._keys is None:
-            first = self._batch(0)
-            per_object, arrays = first.keys
-            for number in range(1, len(self.starts) - 1):
-                if per_object.isdisjoint(first.others):  # only the marked ones are left
-                    break
-                keys = self._batch(number).keys
-                per_object, arrays = per_object & keys.per_object, arrays & keys.arrays
-            self._keys = Keys(per_object, arrays)
-        return self._keys
+        first = self._batch(0)
+        keys = first.per_object
+        for number in range(1, len(self.starts) - 1):
+            if keys.isdisjoint(first.others):  # only the marked ones are left
+                break
+            keys &= self._batch(number).per_object
+        return keys
 
     def item(self, row: int) -> dict[str, object]:
         return self.objects(np.array([row]), with_values=True).row(0)
@@ -94,13 +78,13 @@ class ObjectsColumn(ArrowColumn):
             )
         ]
         spans = [(batch.arrays, batch.starts[place], batch.starts[place + 1]) for batch, place in places]
-        first, array_keys = next(iter(batches.values())), self.keys.arrays
+        first = next(iter(batches.values()))
         arrays = {
             name: np.concatenate(
                 [array[:0], *(batch_arrays[name][start:stop] for batch_arrays, start, stop in spans)]
             )
             for name, array in first.arrays.items()
-            if name in array_keys
+            if all(name in batch.arrays for batch in batches.values())
         }
         try:
             values = {
@@ -166,8 +150,7 @@ def _parsed(values: pa.Array, spec: ObjectsSpec) -> _Batch:
     others = {f"{name}_value" if name in taken else name: lists for name, lists in others.items()}
     arrays |= {name: array for name, lists in others.items() if (array := per_object(lists)) is not None}
     fitting = (name for name, lists in others.items() if _fits_where_present(lists, counts))
-    keys = Keys(frozenset([*arrays, *fitting]), frozenset(arrays))
-    return _Batch(starts_of(counts).tolist(), arrays, others, keys)
+    return _Batch(starts_of(counts).tolist(), arrays, others, frozenset([*arrays, *fitting]))
 
 
 def _fits_where_present(lists: pa.Array, counts: np.ndarray) -> bool:

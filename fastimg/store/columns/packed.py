@@ -21,6 +21,7 @@ class PackedColumn(Column):
         self.index = BlockArray(files, spec.index)
         self._fixed_axes = [(axis, size) for axis, size in enumerate(spec.item_shape) if size is not None]
         self._min_size = 1 if spec.is_pixels else 0  # an array may be empty, but no image is
+        self._channels, self._values = list(spec.item_shape[2:]), spec.data.rows
 
     def item(self, row: int) -> np.ndarray:
         offset, *shape = self.index.row(row).tolist()
@@ -46,6 +47,13 @@ class PackedColumn(Column):
         if (offsets % block + lengths > block).any():
             return Found(sizes, lambda: find_each().read())
         return Found(sizes, partial(self.data.addresses, offsets))
+
+    def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
+        offset, height, width, *channels = self.index.row(row).tolist()
+        count = height * width * math.prod(channels)
+        is_sound = height > 0 < width and channels == self._channels and 0 <= offset <= self._values - count
+        found = self.data.locate(offset, count) if is_sound else None
+        return super().locate(row) if found is None else (*found, height, width)
 
     def extent(self, first: int, last: int) -> Extent:
         (start, *_), (offset, *shape) = self.index.row(first).tolist(), self.index.row(last).tolist()

@@ -33,6 +33,9 @@ class SelectedColumn(Column):
     def find(self, rows: np.ndarray) -> Found:
         return self.base.find(as_array(compose(self.rows, rows)))
 
+    def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
+        return self.base.locate(int(self.rows[row]))
+
     def stored_files(self) -> Column | None:
         return None if (files := self.base.stored_files()) is None else SelectedColumn(files, self.rows)
 

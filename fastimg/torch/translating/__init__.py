@@ -1,1 +1,1 @@
-"""From the steps of torchvision and timm to those of `fastimg.augment`."""
+"""From the steps of torchvision and timm, and calls to Pillow and transformers, to those of `fastimg.augment`."""

@@ -2,14 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
-
 from fastimg import augment
-from fastimg.augment.builder import Unsupported, require
-from fastimg.loading.box_targets import BOXES, KEYPOINTS
+from fastimg.augment.builder import require
+from fastimg.hooks.patching import is_foreign
+from fastimg.torch.parts import XYXY
 from fastimg.torch.steps import V2
-from fastimg.torch.parts import TargetForm, as_tensors
 from fastimg.torch.translating.torchvision_steps import chosen_filter
 from fastimg.torch.translating.translator import Translator, translates
 
@@ -69,38 +66,18 @@ def _clamp_keypoints(step: "v2.ClampKeyPoints", to: Translator) -> None:
 
 @translates("ConvertBoundingBoxFormat", libraries=(V2,))
 def _convert_format(step: "v2.ConvertBoundingBoxFormat", to: Translator) -> None:
-    if to.target is not None:
+    if to.parts.box_format is not None:
         name = getattr(step.format, "name", str(step.format)).upper()
-        require(name in ("XYXY", "XYWH", "CXCYWH"), f"no kernel makes {name} boxes")
-        require(to.target.box_format in ("XYXY", name), "the boxes change their format twice")
-        to.target = to.target._replace(box_format=name)
+        require(name in (XYXY, "XYWH", "CXCYWH"), f"no kernel makes {name} boxes")
+        require(to.parts.box_format in (XYXY, name), "the boxes change their format twice")
+        to.parts = to.parts._replace(box_format=name)
 
 
 @translates("SanitizeBoundingBoxes", libraries=(V2,))
 def _sanitize(step: "v2.SanitizeBoundingBoxes", to: Translator) -> None:
-    if to.target is None:
-        raise Unsupported("it needs boxes, and there are none here")
-    labels = _labels_of(step, to.target)
-    require(to.target.dropped_with_boxes in (None, labels), "an earlier one has another labels_getter")
+    require(not is_foreign(step._labels_getter), "its labels_getter is your own code")
+    # Boxes are dropped once, at the end, so all such steps have to drop the same values.
+    is_same = to.find_labels is step._labels_getter and to.parts.mask_dtype is None
+    require(to.find_labels is None or is_same, "an earlier one drops other values")
     to.add(augment.SanitizeBoundingBoxes(step.min_size, step.min_area))
-    to.target = to.target._replace(dropped_with_boxes=labels)
-
-
-def _labels_of(step: "v2.SanitizeBoundingBoxes", form: TargetForm) -> frozenset[str]:
-    """The keys that its `labels_getter` picks, which shows when it is given a target with no object."""
-    shapes = dict.fromkeys(form.tensors, (0,)) | {BOXES: (0, 4), KEYPOINTS: (0, 1, 2)}
-    arrays = {key: np.empty(shapes[key], np.float32) if key in shapes else None for key in form.keys}
-    target = as_tensors(arrays, (1, 1))
-    try:
-        labels = step._labels_getter((torch.empty(3, 1, 1), target))
-    except Exception as error:
-        raise Unsupported(f"its labels_getter fails on a target with no object: {error}") from None
-    picked = [] if labels is None else labels if isinstance(labels, tuple | list) else [labels]
-    keys = frozenset(
-        key for key in form.tensors | {KEYPOINTS} if any(tensor is target.get(key, 0) for tensor in picked)
-    )
-    require(
-        len(keys) == len(set(map(id, picked))),
-        "its labels_getter gives something besides the target's tensors",
-    )
-    return keys
+    to.find_labels = step._labels_getter

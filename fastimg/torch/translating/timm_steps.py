@@ -8,14 +8,15 @@ import torch
 
 from fastimg import augment
 from fastimg.augment.builder import Step, require
-from fastimg.augment.distribution import Distribution
+from fastimg.augment.distribution import Distribution, Sign
+from fastimg.augment.rng import KEPT, NUMPY, PYTHON
 from fastimg.torch.images import PIL
 from fastimg.torch.steps import TIMM_ERASING, TIMM_POLICIES
-from fastimg.torch.translating.translator import Translator, filter_name, translates
+from fastimg.torch.translating.translator import IN_PLACE, Translator, filter_name, translates
 
 _TOP_LEVEL = 10
 _MAX_BOXES = 16
-_SIGNED = {"is_signed": True}
+_SIGNED = {"sign": Sign.IF_HIGH}
 # What each of timm's level functions makes of a level, as changes to a distribution.
 _LEVELS: dict[str, Callable[[dict[str, float]], dict[str, float]]] = {
     "_rotate_level_to_arg": lambda _: {"scale": 30, **_SIGNED},
@@ -43,39 +44,56 @@ def _between(low: float, high: float) -> dict[str, float]:
 
 @translates("RandAugment", libraries=(TIMM_POLICIES,))
 def _rand_augment(step: Any, to: Translator) -> None:
+    from fastimg.augment.ops.choices import OneOf
+
     ops, weights = to.enclosed(step.ops), step.choice_weights
     if weights is None:
-        to.add(augment.Compose([augment.RandomChoice(ops)] * step.num_layers))
+        to.add(augment.Compose([OneOf(ops, NUMPY)] * step.num_layers))
     else:
-        require(math.isclose(sum(weights), 1), "its weights don't add up to 1")
         to.add(augment.RandomChoice(ops, list(weights), step.num_layers))
 
 
 @translates("AutoAugment", libraries=(TIMM_POLICIES,))
 def _auto_augment(step: Any, to: Translator) -> None:
-    to.add(augment.RandomChoice([augment.Compose(to.enclosed(ops)) for ops in step.policy]))
+    from fastimg.augment.ops.choices import OneOf
+
+    to.add(OneOf([augment.Compose(to.enclosed(ops)) for ops in step.policy], PYTHON))
 
 
 @translates("AugmentOp", libraries=(TIMM_POLICIES,))
 def _augment_op(step: Any, to: Translator) -> None:
+    from fastimg.augment.ops.choices import Keep
+
     require(to.container == PIL, "it gets no PIL image here")
-    to.add(augment.RandomApply([_op(step, _amount(step))], step.prob))
+    # The amount is drawn first, also by an op that takes none, and before any filter is.
+    steps = [Keep(0, _amount(step)), _op(step, Distribution.kept(0))]
+    to.add(_by_chance(steps, step.prob) if step.prob < 1 else augment.Compose(steps))
 
 
 @translates("RandomErasing", libraries=(TIMM_ERASING,))
 def _random_erasing(step: Any, to: Translator) -> None:
+    from fastimg.augment.ops.choices import OneOf
+    from fastimg.augment.ops.erase import EraseBox
+
     to.require_tensor()
     require(torch.device(step.device).type == "cpu", "it makes its values on another device")
     require(1 <= step.min_count <= step.max_count <= _MAX_BOXES, "it erases no box, or very many")
-    ratio = tuple(map(math.exp, step.log_aspect_ratio))
+    require(not to.is_held, IN_PLACE)
     value = "random" if step.per_pixel else "random colour" if step.rand_color else 0
-    boxes = [
+    counts: list[Step] = [
         augment.Compose(
-            [augment.RandomErasing(1, (step.min_area / count, step.max_area / count), ratio, value)] * count
+            [EraseBox((step.min_area, step.max_area), step.log_aspect_ratio, value, count)] * count
         )
         for count in range(step.min_count, step.max_count + 1)
     ]
-    to.add(augment.RandomApply([augment.RandomChoice(boxes)], step.probability))
+    to.add(_by_chance([OneOf(counts, PYTHON)] if counts[1:] else counts, step.probability))
+
+
+def _by_chance(steps: list[Step], chance: float) -> Step:
+    """timm skips them if `random.random() > chance`."""
+    from fastimg.augment.ops.choices import When
+
+    return When(steps, math.nextafter(chance, math.inf), PYTHON)
 
 
 def _name_of(function: object) -> str:
@@ -84,49 +102,54 @@ def _name_of(function: object) -> str:
 
 
 def _amount(step: Any) -> Distribution:
+    level = Distribution.fixed(step.magnitude)
+    if step.magnitude_std == math.inf:
+        level = Distribution.uniform(0, step.magnitude)
+    elif step.magnitude_std > 0:
+        level = Distribution.normal(step.magnitude, step.magnitude_std)
+    level = level.then(
+        source=PYTHON, min_level=0, max_level=step.magnitude_max or _TOP_LEVEL, unit=_TOP_LEVEL
+    )
     if step.level_fn is None:
-        return Distribution.fixed(0)
+        return level
     name = _name_of(getattr(step.level_fn, "func", step.level_fn))
     options = getattr(step.level_fn, "keywords", {})
     require(
         name in _LEVELS and options.keys() <= {"min_val", "max_val"},
         f"no kernel has the levels of its op {step.name}",
     )
-    level = Distribution.fixed(step.magnitude)
-    if step.magnitude_std == math.inf:
-        level = Distribution.uniform(0, step.magnitude)
-    elif step.magnitude_std > 0:
-        level = Distribution.normal(step.magnitude, step.magnitude_std)
-    changes = _LEVELS[name](options if name == "_minmax_level_to_arg" else step.hparams)
-    return level.then(min_level=0, max_level=step.magnitude_max or _TOP_LEVEL, unit=_TOP_LEVEL, **changes)
+    amount = level.then(**_LEVELS[name](options if name == "_minmax_level_to_arg" else step.hparams))
+    recipe, op = amount.recipe, _name_of(step.aug_fn)
+    if op.startswith("gaussian_blur"):
+        from fastimg.augment.ops.box_blur import MAX_RADIUS
+
+        require(2 * recipe.most <= MAX_RADIUS, "its blur may be too wide")
+    if op == "gaussian_blur_rand":  # a radius between 0.1 and twice the amount
+        fields = ("scale", "offset", "least", "most")
+        return amount.then(start=0.1, **{field: 2 * getattr(recipe, field) for field in fields})
+    return amount
 
 
 def _op(step: Any, amount: Distribution) -> Step:
     from fastimg.augment.ops import box_blur, colour, levels
     from fastimg.augment.ops.adjustment import Adjust
     from fastimg.augment.ops.affine import Move
+    from fastimg.augment.ops.choices import When
     from fastimg.augment.ops.warp import Convention
 
     name = _name_of(step.aug_fn)
     adjustments = {
         "auto_contrast": levels.Autocontrast, "equalize": levels.Equalize,
-        "solarize": levels.Solarize, "solarize_add": levels.SolarizeAdd, "posterize": levels.Posterize,
+        "solarize": levels.Solarize, "solarize_add": levels.SolarizeAdd,
         "contrast": colour.Contrast, "color": colour.Saturation, "brightness": colour.Brightness,
         "sharpness": colour.Sharpness,
     }  # fmt: skip
-    recipe = amount.recipe
-    if name == "desaturate":  # by one minus the amount
-        least, most = (min(max(1 - end, 0), 1) for end in (recipe.most, recipe.least))
-        return Adjust(
-            colour.Saturation,
-            amount.then(scale=-recipe.scale, offset=1 - recipe.offset, least=least, most=most),
-        )
+    if name == "desaturate":
+        return Adjust(colour.Saturation, amount.then(scale=-1, offset=1, least=0, most=1))
     if name in ("gaussian_blur", "gaussian_blur_rand"):
-        require(2 * recipe.most <= box_blur.MAX_RADIUS, "its blur may be too wide")
-        doubled = {field: 2 * getattr(recipe, field) for field in ("scale", "offset", "least", "most")}
-        return Adjust(
-            box_blur.BoxBlurs, amount if name == "gaussian_blur" else amount.then(start=0.1, **doubled)
-        )
+        return Adjust(box_blur.BoxBlurs, amount)
+    if name == "posterize":  # with all 8 bits it returns the same image
+        return When([Adjust(levels.Posterize, amount)], 8, KEPT)
     if name == "invert":
         return levels.INVERT
     if name in adjustments:

@@ -4,19 +4,17 @@ A translation reads the step's attributes, and adds the steps of `fastimg.augmen
 Where none would, it raises `Unsupported`, and the library runs that step itself.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from fastimg import augment
-from fastimg.augment.builder import require
+from fastimg.augment.builder import height_and_width, require, torch_chance
+from fastimg.augment.rng import TORCH
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, dtype_name
 from fastimg.torch.steps import NN, PRESETS, TIMM, V2, identify
 from fastimg.torch.translating.translator import Translator, filter_name, translates
-
-_MEASURING_SIDE = 1 << 20  # a power of two, so that dividing by it again is exact
 
 
 @translates("ToTensor")
@@ -24,7 +22,7 @@ def _to_tensor(step: object, to: Translator) -> None:
     require(to.container in (PIL, NUMPY), "it gets no PIL image here")
     to.container = PIL  # for its arithmetic, which is the same for an array
     to.add(augment.ToDtype(dtype_name(torch.get_default_dtype()), scale=True))
-    to.container = TENSOR
+    to.container, to.is_held = TENSOR, False
 
 
 @translates("PILToTensor")
@@ -47,8 +45,8 @@ def _to_image(step: object, to: Translator) -> None:
 @translates("ToPureTensor")
 def _to_pure_tensor(step: object, to: Translator) -> None:
     require(to.container in (TENSOR, TV_IMAGE), "it gets no tensor here")
-    to.container = to.mask_container = TENSOR
-    to.target = to.target and to.target._replace(is_pure=True)
+    has_others = to.parts.has_geometry or to.parts.mask_dtype is not None
+    to.parts = to.parts._replace(container=TENSOR, is_pure=has_others)
 
 
 @translates("ToDtype", "ConvertImageDtype")
@@ -59,19 +57,21 @@ def _to_dtype(step: Any, to: Translator) -> None:
     require(to.container != NUMPY, "it gets a NumPy array here")
     is_convert = identify(step)[1] == "ConvertImageDtype"
     dtype, mask_dtype = step.dtype, step.dtype if is_convert else None
-    if to.target is not None and (is_convert or isinstance(dtype, dict)):
-        # These two forms reach boxes and keypoints too.
-        for kind in (tv_tensors.BoundingBoxes, *[tv_tensors.KeyPoints] * to.target.has_keypoints):
+    parts, has_masks = to.parts, to.parts.mask_dtype is not None
+    if is_convert or isinstance(dtype, dict):  # these two forms reach boxes and keypoints too
+        present = {"BoundingBoxes": parts.box_format, "KeyPoints": parts.has_keypoints}
+        for kind in (getattr(tv_tensors, name) for name in present if present[name]):
             box_dtype = dtype if is_convert else dtype.get(kind, dtype.get("others", "none given"))
             require(box_dtype in (None, torch.float32), f"it doesn't leave {kind.__name__} as float32")
     if isinstance(dtype, dict):
-        kinds = [to.image_class, *([tv_tensors.Mask] if to.mask else [])]
+        kinds = [to.image_class, *([tv_tensors.Mask] if has_masks else [])]
         require("others" in dtype or all(kind in dtype for kind in kinds), "its dict leaves out a type")
         dtype, mask_dtype = (dtype.get(kind, dtype.get("others")) for kind in (kinds[0], tv_tensors.Mask))
-    if to.mask is not None and mask_dtype is not None:
-        require(to.mask_dtype == torch.uint8, "the mask changes type twice")
-        to.mask_dtype = mask_dtype
+    if has_masks and mask_dtype is not None:
+        require(parts.mask_dtype == torch.uint8, "the mask changes type twice")
+        to.parts = parts._replace(mask_dtype=mask_dtype)
     if dtype is not None:
+        to.is_held &= dtype_name(dtype) == to.builder.dtype
         to.add(augment.ToDtype(dtype_name(dtype), is_convert or step.scale))
 
 
@@ -79,6 +79,7 @@ def _to_dtype(step: Any, to: Translator) -> None:
 def _normalize(step: Any, to: Translator) -> None:
     to.require_tensor()
     to.add(augment.Normalize(step.mean, step.std))
+    to.is_held = False
 
 
 @translates("RandomHorizontalFlip", "RandomVerticalFlip")
@@ -115,11 +116,10 @@ def _resize(step: Any, to: Translator) -> None:
 
 @translates("RandomResizedCrop")
 def _random_resized_crop(step: Any, to: Translator) -> None:
-    to.add(
-        augment.RandomResizedCrop(
-            step.size, step.scale, _ratio(step), chosen_filter(step, to), step.antialias
-        )
-    )
+    from fastimg.augment.ops.crop import AreaCrop
+
+    resize = augment.Resize(height_and_width(step.size), chosen_filter(step, to), antialias=step.antialias)
+    to.add(augment.Compose([AreaCrop(step.scale, step.ratio, _log_ratio(step, to)), resize]))
 
 
 @translates("RandomResizedCropAndInterpolation", libraries=(TIMM,))
@@ -135,9 +135,12 @@ def _grayscale(step: Any, to: Translator) -> None:
 
 @translates("RandomErasing")
 def _random_erasing(step: Any, to: Translator) -> None:
+    from fastimg.augment.ops.choices import When
+    from fastimg.augment.ops.erase import EraseBox
+
     to.require_tensor()
-    value = "random" if to.is_v2 and step.value is None else step.value
-    to.add(augment.RandomErasing(step.p, step.scale, _ratio(step), value))
+    value = "random" if step.value is None or isinstance(step.value, str) else step.value
+    to.add(When([EraseBox(step.scale, _log_ratio(step, to), value)], torch_chance(step.p), TORCH))
 
 
 @translates("RandomGrayscale", "RandomInvert", "RandomAutocontrast", "RandomEqualize")
@@ -172,7 +175,9 @@ def _gaussian_blur(step: Any, to: Translator) -> None:
 
 @translates("RandomRotation")
 def _rotation(step: Any, to: Translator) -> None:
-    require(to.target is None or not step.expand, "torchvision expands an image and its boxes differently")
+    require(
+        not (to.parts.has_geometry and step.expand), "torchvision expands an image and its boxes differently"
+    )
     to.add(
         augment.RandomRotation(
             step.degrees, chosen_filter(step, to), step.expand, step.center, to.warp_fill()
@@ -235,38 +240,41 @@ def _weights_transforms(step: Any, to: Translator) -> None:
     to.container = TENSOR
     to.add(augment.ToDtype("float32", scale=True))
     to.add(augment.Normalize(step.mean, step.std))
+    to.is_held = False
 
 
 def _policy_options(step: Any, to: Translator, bins: int, is_relative: bool = True) -> tuple[Any, ...]:
     """The filter, the fill, and the step's own magnitudes."""
-    require(to.mask is None and to.target is None, "torchvision's policies take no mask and no boxes")
+    from fastimg.augment.ops.policies import MAX_SHIFT
+
+    require(
+        to.parts.mask_dtype is None and not to.parts.has_geometry,
+        "torchvision's policies take no mask and no boxes",
+    )
     require(bins > 1, "it needs at least two magnitudes")
-    size = _MEASURING_SIDE, _MEASURING_SIDE
+    size = 1, 1
     if to.is_v2:
         tables = {name: make(bins, *size) for name, (make, _) in step._AUGMENTATION_SPACE.items()}
     else:
         space = step._augmentation_space(bins, size) if is_relative else step._augmentation_space(bins)
         tables = {name: table if table.ndim else None for name, (table, _) in space.items()}
-    units = {"Solarize": 255 if to.is_v2 else 1}
-    units |= dict.fromkeys(("TranslateX", "TranslateY"), 1 / _MEASURING_SIDE if is_relative else 1)  # type: ignore[arg-type]
-    magnitudes = {
-        name: [] if table is None else [value * units.get(name, 1) for value in table.tolist()]
-        for name, table in tables.items()
-    }
+    magnitudes = {name: [] if table is None else table.tolist() for name, table in tables.items()}
+    if to.is_v2:
+        magnitudes["Solarize"] = [255 * share for share in magnitudes["Solarize"]]
+    if is_relative:  # as exact shares of a side, since torchvision rounds only after it has multiplied
+        magnitudes |= dict.fromkeys(("TranslateX", "TranslateY"), np.linspace(0, MAX_SHIFT, bins).tolist())
     return chosen_filter(step, to), to.warp_fill(), magnitudes
 
 
 def chosen_filter(step: Any, to: Translator) -> Any:
     chosen = filter_name(step.interpolation)
     require(
-        to.mask is None or chosen != "nearest-exact",
+        to.parts.mask_dtype is None or chosen != "nearest-exact",
         "torchvision's versions differ on nearest-exact for masks",
     )
     return chosen
 
 
-def _ratio(step: Any) -> tuple[float, float]:
-    if hasattr(step, "_log_ratio"):  # v2 draws from this, which it works out once
-        agree = np.allclose(step._log_ratio.exp().tolist(), step.ratio)
-        require(agree and all(map(math.isfinite, step.ratio)), "its ratio was changed after it was made")
-    return step.ratio
+def _log_ratio(step: Any, to: Translator) -> list[float]:
+    """v2 works it out once, when the step is made."""
+    return (step._log_ratio if to.is_v2 else torch.tensor(step.ratio, device="cpu").log()).tolist()

@@ -11,16 +11,17 @@ from PIL import Image
 
 from fastimg import augment
 from fastimg.augment.builder import Builder, Colour, Configured, Step, Unsupported, require
-from fastimg.augment.formats import Backend, ImageFormat
+from fastimg.augment.formats import Backend, Library
 from fastimg.augment.op import MaskRules
 from fastimg.augment.tree import leaves
-from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, TV_MASK
-from fastimg.torch.steps import NN, V1, V2, identify, label
-from fastimg.torch.parts import TargetForm
+from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE
+from fastimg.torch.parts import XYXY, Parts
+from fastimg.torch.steps import NN, TIMM, TIMM_ERASING, TIMM_POLICIES, V1, V2, Transform, identify, label
 
+IN_PLACE = "it edits a tensor that your code may hold"
 Translation = Callable[[Any, "Translator"], None]
 _TRANSLATIONS: dict[tuple[str | None, str], Translation] = {}
-_OUTPUTS = ("container", "mask_container", "mask_dtype", "target")
+_LIBRARIES = {V2: Library.V2, **dict.fromkeys((TIMM, TIMM_POLICIES, TIMM_ERASING), Library.TIMM)}
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box"}
 
 
@@ -36,12 +37,11 @@ def has_translation(step: object) -> bool:
     return identify(step) in _TRANSLATIONS
 
 
-def translated_classes() -> list[tuple[str | None, type]]:
-    """Of the libraries that have been imported."""
-    classes = (
-        (library, getattr(sys.modules.get(str(library)), name, None)) for library, name in _TRANSLATIONS
-    )
-    return [(library, kind) for library, kind in classes if kind is not None]
+def translated_classes() -> list[type]:
+    """Of the libraries that have been imported. torch's own modules are left out, as models use them."""
+    names = ((library, name) for library, name in _TRANSLATIONS if library != NN)
+    classes = (vars(sys.modules.get(str(library), sys)).get(name) for library, name in names)
+    return [kind for kind in classes if isinstance(kind, type)]
 
 
 def why_no_translation(step: object) -> str:
@@ -64,19 +64,29 @@ class Translator:
     """The ops so far, and what the next step would receive."""
 
     builder: Builder
-    container: str
-    mask: ImageFormat | None
-    joint: bool
-    """The steps get the target too."""
-    target: TargetForm | None = None
-    """None unless the target is a dict with boxes."""
-    mask_container: str = TV_MASK
-    mask_dtype: torch.dtype = torch.uint8
+    parts: Parts
+    is_held: bool
+    """The image may still be the tensor that the caller holds, or a view of it."""
+    find_labels: Transform | None = None
+    """Once boxes may have been dropped, what finds the values that are dropped with them."""
     step: Any = None
     """The step that is being translated."""
-    position: int = 0
     collected: list[Step] | None = None
     """Inside a step such as `RandomApply`, the translations are collected here instead of going to the builder."""
+
+    @classmethod
+    def start(cls, parts: Parts) -> "Translator":
+        # Ops read a tensor in either order of axes, so the builder is told the one that all of them take.
+        image = parts.image._replace(planar=parts.container not in (PIL, NUMPY))
+        return cls(Builder(image, has_boxes=parts.has_geometry), parts, parts.container != PIL)
+
+    @property
+    def container(self) -> str:
+        return self.parts.container
+
+    @container.setter
+    def container(self, container: str) -> None:
+        self.parts = self.parts._replace(container=container)
 
     @property
     def is_v2(self) -> bool:
@@ -92,30 +102,28 @@ class Translator:
         require(self.container != NUMPY, "it gets a NumPy array here")
         backend = Backend.TORCH_V2 if self.is_v2 else Backend.TORCH_V1
         backend = Backend.PILLOW if self.container == PIL else backend
+        library = _LIBRARIES.get(identify(self.step)[0] or "", Library.V1)
+        configured = Configured(step, label(self.step), backend, self._mask_rules(), library)
         if self.collected is None:
-            self.builder = self.builder.after(
-                step, self.position, label(self.step), backend, self._mask_rules()
-            )
+            self.builder = self.builder.after(configured)
         else:
-            self.collected.append(Configured(step, label(self.step), backend, self._mask_rules()))
+            self.collected.append(configured)
         if self.container == TV_IMAGE and not self.is_v2:
             self.container = TENSOR
 
-    def after(self, step: object, position: int) -> "Translator":
+    def after(self, step: object) -> "Translator":
         """This one with `step` added. Raises `Unsupported` if that can't be fused."""
         if not has_translation(step):
             raise Unsupported(why_no_translation(step))
-        after = replace(self, step=step, position=position)
-        require(after.is_v2 or not self.joint, "a v1 step takes no target")
-        require(self.mask_container == TV_MASK, "the mask is no longer a tv_tensors.Mask")
-        require(not (self.target and self.target.is_pure), "the boxes are no longer tv_tensors.BoundingBoxes")
-        require(
-            self.container != NUMPY or not self.target, "beside an array, it takes the labels for the image"
-        )
+        after = replace(self, step=step)
+        parts = self.parts
+        require(after.is_v2 or not parts.is_nested, "a v1 step takes only an image")
+        require(not parts.is_pure, "the masks and boxes are no longer tv_tensors")
+        require(not self.is_held or not getattr(step, "inplace", False), IN_PLACE)
         _TRANSLATIONS[identify(step)](step, after)
-        if self.target is not None and not self.target.can_move:
-            reason = "an earlier step has changed the boxes' format, or made the keypoints a plain tensor"
-            require(after._ops_on_boxes() == self._ops_on_boxes(), reason)
+        if parts.box_format not in (None, XYXY):
+            is_untouched = after._ops_on_boxes() == self._ops_on_boxes() and self.collected is None
+            require(is_untouched, "an earlier step has changed the boxes' format")
         return after
 
     def enclosed(self, steps: Iterable[object]) -> list[Step]:
@@ -123,11 +131,10 @@ class Translator:
         translated: list[Step] = []
         for step in steps:
             after = self._collecting(step)
-            if self.target and after.target and not after.target.has_plain_keypoints:
-                # Which values are dropped with a box doesn't depend on whether one is.
-                self.target = self.target._replace(dropped_with_boxes=after.target.dropped_with_boxes)
-            is_alike = all(getattr(after, name) == getattr(self, name) for name in _OUTPUTS)
-            require(is_alike, f"{label(step)} changes the type of only some images")
+            self.find_labels = (
+                after.find_labels
+            )  # which values go with a box doesn't depend on whether one does
+            require(after.parts == self.parts, f"{label(step)} changes the type of only some images")
             translated.append(augment.Compose(after.collected or []))
         return translated
 
@@ -139,15 +146,14 @@ class Translator:
             translated.append(augment.Compose(after.collected or []))
         self.container = TENSOR  # any would do, as each enclosed step already has its backend
         self.add(augment.Compose(translated))
-        for name in _OUTPUTS:
-            setattr(self, name, getattr(after, name))
+        self.parts, self.find_labels = after.parts, after.find_labels
 
     def _ops_on_boxes(self) -> int:
         return sum(hasattr(leaf.op, "move_boxes") for leaf in leaves(self.builder.tree))
 
     def _collecting(self, step: object) -> "Translator":
         try:
-            return replace(self, collected=[]).after(step, self.position)
+            return replace(self, collected=[]).after(step)
         except Unsupported as error:
             raise Unsupported(f"{label(step)}: {error}") from None
 
@@ -170,7 +176,7 @@ class Translator:
         return self.step._fill.get(kind, self.step._fill.get("others"))
 
     def _mask_rules(self) -> MaskRules | None:
-        if self.mask is None:
+        if self.parts.mask_dtype is None:
             return None
         if not hasattr(self.step, "_fill"):
             return MaskRules(Backend.TORCH_V2)

@@ -1,0 +1,89 @@
+"""Patching a library's methods and functions, and telling whether somebody else has patched them."""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache, partial, wraps
+from types import FunctionType
+from typing import Any
+
+Function = Callable[..., Any]
+Patch = Callable[[Function], Function]
+"""From a function to the one that takes its place."""
+
+_TRUSTED = {"torch", "torchvision", "timm", "PIL", "numpy", "transformers", "typing_extensions", "fastimg"}
+_TRUSTED |= sys.stdlib_module_names - {"unittest"}
+_patched: set[tuple[object, str]] = set()
+
+
+def passes(test: Callable[[], object]) -> bool:
+    """Runs a self-test. Another version of a library may fail it in any way."""
+    try:
+        return bool(test())
+    except Exception:
+        return False
+
+
+def patch_method(kind: type, name: str, patch: Patch) -> None:
+    """Does nothing the second time, or if this version of the class has no such method."""
+    if (kind, name) in _patched or not hasattr(kind, name):
+        return
+    _patched.add((kind, name))
+
+    def inherited(self: object, *arguments: object, **options: object) -> object:
+        return getattr(super(kind, self), name)(*arguments, **options)  # type: ignore[arg-type]
+
+    setattr(kind, name, wraps(getattr(kind, name))(patch(vars(kind).get(name, inherited))))
+
+
+def patch_function(function: object, patch: Patch) -> None:
+    """Replaces the function's code, and so keeps it the same object for all who hold, compare or pickle it."""
+    if isinstance(function, FunctionType) and (function, "") not in _patched and _can_replace_code():
+        _patched.add((function, ""))
+        if not function.__closure__ and not is_foreign(function):
+            _replace_code(function, patch)
+
+
+def _forward(*arguments: object, **options: object) -> object:
+    return replacement(*arguments, **options)  # type: ignore[name-defined]  # noqa: F821, as it gets another name
+
+
+def _replace_code(function: FunctionType, patch: Patch) -> None:
+    original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
+    name = f"_fastimg_{function.__name__}"
+    function.__globals__[name] = patch(original)
+    function.__code__ = _forward.__code__.replace(co_names=(name,))
+    vars(function)["__wrapped__"] = original  # where `inspect` and TorchScript find its source and signature
+
+
+@cache
+def _can_replace_code() -> bool:
+    def test() -> bool:
+        function = FunctionType((lambda number, plus=1: number + plus).__code__, {}, None, (1,))
+        _replace_code(function, lambda original: lambda *given, **named: -original(*given, **named))
+        return (function(1), function(1, plus=3)) == (-2, -4)
+
+    return passes(test)
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it is code that a script or a third library has put into a library's class or module."""
+    if isinstance(value, staticmethod | classmethod):
+        return is_foreign(value.__func__)
+    if isinstance(value, partial):
+        return is_foreign(value.func)
+    if isinstance(value, FunctionType):
+        module = str(value.__globals__.get("__name__"))
+        return module.partition(".")[0] not in _TRUSTED or is_foreign(vars(value).get("__wrapped__"))
+    is_instance = callable(value) and not isinstance(value, type)
+    return is_instance and type(value).__module__.partition(".")[0] not in _TRUSTED
+
+
+def code_in(owners: Iterable[object]) -> list[object]:
+    """The functions and methods of those modules and classes, as they are now."""
+    return [
+        value
+        for owner in owners
+        for value in list(vars(owner).values())
+        if callable(value) or isinstance(value, classmethod)
+    ]

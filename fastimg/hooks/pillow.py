@@ -1,0 +1,180 @@
+"""Lazy PIL images. One is of Pillow's own class, and holds a plan in place of its pixels.
+
+Pillow keeps the pixels in `_im`, which a lazy image lacks. Reading that runs the plan, so any method gives the right
+result, and the few that are patched here only put that moment off.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageOps, ImagePalette
+
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.planned_image import ENTRY_BYTES, PlannedImage
+from fastimg.errors import UsageError
+from fastimg.hooks.generators import this_thread
+from fastimg.hooks.patching import Function, passes, patch_function, patch_method
+
+PlanCall = Callable[[str, Function, Image.Image, tuple[Any, ...], dict[str, Any]], Image.Image | None]
+"""Takes a call's name, Pillow's function, a lazy image and the other arguments. Gives a lazy result, or None."""
+
+MODES = ("L", "LA", "RGB", "RGBA")
+"""For one to four channels."""
+_METHODS = ("convert", "copy", "crop", "filter", "resize", "rotate", "transform", "transpose")
+_FUNCTIONS = ("autocontrast", "equalize", "exif_transpose", "expand", "invert", "posterize", "solarize")
+_ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness)
+_MAX_PLAN_BYTES = (
+    64 * ENTRY_BYTES
+)  # an image that is transformed again and again must not redo it all each time
+_BLANK = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
+_GREY, _BYTE = Image.new("L", (0, 0)), np.dtype(np.uint8)
+
+
+def _wrap_grey(pixels: np.ndarray) -> Image.Image:
+    # What `Image.frombuffer(...).copy()` does, in a third of the time.
+    return _GREY._new(Image.core.map_buffer(pixels, pixels.shape[::-1], "raw", 0, ("L", 0, 1)).copy())
+
+
+_SAMPLE = np.arange(6, dtype=np.uint8).reshape(2, 3)
+_WRAPS_GREY = passes(lambda: _wrap_grey(_SAMPLE) == Image.fromarray(_SAMPLE).copy())
+
+
+def to_pil(pixels: np.ndarray) -> Image.Image:
+    """A real image, which shares no memory with the array."""
+    pixels = pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels
+    if pixels.ndim == 2 and pixels.dtype is _BYTE and _WRAPS_GREY:
+        return _wrap_grey(pixels)
+    try:
+        image = Image.fromarray(pixels)
+    except TypeError:
+        raise UsageError(
+            f"PIL has no mode for {pixels.dtype} pixels of shape {pixels.shape}; "
+            'use image_type="tensor" or image_type="numpy"'
+        ) from None
+    return image.copy() if image.readonly else image
+
+
+def _real(planned: PlannedImage) -> Image.Image:
+    return to_pil(this_thread.planner.array(planned) if planned.entries else planned.source_pixels())
+
+
+def lazy_image(
+    planned: PlannedImage, mode: str, palette: ImagePalette.ImagePalette | None = None
+) -> Image.Image:
+    """Where this Pillow can't have lazy images, it is real."""
+    if not _Patched.works or len(planned.entries) > _MAX_PLAN_BYTES:
+        image = _real(planned)
+        if palette is not None:
+            image.putpalette(palette)
+        return image
+    image = object.__new__(Image.Image)
+    image.__dict__ = {
+        **_BLANK,
+        "_plan": planned,
+        "_mode": mode,
+        "_size": (planned.width, planned.height),
+        "info": {},
+    }
+    if palette is not None:
+        image.palette = palette.copy()
+    return image
+
+
+def plan_of(image: object) -> PlannedImage | None:
+    """None unless it is a lazy image."""
+    if type(image) is Image.Image and "_im" not in (attributes := image.__dict__):
+        return attributes.get("_plan")
+    return None
+
+
+class _Pixels:
+    """`Image._im`, for an image that has none of its own. Real images never get here."""
+
+    def __init__(self, on_pixels: Callable[[Image.Image], None]) -> None:
+        self._on_pixels = on_pixels
+
+    def __get__(self, image: Image.Image | None, kind: object = None) -> object:
+        attributes = {} if image is None else image.__dict__
+        if image is not None and (planned := attributes.get("_plan")) is not None:
+            self._on_pixels(image)
+            pixels = _real(planned).im
+            if image.palette:
+                pixels.putpalette(image.palette.mode, *image.palette.getdata())
+            attributes.setdefault("_im", pixels)  # another thread may have been faster
+            attributes.pop("_plan", None)
+        if "_im" not in attributes:
+            raise AttributeError("_im")
+        return attributes["_im"]
+
+
+class _Patched:
+    works = False
+
+
+@cache
+def patch_pillow(plan_call: PlanCall, on_pixels: Callable[[Image.Image], None]) -> None:
+    """`on_pixels` is told when a lazy image has to become real."""
+    Image.Image._im = _Pixels(on_pixels)  # type: ignore[assignment]
+    _Patched.works = True  # for the test
+    _Patched.works = passes(lazy_images_work)
+    for name in _METHODS:
+        patch_method(Image.Image, name, partial(planning, plan_call, name))
+    for name in _FUNCTIONS:
+        patch_function(getattr(ImageOps, name, None), partial(planning, plan_call, name))
+    for kind in _ENHANCERS:
+        patch_method(kind, "__init__", partial(_lazy_enhancer, plan_call, kind))
+        patch_method(kind, "enhance", partial(_lazy_enhancing, plan_call, kind))
+
+
+def lazy_images_work() -> bool:
+    image, real = lazy_image(PlannedImage.of(_SAMPLE, ImageFormat("uint8", 1, False)), "L"), to_pil(_SAMPLE)
+    is_alike = "_im" in vars(real) and (image.size, image.mode) == (real.size, real.mode)
+    return (
+        is_alike and plan_of(image) is not None and image == real and vars(image).keys() == vars(real).keys()
+    )
+
+
+def planning(plan_call: PlanCall, name: str, original: Function) -> Function:
+    """For a function whose first argument is an image."""
+
+    def function(*arguments: Any, **options: Any) -> object:
+        if arguments and plan_of(arguments[0]):
+            planned = plan_call(name, original, arguments[0], arguments[1:], options)
+            if planned is not None:
+                return planned
+        return original(*arguments, **options)
+
+    return function
+
+
+def _enhanced(plan_call: PlanCall, kind: Any, image: Image.Image, factor: float) -> Image.Image | None:
+    def with_pillow(real: Image.Image, *_: object) -> Image.Image:
+        return kind(real).enhance(factor)
+
+    return plan_call("enhance", with_pillow, image, (kind.__name__, factor), {})
+
+
+def _lazy_enhancer(plan_call: PlanCall, kind: type, original: Function) -> Function:
+    """An enhancer blends its image with a dull one, which is its result for a factor of 0."""
+
+    def __init__(self: Any, image: Image.Image) -> None:
+        dull = _enhanced(plan_call, kind, image, 0) if type(self) is kind and plan_of(image) else None
+        if dull is None:
+            return original(self, image)
+        self.image, self.degenerate, self._plans = image, dull, (plan_of(image), plan_of(dull))
+        if kind is ImageEnhance.Color:
+            self.intermediate_mode = "L"
+
+    return __init__
+
+
+def _lazy_enhancing(plan_call: PlanCall, kind: type, original: Function) -> Function:
+    def enhance(self: Any, factor: float) -> Image.Image:
+        image, dull = vars(self).get("_plans", (None, None))
+        is_untouched = image and plan_of(self.image) is image and plan_of(self.degenerate) is dull
+        planned = _enhanced(plan_call, kind, self.image, factor) if is_untouched else None
+        return original(self, factor) if planned is None else planned
+
+    return enhance

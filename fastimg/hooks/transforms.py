@@ -1,0 +1,136 @@
+"""Patches of torchvision, timm and transformers, through which a fetch hears of the calls to their steps."""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from threading import get_ident
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+
+from fastimg.hooks.patching import Function, code_in, is_foreign, patch_function, patch_method
+from fastimg.hooks.pillow import PlanCall, planning
+
+V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
+PROCESSORS = "transformers.image_processing_utils"
+# Each function that makes or changes a tensor, with the step that takes the same arguments.
+# The other functions end in calls to Pillow, or to one of these.
+_FUNCTIONS = {
+    V1: {
+        "to_tensor": "ToTensor",
+        "pil_to_tensor": "PILToTensor",
+        "normalize": "Normalize",
+        "convert_image_dtype": "ConvertImageDtype",
+    },
+    V2: {"normalize_image": "Normalize", "to_dtype_image": "ToDtype"},
+}
+_PILLOW_FUNCTIONS = ("adjust_hue", "pad", "to_grayscale")
+_HELPER_MODULES = (
+    *(f"{V1}.{name}" for name in ("functional", "_functional_pil", "_functional_tensor", "autoaugment")),
+    f"{V2}.functional",
+    *(f"timm.data.{name}" for name in ("transforms", "auto_augment", "random_erasing")),
+)
+
+
+class Listener(Protocol):
+    is_fusing: bool
+    """If not, calls go to the library unheard."""
+
+    def call_step(self, step: Any, original: Function, inputs: tuple[Any, ...]) -> object:
+        """`original(step, *inputs)` is the library's way."""
+
+    def call_function(
+        self, step: tuple[str, str], arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> object:
+        """`step` is a module and a class. None leaves the call to the library."""
+
+    def call_processor(
+        self, processor: object, original: Function, images: object, options: dict[str, Any]
+    ) -> object:
+        """None leaves the call to the library."""
+
+
+listeners: dict[int, Any] = {}
+"""By thread, the `Listener` that is fetching a batch."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=listeners.clear)
+
+
+def patch_transforms(classes: Iterable[type], plan_call: PlanCall) -> None:
+    """Of the libraries that have been imported."""
+    for kind in classes:
+        patch_method(kind, "__call__", _hearing_step)
+    for library, functions in _FUNCTIONS.items():
+        for name, step in functions.items():
+            function = getattr(sys.modules.get(f"{library}.functional"), name, None)
+            patch_function(function, partial(_hearing_function, (library, step)))
+    for name in _PILLOW_FUNCTIONS:
+        function = getattr(sys.modules.get(f"{V1}._functional_pil"), name, None)
+        patch_function(function, partial(planning, plan_call, name))
+    if processor := vars(sys.modules.get(PROCESSORS, sys)).get("BaseImageProcessor"):
+        patch_method(processor, "preprocess", _hearing_processor)
+
+
+def _hearing_step(original: Function) -> Function:
+    def __call__(self: object, *inputs: object, **options: object) -> object:
+        listener = listeners.get(get_ident()) if listeners else None
+        if listener is None or not listener.is_fusing or options or not inputs:
+            return original(self, *inputs, **options)
+        return listener.call_step(self, original, inputs)
+
+    return __call__
+
+
+def _hearing_function(step: tuple[str, str], original: Function) -> Function:
+    def function(*arguments: object, **options: object) -> object:
+        listener = listeners.get(get_ident()) if listeners else None
+        is_heard = listener is not None and listener.is_fusing and arguments
+        result = listener.call_function(step, arguments, options) if is_heard else None  # type: ignore[union-attr]
+        return original(*arguments, **options) if result is None else result
+
+    return function
+
+
+def _hearing_processor(original: Function) -> Function:
+    def preprocess(self: object, images: object, *rest: object, **options: object) -> object:
+        listener = listeners.get(get_ident())
+        is_heard = listener is not None and listener.is_fusing and not rest
+        result = listener.call_processor(self, original, images, options) if is_heard else None  # type: ignore[union-attr]
+        return original(self, images, *rest, **options) if result is None else result
+
+    return preprocess
+
+
+def without_listener(work: Callable[[], Any]) -> Any:
+    """Runs it as if no batch were being fetched."""
+    listener = listeners.pop(get_ident(), None)
+    try:
+        return work()
+    finally:
+        if listener is not None:
+            listeners[get_ident()] = listener
+
+
+def _helpers() -> list[object]:
+    """The modules and classes through which the steps do their work."""
+    modules = [sys.modules[name] for name in _HELPER_MODULES if name in sys.modules]
+    return [*modules, Image.Image, ImageOps, ImageEnhance, ImageFilter.GaussianBlur, random]
+
+
+def foreign_helper() -> str | None:
+    """The name of a function that steps may call, and that somebody else has replaced."""
+    for owner in _helpers():
+        for name, value in list(vars(owner).items()):
+            if is_foreign(value):
+                return f"{getattr(owner, '__name__', '')}.{name}"
+    return None
+
+
+def library_state(classes: Iterable[type]) -> list[object]:
+    """What a translation was checked against. It is equal to an earlier one unless something has been patched."""
+    owners = [*_helpers(), *dict.fromkeys(parent for kind in classes for parent in kind.__mro__[:-1])]
+    return [*code_in(owners), torch.rand, torch.randint, torch.randperm, np.random.get_bit_generator()]

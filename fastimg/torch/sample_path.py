@@ -1,0 +1,362 @@
+"""The sample path: a dataset is asked for one sample at a time, as torch asks, and its code runs as it always did.
+
+Meanwhile an image from a store is a lazy PIL image. A library's step that gets one is planned at the call, with the
+library's own draws, and a step that returns a tensor runs the kernels there and then.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.planned_image import PlannedImage
+from fastimg.augment.program import Resources
+from fastimg.hooks.generators import this_thread
+from fastimg.hooks.loaders import Stacking
+from fastimg.hooks.patching import Function
+from fastimg.hooks.pillow import MODES, lazy_image, patch_pillow, plan_of
+from fastimg.hooks.transforms import PROCESSORS, listeners, patch_transforms, without_listener
+from fastimg.torch.images import PIL, as_tensor
+from fastimg.torch.parts import take_apart
+from fastimg.torch.pipeline import (
+    Kind,
+    Pipeline,
+    cached_program,
+    notice_patches,
+    pipeline_of,
+    pipelines,
+    program_for_pillow,
+)
+from fastimg.torch.report import FUSED, LIBRARY, OWN, SAMPLE_PATH, UNFUSED, Report, user_line
+from fastimg.torch.stacking import BatchMemory
+from fastimg.torch.steps import Transform
+from fastimg.torch.translating import pillow_calls, processors
+from fastimg.torch.translating.translator import translated_classes, why_no_translation
+
+# Translating takes as long as hundreds of samples do, so code that makes or edits a step for each must not cause it.
+_FREE_TRANSLATIONS, _SAMPLES_PER_TRANSLATION = 64, 1024
+_MIN_STACKED_BYTES = 1 << 20  # below this, catching `torch.stack` costs a collate_fn more than it saves
+
+
+class History:
+    """What the batches of one loader teach those that follow."""
+
+    def __init__(self) -> None:
+        self.output_bytes: dict[Hashable, int] = {}
+        self.translations: Counter[type] = Counter()
+        self.samples = 0
+
+
+class Fetch:
+    """One batch. It does nothing to a sample until a dataset of fastimg's has been asked for an image."""
+
+    def __init__(self, history: History, resources: Callable[[], Resources], samples: int) -> None:
+        self.is_fusing = False
+        self.reports: list[Report] = []
+        """Of the datasets that have been asked."""
+        self._history, self._resources, self._samples = history, resources, max(samples, 1)
+        self._report: Report
+        self.memory: BatchMemory
+        self._outputs: int | None = None
+        """The tensors that this sample has been given, or None where all samples are made in one call."""
+        self._declined: object = None
+        """A step that has just been found to have no kernel, and whose call is on its way."""
+        self._is_in_library = False
+        history.samples += samples
+
+    def __enter__(self) -> "Fetch":
+        self._outer, listeners[get_ident()] = listeners.get(get_ident()), self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        listeners.pop(get_ident(), None)
+        if self._outer is not None:
+            listeners[get_ident()] = self._outer
+        for report in self.reports:
+            report.end_batch()
+
+    def each(self, dataset: Any, indices: Sequence[Any]) -> list[Any]:
+        samples = []
+        for index in indices:
+            self.is_fusing, self._outputs = False, 0
+            samples.append(dataset[index])
+        return samples
+
+    def join(self, report: Report, channels_last: bool, samples: int = 1) -> None:
+        """A dataset of fastimg's calls it before it makes samples."""
+        if report not in self.reports:
+            if not self.reports:
+                install_patches(len(sys.modules))
+                self.memory = BatchMemory(self._resources(), self._history.output_bytes, self._samples)
+                self._planner = this_thread.planner
+            self.reports.append(report)
+            self.memory.channels_last |= channels_last
+        self.is_fusing, self._report = True, report
+        report.counts[SAMPLE_PATH] += samples
+
+    def batch(self, make_samples: Callable[[], list[Any]], collate_fn: Function) -> object:
+        samples = make_samples()
+        if not self.reports:
+            return collate_fn(samples)
+        size = self.memory.end_samples()
+        if collate_fn is not torch.utils.data.default_collate:
+            return self.collate_with(samples, collate_fn, size)
+        self.is_fusing, self.memory.may_lend = False, True
+        batch = collate_fn(samples)
+        del samples
+        self.memory.end_batch()
+        return batch
+
+    def collate_with(self, samples: list[Any], collate_fn: Function, size: int) -> object:
+        """For a script's own function. What it stacks goes straight into memory that is ready to be sent."""
+        self.is_fusing, self._outputs = bool(self.reports), None
+        if size < _MIN_STACKED_BYTES or not self.reports:
+            return collate_fn(samples)
+        with Stacking(self.memory.stack):
+            return collate_fn(samples)
+
+    def call_step(self, step: Transform, original: Function, inputs: tuple[Any, ...]) -> object:
+        if step is self._declined:
+            self._declined = None
+            return original(step, *inputs)
+        pipeline = pipelines.get(id(step))
+        if pipeline is None or not pipeline.steps.are_current():
+            pipeline = self._translated(step)
+        is_spread = len(inputs) > 1
+        if pipeline is None or (is_spread and pipeline.steps.takes_one_input):
+            return original(step, *inputs)
+        value, position, steps = inputs if is_spread else inputs[0], 0, pipeline.steps.flat
+        while position < len(steps):
+            # The usual case, a lazy image that a known segment takes, is `Segment.apply` with its checks left out.
+            before = plan_of(value)
+            if before and (segment := pipeline.for_lazy[position].get(value.mode)) and not value.info:
+                program, container = segment.program, segment.outputs.container
+                if after := self._planner.plan(before, program):
+                    self._report.counts[segment.lines] += 1
+                    if container != PIL:
+                        value = as_tensor(self._write(after), program.result, container)
+                    elif after.entries != before.entries:
+                        value = lazy_image(after, MODES[program.result.channels - 1])
+                    position = segment.stop
+                    continue
+            found, kind = None, pipeline.kinds[position]
+            if pipeline.may_fuse[position] and type(found := self._fused(pipeline, position, value)) is tuple:
+                value, position = found
+                continue
+            # A subclass's own `__call__` may have led here, so the step that was called isn't called again.
+            own, position = steps[position], position + 1
+            call, self._declined = (partial(original, step), None) if own is step else (own, own)
+            if kind is Kind.LIBRARY:
+                value = self._in_library(
+                    own, pipeline.label(position - 1), found, call, value if is_spread else (value,)
+                )
+                continue
+            if kind is Kind.OWN:
+                self._report.counts[OWN + pipeline.label(position - 1)] += 1
+            value = call(*value) if is_spread else call(value)
+        return value
+
+    def call_function(
+        self, step: tuple[str, str], arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> object:
+        if self._is_in_library or isinstance(arguments[0], tuple | list | dict):
+            return None
+        try:
+            named = {name: _frozen(value) for name, value in options.items()}
+            made = _step_for(*step, *map(_frozen, arguments[1:]), **named)
+        except (TypeError, ValueError):  # the function itself accepts or refuses such arguments
+            return None
+        pipeline = pipelines.get(id(made))
+        if pipeline is None or not pipeline.steps.are_current():
+            pipeline = self._translated(made)
+        found = pipeline and self._fused(pipeline, 0, arguments[0])
+        return found[0] if type(found) is tuple else None
+
+    def call_processor(
+        self, processor: object, original: Function, images: Any, options: dict[str, Any]
+    ) -> object:
+        images, settings, plans = (
+            images if type(images) in (list, tuple) else [images],
+            repr(vars(processor)),
+            [],
+        )
+        for image in images if options.keys() <= {"return_tensors"} else ():
+            if (planned := plan_of(image)) is None or image.mode not in ("L", "RGB"):
+                return None
+            check = partial(processors.checked_program, processor, len(image.mode), original)
+            program = cached_program(
+                (type(processor), settings, image.mode), partial(without_listener, check)
+            )
+            if program is None or (planned := self._planner.plan(planned, program)) is None:
+                return None
+            plans.append(planned)
+        shapes = {plan.program.result.shape(plan.height, plan.width) for plan in plans if plan.program}
+        if len(shapes) != 1:
+            return None
+        shape, wanted = shapes.pop(), options.get("return_tensors")
+        size = 4 * shape[0] * shape[1] * shape[2]
+        stacked, memory, offset, is_large = self.memory.take(
+            self._next_key(type(processor)), (len(plans), *shape), np.dtype(np.float32), len(plans) * size
+        )
+        for place, plan in enumerate(plans):
+            self._planner.write(plan, memory, offset + place * size, is_large)
+        self._report.counts[FUSED + type(processor).__name__] += len(plans)
+        tensor = torch.from_numpy(stacked)
+        values = (
+            tensor
+            if wanted == "pt"
+            else list(tensor.numpy() if processors.gives_arrays(processor) else tensor)
+        )
+        return sys.modules[PROCESSORS].BatchFeature({"pixel_values": values}, tensor_type=wanted)
+
+    def note_pixels(self, image: Image.Image) -> None:
+        planned = plan_of(image)
+        if not self._is_in_library and planned is not None and not planned.source[-1]:  # a mask ends that way
+            self._report.lose(f"{user_line() or 'a library'}: it needs the pixels of a PIL image")
+
+    def note_fused(self, name: str) -> None:
+        self._report.counts[FUSED + name] += 1
+
+    def _translated(self, step: Transform) -> Pipeline | None:
+        history = self._history
+        if (
+            history.translations[type(step)]
+            < _FREE_TRANSLATIONS + history.samples // _SAMPLES_PER_TRANSLATION
+        ):
+            history.translations[type(step)] += 1
+            return pipeline_of(step)
+        self._report.counts[f"{UNFUSED}{type(step).__name__}: it is made or edited anew too often"] += 1
+        return None
+
+    def _fused(self, pipeline: Pipeline, position: int, value: object) -> tuple[Any, int] | str:
+        """The result and the next position; or why the step isn't fused, which is empty if nothing is lost."""
+        if type(sample := take_apart(value)) is str:
+            return sample
+        segment = pipeline.segments.get((position, sample.parts)) or pipeline.segment(position, sample.parts)  # type: ignore[union-attr]
+        if isinstance(segment, str):
+            return segment
+        if (result := segment.apply(sample, self._write)) is None:  # type: ignore[arg-type]
+            return ""
+        self._report.counts[segment.lines] += 1
+        return result, segment.stop
+
+    def _in_library(
+        self, step: Transform, name: str, reason: str | None, call: Function, inputs: tuple[Any, ...]
+    ) -> object:
+        """Runs a library's step that isn't fused, and reports that."""
+        was_in_library, self._is_in_library = self._is_in_library, True
+        lazy = [value for value in inputs if plan_of(value)]
+        try:
+            result = call(*inputs)
+        except Exception as error:
+            if reason:
+                error.add_note(f"fastimg: {name}: {reason}")
+            raise
+        finally:
+            self._is_in_library = was_in_library
+        # It may only have made a view, or its calls to Pillow may have been fused.
+        if reason == "" or (lazy and all(map(plan_of, lazy))):
+            self._report.counts[LIBRARY + name] += 1
+        elif not was_in_library:
+            line = user_line()
+            self._report.lose(f"{name}: {reason or why_no_translation(step)}{line and f' ({line})'}")
+        return result
+
+    def _next_key(self, maker: Hashable) -> Hashable:
+        """A sample's outputs are known by their number. Where samples aren't told apart, by what made them."""
+        if self._outputs is None:
+            return maker
+        self._outputs += 1
+        return self._outputs
+
+    def _write(self, planned: PlannedImage) -> np.ndarray:
+        _, height, width, _, _, _, program, _ = planned
+        assert program is not None
+        channels, dtype, is_planar = _layout(program.result)
+        array, memory, offset, is_large = self.memory.take(
+            self._next_key(id(program)),
+            (channels, height, width) if is_planar else (height, width, channels),
+            dtype,
+            height * width * channels * dtype.itemsize,
+        )
+        self._planner.write(planned, memory, offset, is_large)
+        return array
+
+
+@cache
+def _layout(format: ImageFormat) -> tuple[int, np.dtype, bool]:
+    return format.channels, np.dtype(format.numpy_dtype), format.planar
+
+
+def current_fetch() -> Fetch | None:
+    return listeners.get(get_ident())
+
+
+def stack_for_collation(tensors: Any) -> torch.Tensor | None:
+    fetch = current_fetch()
+    return fetch.memory.stack(tensors) if fetch is not None and hasattr(fetch, "memory") else None
+
+
+def _frozen(value: object) -> object:
+    """The value as a key for the cache of steps."""
+    if isinstance(value, torch.Tensor):
+        raise TypeError("a tensor may change without becoming another key")
+    return tuple(value) if isinstance(value, list) else value
+
+
+@lru_cache(64)
+def _step_for(module: str, name: str, *arguments: object, **options: object) -> Transform:
+    return getattr(sys.modules[module], name)(*arguments, **options)
+
+
+def _plan_call(
+    name: str, original: Function, image: Image.Image, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Image.Image | None:
+    """A lazy image for a call to Pillow on a lazy image, or None if Pillow has to run it."""
+    planned, mode, call = plan_of(image), image.mode, None
+    is_copy = name == "copy" or (name == "convert" and (*arguments, *options.values()) == (mode,))
+    if name == "exif_transpose":
+        is_copy = not (arguments or options or image.getexif())
+    if not is_copy:
+        if image.info or not (mode in ("L", "RGB") or (mode == "P" and name in pillow_calls.WITH_PALETTE)):
+            return None
+        program = None
+        # Rare arguments, or wrong ones that Pillow will name.
+        with suppress(TypeError, ValueError, AttributeError):
+            call = getattr(pillow_calls, name)(image, *arguments, **options)
+            with_pillow = lambda real: original(real, *arguments, **options)  # noqa: E731
+            program = call and program_for_pillow(call[2], call[1], image, with_pillow)
+        if call is None or program is None or planned is None:
+            return None
+        this_thread.generators.give(call[1])
+        if (planned := this_thread.planner.plan(planned, program)) is None:
+            return None
+        mode = mode if mode == "P" else MODES[program.result.channels - 1]
+        if (fetch := listeners.get(get_ident())) is not None and fetch.is_fusing:
+            fetch.note_fused(call[0])
+    assert planned is not None
+    result = lazy_image(planned, mode, image.palette)
+    result.info.update(image.info)
+    return result
+
+
+def _on_pixels(image: Image.Image) -> None:
+    if (fetch := current_fetch()) is not None and fetch.is_fusing:
+        fetch.note_pixels(image)
+
+
+@lru_cache(1)
+def install_patches(_modules: int) -> None:
+    """`_modules`, the number of imported modules, is only the cache's key: a new library needs its patches."""
+    notice_patches()
+    patch_pillow(_plan_call, _on_pixels)
+    patch_transforms(translated_classes(), _plan_call)
+    notice_patches(are_ours=True)

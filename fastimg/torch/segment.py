@@ -1,0 +1,134 @@
+"""A run of library steps as one program, and applying that to one sample."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_unflatten
+
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.objects import Geometry
+from fastimg.augment.op import Writes
+from fastimg.augment.planned_image import PlannedImage
+from fastimg.augment.program import Program
+from fastimg.hooks.generators import this_thread
+from fastimg.hooks.pillow import MODES, lazy_image
+from fastimg.torch.images import PIL, as_tensor
+from fastimg.torch.parts import (
+    BOXES,
+    IMAGE,
+    KEYPOINTS,
+    MASK,
+    VALUES,
+    Parts,
+    Sample,
+    as_boxes,
+    as_keypoints,
+    as_mask,
+)
+from fastimg.torch.steps import Transform
+
+Write = Callable[[PlannedImage], np.ndarray]
+"""Runs an image's plan, and decides where in memory the result goes."""
+
+_PLANE = ImageFormat("uint8", 1, planar=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    stop: int
+    """The position of the first step that isn't in it."""
+    program: Program
+    """A tensor comes out of it in the order of memory that the library gives it."""
+    outputs: Parts
+    may_alias: bool
+    """The library's result may be its input, or a view of that."""
+    find_labels: Transform | None
+    """If it drops boxes, torchvision's function that finds the values which go with them."""
+    lines: str = ""
+    """What a report says of it."""
+
+    def apply(self, sample: Sample, write: Write) -> Any:
+        """What the steps return, with their draws made. None, with nothing drawn, if the library has to run them."""
+        program, container, image = self.program, self.outputs.container, sample.image
+        if container == PIL and image.info:  # some steps keep that, and others don't
+            return None
+        geometry = _geometry(sample) if sample.roles and sample.parts.has_geometry else None
+        labels = self._labels(sample) if self.find_labels else ()
+        before, planner = sample.planned(), this_thread.planner
+        after = planner.plan(before, program, geometry, draws=False)
+        if after is None or labels is None or (self.may_alias and not self._makes_new_pixels(after)):
+            return None
+        planner.generators.store(program.sources)
+        if container != PIL:
+            image = as_tensor(write(after), program.result, container)
+        elif after.entries != before.entries:  # with nothing to do, the library returns the same image
+            image = lazy_image(after, MODES[program.result.channels - 1])
+        return self._put_together(sample, image, before, after, geometry, labels) if sample.roles else image
+
+    def _makes_new_pixels(self, planned: PlannedImage) -> bool:
+        ops = self.program.table.leaves_of(planned.words())
+        return any(leaf.op.access()[1] in (Writes.IMAGE, Writes.PART) for leaf in ops)
+
+    def _labels(self, sample: Sample) -> tuple[torch.Tensor, ...] | None:
+        """None where the library will raise an error."""
+        assert self.find_labels and sample.leaves and sample.roles and sample.spec
+        try:
+            labels = self.find_labels(tree_unflatten(sample.leaves, sample.spec))
+        except (ValueError, IndexError):
+            return None
+        count = len(sample.leaves[sample.roles.index(BOXES)])
+        fits = type(labels) is torch.Tensor and labels.shape[:1] == (count,) and labels is not sample.image
+        return () if labels is None else (labels,) if fits else None
+
+    @cached_property
+    def mask_program(self) -> Program:
+        return self.program.for_masks(_PLANE, planar=True, as_int64=self.outputs.mask_dtype is torch.int64)
+
+    def _put_together(
+        self,
+        sample: Sample,
+        image: object,
+        before: PlannedImage,
+        after: PlannedImage,
+        geometry: Geometry | None,
+        labels: tuple[torch.Tensor, ...],
+    ) -> Any:
+        assert sample.leaves and sample.roles and sample.spec
+        size, parts, leaves = (after.height, after.width), self.outputs, []
+        kept = geometry.is_kept if geometry and not geometry.is_kept.all() else None
+        for leaf, role in zip(sample.leaves, sample.roles, strict=True):
+            if role == IMAGE:
+                leaf = image
+            elif role == MASK:
+                ids = _array(leaf)
+                moved = after.moved_masks(before, self.mask_program, ids.reshape(-1, *ids.shape[-2:]))
+                ids = moved.reshape(*ids.shape[:-2], *size)
+                # torchvision takes a mask for one of each object whenever its length allows.
+                leaf = as_mask(
+                    torch.from_numpy(ids if kept is None or len(ids) != len(kept) else ids[kept]), parts
+                )
+            elif role == BOXES and geometry:
+                leaf = as_boxes(geometry.boxes if kept is None else geometry.boxes[kept], size, parts)
+            elif role == KEYPOINTS and geometry:
+                leaf = as_keypoints(geometry.points.reshape(_array(leaf).shape), size, parts)
+            elif role == VALUES and kept is not None and any(leaf is label for label in labels):
+                leaf = leaf[torch.from_numpy(kept)]
+            leaves.append(leaf)
+        return tree_unflatten(leaves, sample.spec)
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.as_subclass(torch.Tensor).numpy()
+
+
+def _geometry(sample: Sample) -> Geometry:
+    assert sample.leaves and sample.roles
+    boxes, points = (
+        _array(sample.leaves[sample.roles.index(role)]) if role in sample.roles else np.empty((0, 4))
+        for role in (BOXES, KEYPOINTS)
+    )
+    return Geometry.of([boxes], [points])
