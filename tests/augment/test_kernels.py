@@ -27,8 +27,8 @@ import ctypes, mmap, random
 import numpy as np
 from fastimg import Error, augment as a
 from fastimg.augment import program as module
-from fastimg.augment.builder import Builder
-from fastimg.augment.formats import Backend, ImageFormat
+from fastimg.augment.builder import Builder, Configured
+from fastimg.augment.formats import Backend, ImageFormat, Library
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.op import MaskRules
 from fastimg.augment.ops.adjustment import Adjust
@@ -66,10 +66,12 @@ for seed in range(12000):
         a.RandomAffine(0, None, None, rng.choice([wild(), (0, 0, -wild(), wild())]), warp), a.RandomSolarize(0.5, 1),
         a.RandomZoomOut(7, (1, 3), 1), a.RandomResize(1, 200, mode), a.ScaleJitter((side(), side()), (0.1, 3), mode),
         a.RandomShortestSize([side(), side()], 99, mode), a.RandomPhotometricDistort(), a.RandomChannelPermutation(),
+        a.Compose([a.ToDtype("float32"), a.RandomErasing(1, (0, 1), value=rng.choice(["random", "random colour"]))]),
     ]
     try:
-        for position, step in enumerate(rng.sample(steps, rng.randint(0, 4))):
-            builder = builder.after(step, position, "", rng.choice(list(Backend)), MaskRules(Backend.PILLOW, 9))
+        for step in rng.sample(steps, rng.randint(0, 4)):
+            how = rng.choice(list(Backend)), MaskRules(Backend.PILLOW, 9), rng.choice(list(Library))
+            builder = builder.after(Configured(step, "", *how))
         program, shape = builder.build(planar=rng.random() < 0.5), form.shape(side(), side())
         plan = program.plan(np.array([shape[1:] if form.planar else shape[:2]]), Request.of(np.zeros(1), seed))
         if program.work_bytes(plan) > ROOM:
@@ -80,9 +82,9 @@ for seed in range(12000):
         image[:] = np.random.default_rng(seed).integers(0, 256, len(image))
         images = Images.of([image.reshape(shape)], form)
         module._local.work = work(program.work_bytes(plan))
-        module._MAX_CACHED_BYTES = 1 << 30
+        module.MAX_CACHED_BYTES = 1 << 30
         usual = program.execute(plan, images, Resources(result)).tobytes()
-        module._MAX_CACHED_BYTES = 0
+        module.MAX_CACHED_BYTES = 0
         assert program.execute(plan, images, Resources(result)).tobytes() == usual
         ran += 1
     except Error:

@@ -34,9 +34,9 @@ assert torch.equal(images[~inverted], masks[~inverted]) and 40 < inverted.sum() 
 
 
 def test_an_op_has_no_default_for_what_could_go_wrong_in_silence():
-    with pytest.raises(TypeError, match="is_random and moves_pixels and access"):
+    with pytest.raises(TypeError, match="moves_pixels and access"):
         type("Vague", (Op,), {})
-    declared = {"is_random": False, "moves_pixels": True, "access": lambda _: (Reads.ANY, Writes.IMAGE)}
+    declared = {"moves_pixels": True, "access": lambda _: (Reads.ANY, Writes.IMAGE)}
     with pytest.raises(TypeError, match="for_masks"):
         type("Warp", (Op,), declared)().for_masks(MaskRules(0))
 

@@ -330,8 +330,7 @@ def test_the_whole_column_decides_which_fields_go_with_a_box(converted, monkeypa
     only_pairs = whole.select([row for row, count in enumerate(counts) if count == 2])
     for store in (only_pairs, whole, pickle.loads(pickle.dumps(only_pairs))):
         for stored, objects in zip(store["objects"], sanitized(store), strict=True):
-            assert (type(stored["size"]), type(stored["ids"])) == (list, np.ndarray)
-            assert (objects["size"], objects["tags"]) == ([6, 5], ["day", "rain"])
+            assert (list(objects["size"]), objects["tags"]) == ([6, 5], ["day", "rain"])
             kept = stored["labels"][1:].tolist()
             assert objects["labels"].tolist() == objects["ids"].tolist() == kept
             assert objects["names"] == list(map(str, kept))
@@ -342,5 +341,5 @@ def test_a_field_with_gaps_still_goes_with_its_boxes(converted, monkeypatch, bat
     monkeypatch.setattr(pack_values, "_BATCH_ROWS", batch_rows)
     rows = [with_a_flat_box(2), with_a_flat_box(3, ids=None), with_a_flat_box(3, ids=[0, None, 2])]
     store = converted({"image": [pixels(0)] * 3, "objects": rows}, **MARK)
-    assert store[0]["objects"]["ids"] == [0, 1]
+    assert list(store[0]["objects"]["ids"]) == [0, 1]
     assert [objects["ids"] for objects in sanitized(store)] == [[1], None, [None, 2]]

@@ -20,6 +20,7 @@ LAYERS = [
     {"map"},
     {"access"},
     {"loading"},
+    {"hooks"},
     {"torch"},
     {"loader"},
     {"cli"},
@@ -64,7 +65,8 @@ def test_no_files_import_each_other_in_a_cycle():
     graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the files
 
 
-def test_only_the_torch_folder_imports_torch():
+def test_only_two_folders_import_torch():
     assert {part for _, part, module in imports() if module.split(".")[0] in ("torch", "torchvision")} == {
-        "torch"
+        "hooks",
+        "torch",
     }

@@ -1,17 +1,17 @@
-"""Colour ops, blur, warps and the steps that choose among them: each op's pixels, and each step's distribution."""
+"""Colour ops, blur, warps and the steps that choose among them, against their library from one seed."""
 
-import math
 import random
-from collections import Counter
 
 import numpy as np
+import parity
 import pytest
 import timm.data
 import torch
 from helpers import pixels
+from parity import pairs
 from PIL import Image
 from timm.data import auto_augment as timm_policies
-from timm.data.random_erasing import RandomErasing as TimmErasing
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 from torchvision import models, tv_tensors
 from torchvision import transforms as v1
@@ -24,7 +24,7 @@ from fastimg.augment.builder import compile_steps
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.plan import Images, Request
 from fastimg.augment.program import Resources
-from fastimg.torch.trace import trace
+from fastimg.hooks.generators import this_thread
 
 SIZES = [(1, 1), (2, 9), (3, 3), (16, 16), (17, 40), (33, 31), (64, 47), (24, 24)]
 FILTERS = [Mode.NEAREST, Mode.BILINEAR, Mode.BICUBIC]
@@ -55,47 +55,9 @@ def single(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("ops"), [picture(1, (18, 21), 3)])
 
 
-def replayed(image, planned, F, step):
-    """The op, by the library's own function."""
-    name, drawn = type(planned.op).__name__.removeprefix("Float"), planned.parameters
-    if "angle" not in drawn:
-        amount = drawn.get("amount")
-        return {
-            "Brightness": lambda: F.adjust_brightness(image, amount),
-            "Contrast": lambda: F.adjust_contrast(image, amount),
-            "Saturation": lambda: F.adjust_saturation(image, amount),
-            "Sharpness": lambda: F.adjust_sharpness(image, amount),
-            **dict.fromkeys(("Hue", "PillowHue", "TorchHue"), lambda: F.adjust_hue(image, amount)),
-            "Solarize": lambda: F.solarize(image, amount) if amount >= 0 else F.invert(image),
-            "Posterize": lambda: F.posterize(image, int(amount)),
-            "Autocontrast": lambda: F.autocontrast(image),
-            "Equalize": lambda: F.equalize(image),
-            "Grey": lambda: F.rgb_to_grayscale(image, F.get_dimensions(image)[0]),
-            "Convolve": lambda: F.gaussian_blur(image, list(step.kernel_size), [amount, amount]),
-        }[name]()
-    options = {"interpolation": step.interpolation, "fill": step.fill, "center": step.center}
-    if "Rotation" in type(step).__name__:
-        return F.rotate(image, drawn["angle"], expand=step.expand, **options)
-    shift, shear = [int(drawn["shift_x"]), int(drawn["shift_y"])], [drawn["shear_x"], drawn["shear_y"]]
-    # v2 works out the same matrix in another order, and its last bit can decide a pixel that is right on the edge.
-    F = F if isinstance(image, torch.Tensor) else v1.functional
-    return F.affine(image, drawn["angle"], shift, drawn["scale"], shear, **options)
-
-
-def largest_difference(store, step, T, image_type="pil", rows=None, seed=0, **options):
-    rows = np.tile(np.arange(len(SIZES)) if rows is None else rows, 3)
-    plain = FastImageDataset(store, image_type=image_type)
-    samples, plans = trace(
-        FastImageDataset(store, transform=step, image_type=image_type, **options), rows, seed
-    )
-    largest = 0
-    for row, ours, plan in zip(rows, samples, plans, strict=True):
-        theirs = plain[row]
-        for planned in plan:
-            theirs = replayed(theirs, planned, T.functional, step)
-        assert (type(ours), np.asarray(ours).shape) == (type(theirs), np.asarray(theirs).shape)
-        largest = max(largest, np.abs(np.asarray(ours).astype(int) - np.asarray(theirs)).max())
-    return largest
+def largest_difference(store, step, image_type="pil", rows=None, seed=0, **options):
+    dataset = FastImageDataset(store, transform=step, image_type=image_type, **options)
+    return parity.largest_difference(dataset, np.tile(range(len(SIZES)) if rows is None else rows, 3), seed)
 
 
 def colour_steps(T):
@@ -117,7 +79,7 @@ def test_colour_ops(stores, T, channels, image_type, bound):
     steps = colour_steps(T) + [T.ColorJitter(0.4, 0.4, 0.4, 0.1)] * (image_type == "pil")
     for seed, step in enumerate(steps):
         options = {"seed": seed, "channels_last": seed % 2 == 0}
-        assert largest_difference(stores[channels], step, T, image_type, **options) <= bound, step
+        assert largest_difference(stores[channels], step, image_type, **options) <= bound, step
 
 
 @pytest.mark.parametrize("T", [v1, v2])
@@ -133,29 +95,18 @@ def test_colour_ops_on_floats(stores, T, channels, normalise):
         rows = np.arange(3 * isinstance(step, T.GaussianBlur), len(SIZES))
         if normalise and isinstance(step, T.RandomEqualize):
             continue  # C leaves it open which byte a negative float becomes
-        samples, plans = trace(plain.with_transform(v1.Compose([*first, step])), rows, seed)
-        for row, ours, plan in zip(rows, samples, plans, strict=True):
-            theirs = plain[row]
-            for planned in (one for one in plan if one.step == len(first)):
-                theirs = replayed(theirs, planned, T.functional, step)
-            torch.testing.assert_close(
-                ours, theirs, rtol=0, atol=2e-5, msg=lambda text, step=step: f"{step}: {text}"
-            )
+        assert (
+            parity.largest_difference(plain.with_transform(v1.Compose([*first, step])), rows, seed) <= 2e-5
+        ), step
 
 
-def test_blends_are_pillows_for_every_pair_of_levels():
+def test_blends_are_pillows_for_every_pair_of_levels(converted):
     levels = np.arange(256, dtype=np.uint8)
     image = np.stack([*np.meshgrid(levels, levels), pixels(0, (256, 256))], -1)
+    store = converted({"image": [image]})
     for name in ("brightness", "contrast", "saturation"):
-        step = augment.ColorJitter(**{name: (0, 3.2)})
-        program = compile_steps([step], ImageFormat("uint8", 3, False), planar=False)
-        images = Images.of([image] * 300, program.source)
-        plan = program.plan(images.sizes, Request.of(np.arange(300)))
-        for number, ours in enumerate(program.execute(plan, images, Resources())):
-            factor = plan.ops(number)[0][1].amount
-            assert np.array_equal(
-                ours, getattr(v1.functional, f"adjust_{name}")(Image.fromarray(image), factor)
-            )
+        dataset = FastImageDataset(store, transform=v1.ColorJitter(**{name: (0, 3.2)}))
+        assert parity.largest_difference(dataset, [0] * 300) == 0
 
 
 @pytest.mark.parametrize("turn", [0.1, -0.37])
@@ -174,7 +125,7 @@ def test_the_hue_of_every_colour_is_pillows(turn):
 @pytest.mark.parametrize("image_type", ["pil", "tensor"])
 def test_gaussian_blur(stores, T, image_type):
     for seed, step in enumerate([T.GaussianBlur(23), T.GaussianBlur((3, 9), (0.01, 9)), T.GaussianBlur(1)]):
-        assert largest_difference(stores[1 + seed % 2 * 2], step, T, image_type, np.arange(3, 8), seed) <= 1
+        assert largest_difference(stores[1 + seed % 2 * 2], step, image_type, np.arange(3, 8), seed) <= 1
     with pytest.raises(fastimg.UsageError, match="row 0: GaussianBlur.*1×1"):  # noqa: RUF043
         next(iter(DataLoader(FastImageDataset(stores[3], transform=T.GaussianBlur(3)))))
 
@@ -203,21 +154,39 @@ def test_warps_are_pillows(stores, T, interpolation):
     for seed in range(40):
         channels = rng.choice([1, 3])
         for step in some_warps(T, rng, channels, interpolation):
-            assert largest_difference(stores[channels], step, T, seed=seed) <= bound, step
+            assert largest_difference(stores[channels], step, seed=seed) <= bound, step
 
 
-def is_tie(drawn):
-    """The pixels whose position is halfway between two. torch's choice there depends on the processor."""
-    y, x = np.mgrid[: drawn["height"], : drawn["width"]] + 0.5
-    positions = [drawn[a] * x + drawn[b] * y + drawn[c] for a, b, c in ("abc", "def")]
-    return torch.tensor(np.any([np.abs(at - at.round()) < 1e-4 for at in positions], 0))
+class Ties(TorchFunctionMode):
+    """Notes the pixels whose position is halfway between two. torch's choice there depends on the processor."""
+
+    found = False
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.grid_sample:
+            places = (args[1][0].double() + 1) * torch.tensor(args[0].shape[:1:-1]) / 2
+            self.found = ((places - places.round()).abs() < 1e-4).any(-1)
+        return func(*args, **(kwargs or {}))
+
+
+def beside_ties(dataset, seed):
+    """Each sample, the library's, and which of its pixels are ties."""
+    ours, states = parity.from_seed(seed, lambda: parity.fetched(dataset))
+
+    def with_ties(row):
+        with Ties() as ties:
+            return dataset[row], torch.as_tensor(ties.found)
+
+    theirs, their_states = parity.from_seed(seed, lambda: list(map(with_ties, range(len(dataset)))))
+    assert states == their_states
+    return [(one, *other) for one, other in zip(ours, theirs, strict=True)]
 
 
 @pytest.mark.parametrize("T", [v1, v2])
 @pytest.mark.parametrize("interpolation", FILTERS[:2])
 @pytest.mark.parametrize(("first", "bound"), [(v1.PILToTensor(), 1), (v1.ToTensor(), 1e-4)])
 def test_warps_of_tensors_are_torchs(stores, T, interpolation, first, bound):
-    rng = random.Random(1)
+    rng, fused = random.Random(1), []
     for seed in range(20):
         channels = rng.choice([1, 3])
         plain = FastImageDataset(stores[channels], transform=first)
@@ -225,16 +194,15 @@ def test_warps_of_tensors_are_torchs(stores, T, interpolation, first, bound):
             if step.center is not None and getattr(step, "scale", None) == (0.0001, 0.001):
                 continue  # float32 can't place those samples to within a pixel
             dataset = plain.with_transform(v1.Compose([first, step]))
-            for row, (ours, plan) in enumerate(
-                zip(*trace(dataset, np.arange(len(SIZES)), seed), strict=True)
-            ):
-                theirs = replayed(plain[row], plan[-1], T.functional, step)
+            for ours, theirs, is_tie in beside_ties(dataset, seed):
                 assert ours.shape == theirs.shape, step
                 gaps = (ours.float() - theirs).abs()
                 if interpolation == Mode.NEAREST:
-                    assert not (gaps * ~is_tie(plan[-1].parameters)).any(), step
+                    assert not (gaps * ~is_tie).any(), step
                 else:
                     assert gaps.max() <= bound * max(np.max(step.fill) * (bound < 1), 1), step
+            fused.append(parity.is_fused(dataset))
+    assert np.mean(fused) > 0.9  # the probe refuses a warp in which most pixels are ties
 
 
 @pytest.mark.parametrize("image_type", ["pil", "tensor"])
@@ -249,11 +217,10 @@ def test_masks_follow_warps_as_in_torchvision(converted, image_type):
         dataset = FastImageDataset(
             store, transforms=v2.Compose([v2.RandomInvert(1), step]), image_type=image_type
         )
-        for mask, (_, ours), plan in zip(masks, *trace(dataset, np.arange(len(SIZES)), seed), strict=True):
-            step.fill = 255
-            theirs = replayed(tv_tensors.Mask(mask[None]), plan[-1], v2.functional, step)
+        for (_, ours), (_, theirs), is_tie in beside_ties(dataset, seed):
             assert (type(ours), ours.shape) == (tv_tensors.Mask, theirs.shape)
-            assert ((ours == theirs) | is_tie(plan[-1].parameters)).all()
+            assert ((ours == theirs) | is_tie).all()
+        assert parity.is_fused(dataset)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -271,35 +238,7 @@ def test_more_filters_are_pillows(stores, interpolation):
     for _ in range(40):
         step = v1.Resize((rng.randint(1, 90), rng.randint(1, 90)), interpolation)
         dataset = FastImageDataset(stores[rng.choice([1, 3])], transform=step)
-        assert trace(dataset, np.arange(len(SIZES)), 0)[0] == list(dataset), step
-
-
-def outcomes(store, step, count):
-    """Many results for one image, fused and from the library."""
-    torch.manual_seed(0), random.seed(0), np.random.seed(0)
-    dataset = FastImageDataset(store.select([0] * count), transform=step)
-    assert "per sample" not in dataset.explain()
-    ours = next(iter(DataLoader(dataset, count, collate_fn=list)))
-    return [[np.asarray(image) for image in images] for images in (ours, dataset)]
-
-
-def assert_same_outcomes(first, second):
-    """By a chi-squared test on whole images, and none that is common on one side is absent on the other."""
-    if first[0].dtype != np.uint8:
-        first, second = ([(image * 255).round().astype(np.uint8) for image in own] for own in (first, second))
-    known = {image.tobytes(): image for image in second}
-    stack = np.array(list(known.values()), np.int16)
-    for image in {image.tobytes(): image for image in first if image.tobytes() not in known}.values():
-        gaps = np.abs(stack - image).reshape(len(stack), -1)
-        nearest = gaps.sum(1).argmin()  # smooth warps and hues may be off by a level
-        known[image.tobytes()] = stack[nearest].astype(np.uint8) if gaps[nearest].max() <= 1 else image
-    first = [known[image.tobytes()] for image in first]
-    ours, theirs = (Counter(image.tobytes() for image in images) for images in (first, second))
-    keys = ours.keys() | theirs.keys()
-    statistic = sum((ours[key] - theirs[key]) ** 2 / (ours[key] + theirs[key]) for key in keys)
-    assert statistic < len(keys) + 4 * math.sqrt(2 * len(keys))
-    assert all(ours[key] and theirs[key] for key in keys if ours[key] + theirs[key] > 16)
-    assert len(keys) > 1
+        assert parity.largest_difference(dataset) == 0, step
 
 
 def timm_rand(config, **hparams):
@@ -341,6 +280,13 @@ def choosing_steps(T):
         v2.Compose([v2.ToImage(), v2.RandAugment(1, 17, fill=7)]),
         v1.Compose([v1.ToTensor(), v2.RandAugment(1, 17, interpolation=Mode.BILINEAR)]),
         OwnInit(),
+        v1.ColorJitter(0.4, 0, 0.4, 0.1),
+        v2.RandomChannelPermutation(),
+        timm_rand("rand-m9-mstd3-inc1-n2-p1"),
+        timm_rand("rand-m9-mstd101-n1-p1"),
+        timm_policies.auto_augment_transform("3a", {}),
+        timm_policies.auto_augment_transform("v0-mstd0.5", {"translate_const": 7}),
+        timm_policies.AugmentOp("GaussianBlurRand", 1, 7),
         timm_rand("rand-m7-n1-inc1"),
         timm_rand("rand-m4-n1-p0.9", interpolation=Image.Resampling.NEAREST),
         timm_rand("rand-m10-n2-inc1", interpolation=Image.Resampling.BICUBIC),
@@ -352,48 +298,24 @@ def choosing_steps(T):
     ],
     ids=lambda step: f"{type(step).__module__.split('.')[-2:][0]}.{type(step).__name__}",
 )
-def test_choices_give_the_librarys_images_as_often(single, step):
-    assert_same_outcomes(*outcomes(single, step, 2000))
+def test_choices_and_amounts_are_the_librarys(single, step):
+    near = []
+    for ours, theirs in pairs(FastImageDataset(single, transform=step), [0] * 300):
+        gaps = np.abs(np.asarray(ours).astype(float) - np.asarray(theirs))
+        near.append(np.mean(gaps <= (1 if np.asarray(ours).dtype == np.uint8 else 1e-4)))
+    # After a smooth warp, a second op may widen a difference of one level in a few pixels.
+    assert min(near) > 0.9 and np.mean(np.equal(near, 1)) > 0.97
 
 
-def test_that_comparison_notices_a_wrong_chance_or_magnitude(single):
-    for ours, theirs in (
-        (v1.RandomInvert(0.5), v1.RandomInvert(0.42)),
-        (v1.RandAugment(1, 9), v1.RandAugment(1, 10)),
+@pytest.mark.parametrize("T", [v1, v2])
+@pytest.mark.parametrize("width", [331, 662, 1000])
+def test_relative_shifts_are_truncated_as_in_torchvision(converted, T, width):
+    store = converted({"image": [pixels(0, (2, width))]})
+    for step in (
+        T.AutoAugment(T.AutoAugmentPolicy.CIFAR10),
+        *(T.RandAugment(1, level) for level in (1, 7, 30)),
     ):
-        with pytest.raises(AssertionError):
-            assert_same_outcomes(outcomes(single, ours, 2000)[0], outcomes(single, theirs, 2000)[1])
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        v1.ColorJitter(0.4, 0.4, 0.4, 0.1),
-        v2.GaussianBlur(5),
-        v1.RandomRotation((-10, 50)),
-        v2.RandomAffine(10, (0.1, 0.3), (0.7, 1.1), (0, 20, -9, 0)),
-        timm_rand("rand-m9-mstd3-inc1-n1-p1"),
-        timm_rand("rand-m9-mstd101-n1-p1"),
-        v1.Compose([v1.ToTensor(), TimmErasing(0.7, mode="pixel", device="cpu")]),
-        v1.Compose([v1.ToTensor(), TimmErasing(0.7, device="cpu")]),
-        v1.Compose([v1.ToTensor(), TimmErasing(0.9, mode="rand", max_count=3, device="cpu")]),
-        timm_policies.auto_augment_transform("3a", {}),
-        timm_policies.AugmentOp("GaussianBlurRand", 1, 7),
-    ],
-)
-def test_continuous_amounts_have_the_librarys_distribution(single, step):
-    ours, theirs = (np.array(images, float).reshape(2000, -1) for images in outcomes(single, step, 2000))
-    usual = np.median(theirs, 0)
-    directions = np.random.default_rng(0).normal(size=(3, len(usual)))
-    for measure in (
-        *(lambda images, direction=direction: images @ direction for direction in directions),
-        lambda images: images.mean(1),
-        lambda images: np.abs(images - usual).mean(1),
-    ):
-        first, second = (np.sort(measure(images).round(6)) for images in (ours, theirs))
-        points = np.concatenate([first, second])
-        gap = np.abs(np.searchsorted(first, points, "right") - np.searchsorted(second, points, "right")).max()
-        assert gap / 2000 < 0.07  # the Kolmogorov-Smirnov statistic
+        assert parity.largest_difference(FastImageDataset(store, transform=step), [0] * 60) == 0
 
 
 @pytest.mark.parametrize(
@@ -401,20 +323,38 @@ def test_continuous_amounts_have_the_librarys_distribution(single, step):
     [
         (
             augment.RandAugment(1, 17, interpolation="bilinear"),
-            v1.RandAugment(1, 17, interpolation=Mode.BILINEAR),
+            v2.RandAugment(1, 17, interpolation=Mode.BILINEAR),
         ),
-        (augment.AutoAugment(), v1.AutoAugment()),
+        (augment.AutoAugment(), v2.AutoAugment()),
         *(
-            (augment.AutoAugment(name), v1.AutoAugment(v1.AutoAugmentPolicy(name)))
+            (augment.AutoAugment(name), v2.AutoAugment(v2.AutoAugmentPolicy(name)))
             for name in ("cifar10", "svhn")
         ),
-        (augment.TrivialAugmentWide(3), v1.TrivialAugmentWide(3)),
-        (augment.RandomApply([augment.RandomEqualize()]), v1.RandomApply([v1.RandomEqualize()])),
+        (augment.TrivialAugmentWide(3), v2.TrivialAugmentWide(3)),
+        (augment.RandomApply([augment.RandomEqualize()]), v2.RandomApply([v2.RandomEqualize()])),
     ],
 )
 def test_numpy_users_have_the_same_steps(single, ours, theirs):
-    (batch,) = fastimg.Loader(single.select([0] * 2000), 2000, transform=[ours], seed=0)
-    assert_same_outcomes(batch["image"], outcomes(single, theirs, 2000)[1])
+    program = compile_steps([ours], ImageFormat("uint8", 3, False), planar=False)
+    images, image = Images.of([single["image"][0]] * 200, program.source), Image.fromarray(single["image"][0])
+    plan, _ = parity.from_seed(
+        0, lambda: program.plan(images.sizes, Request.of(np.arange(200), 0, this_thread.generators))
+    )
+    expected, _ = parity.from_seed(0, lambda: np.array([theirs(image) for _ in range(200)]))
+    gaps = np.abs(program.execute(plan, images, Resources()).astype(int) - expected)
+    assert (gaps <= 1).mean() > 0.995  # torchvision's magnitudes are rounded to float32, and these aren't
+
+
+def test_a_loaders_own_draws_have_the_right_chances(single):
+    steps = [
+        augment.RandomChoice([augment.Identity(), augment.RandomInvert(1)], [1, 3]),
+        augment.RandomVerticalFlip(0.3),
+    ]
+    (batch,) = fastimg.Loader(single.select([0] * 8000), 8000, transform=steps, seed=0)
+    image = single["image"][0]
+    outcomes = image, image[::-1], 255 - image, 255 - image[::-1]
+    shares = [(batch["image"] == outcome).all((1, 2, 3)).mean() for outcome in outcomes]
+    assert shares == pytest.approx([0.175, 0.075, 0.525, 0.225], abs=0.02)
 
 
 def test_a_stores_masks_follow_warps_and_ignore_colour(converted):
@@ -430,7 +370,7 @@ def test_a_stores_masks_follow_warps_and_ignore_colour(converted):
 def test_pretrained_weights_transforms(stores):
     for weights in (models.ResNet50_Weights.IMAGENET1K_V2, models.EfficientNet_B0_Weights.DEFAULT):
         dataset = FastImageDataset(stores[3], transform=weights.transforms())
-        torch.testing.assert_close(trace(dataset, np.arange(len(SIZES)), 0)[0], list(dataset), rtol=0, atol=0)
+        assert parity.largest_difference(dataset) == 0
 
 
 def test_edits_inside_an_enclosing_step_take_effect(single):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
+from parity import is_fused
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 from torch_cases import WithIndex
 from torchvision import transforms as T
@@ -23,14 +24,6 @@ Pair = namedtuple("Pair", "image label")
 @pytest.fixture
 def store(converted):
     return converted({"image": [pixels(row, (30, 30, 3)) for row in range(ROWS)], "label": range(ROWS)})
-
-
-@pytest.fixture
-def torchvision_calls(monkeypatch):
-    """Counts the samples that torchvision itself made into tensors."""
-    calls, original = [], T.functional.to_tensor
-    monkeypatch.setattr(T.functional, "to_tensor", lambda image: calls.append(1) or original(image))
-    return calls
 
 
 def one_by_one(dataset, order, size):
@@ -79,26 +72,6 @@ def test_any_concatenation_equals_its_samples(store):
         expected = one_by_one(summed, order, size)
         assert_equal(list(DataLoader(summed, size, sampler=order)), expected)
         assert_equal(list(Loader(ConcatDataset([first, second, third]), size, sampler=order)), expected)
-
-
-def test_sums_are_fused_and_each_row_draws_anew(store, torchvision_calls):
-    dataset = FastImageDataset(store.select([0] * 20), transform=RANDOM)
-    crops = {
-        pixels(0, (30, 30, 3))[top : top + 6, left : left + 6].tobytes()
-        for top in range(25)
-        for left in range(25)
-    }
-    assert isinstance(dataset + dataset, ConcatDataset)
-    for loader in (
-        DataLoader(dataset + dataset, 40),
-        DataLoader(Subset(dataset + Subset(dataset, range(20)), range(40)), 40),
-        Loader(ConcatDataset([Subset(dataset, range(20)), ConcatDataset([dataset])]), 40),
-    ):
-        images = next(iter(loader))[0].mul(255).round().byte().permute(0, 2, 3, 1)
-        seen = {image.numpy().tobytes() for image in images}
-        assert seen <= crops
-        assert len(seen) > 32
-    assert not torchvision_calls
 
 
 def test_members_may_differ_in_every_way(store, converted):
@@ -154,7 +127,7 @@ def test_subclasses_of_wrappers_are_never_skipped(store):
 
     class Batched(FastImageDataset):
         def __getitems__(self, indices):
-            return [-label for _, label in super().__getitems__(indices)]
+            return [-self[index][1] for index in indices]
 
     dataset = FastImageDataset(store, transform=FIXED)
     for wrapped in (Negated([dataset]), Forwarding(dataset + dataset), Batched(store)):
@@ -220,16 +193,15 @@ BODIES = {
     [*BODIES.values(), relabelling, toggling, resizing],
     ids=[*BODIES, "relabelling", "toggling", "resizing"],
 )
-def test_a_subclass_gives_its_own_samples(store, body, torchvision_calls):
+def test_a_subclass_gives_its_own_samples(store, body):
     order = random.Random(0).choices(range(ROWS), k=20)
     for make in (DataLoader, Loader, lambda own, *rest, **how: Loader(ConcatDataset([own]), *rest, **how)):
         dataset = subclass(body)(store, transform=FIXED)
         with torch._tensor_str.printoptions(profile="full"):
             expected = repr(one_by_one(subclass(body)(store, transform=FIXED), order, 8))
-            torchvision_calls.clear()
             assert repr(list(make(dataset, 8, sampler=order))) == expected
         assert dataset.calls == len(order)
-        assert body not in BODIES.values() or not torchvision_calls
+        assert body is BODIES["never"] or is_fused(dataset)
 
 
 def test_a_subclass_with_unfused_steps_masks_and_indices_of_its_own(store, converted):
@@ -270,23 +242,25 @@ def test_a_sample_that_the_subclass_keeps_is_not_part_of_the_batch(store):
             kept[index] = keep(image)
             return image, label
 
-        images, _ = next(iter(DataLoader(subclass(caching)(store, transform=FIXED), 4)))
-        images.zero_()
-        assert all(kept[index].any() for index in range(4))
+        for images, _ in DataLoader(subclass(caching)(store, transform=FIXED), 4):
+            assert images.any()
+            images.zero_()
+        assert all(kept[index].any() for index in range(ROWS))
 
 
-def test_a_subclasss_batch_is_not_copied(store):
+def test_after_the_first_batch_samples_are_written_where_the_batch_needs_them(store):
     addresses = []
 
     def noting(get, index, _):
-        image, label = get(index)
-        addresses.append(image.data_ptr())
-        return {"image": image, "label": label}
+        views = [get(index)[0], T.Normalize([1], [2])(get(index)[0])]
+        addresses.append([view.data_ptr() for view in views])
+        return {"views": views, "label": index}
 
     for kind in (DataLoader, Loader):
-        addresses.clear()
-        batch = next(iter(kind(subclass(noting)(store, transform=RANDOM), ROWS)))
-        assert [image.data_ptr() for image in batch["image"]] == addresses
+        for number, batch in enumerate(kind(subclass(noting)(store, transform=RANDOM), 5)):
+            places = [[view.data_ptr() for view in views] for views in zip(*batch["views"], strict=True)]
+            assert places == addresses or not number
+            addresses.clear()
 
 
 def test_a_subclass_may_skip_rows_that_fail(converted):
@@ -323,10 +297,3 @@ def test_a_transform_may_be_a_property(store):
         assert (
             default_collate([dataset[0]])[0].shape[-1] == next(iter(DataLoader(dataset)))[0].shape[-1] == side
         )
-
-
-def test_explain_speaks_of_the_subclass(store):
-    first, *steps = WithIndex(store, transform=RANDOM).explain().splitlines()
-    assert "WithIndex.__getitem__" in first
-    assert [line.split()[0] for line in steps] == ["fused", "fused"]
-    assert "doesn't call super()" in subclass(BODIES["never"])(store, transform=RANDOM).explain()

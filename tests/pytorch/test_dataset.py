@@ -55,6 +55,10 @@ def batches(dataset, epochs=1, **options):
     return [batch for _ in range(epochs) for batch in loader]
 
 
+def one_batch(dataset, rows, **options):
+    return next(iter(DataLoader(dataset, batch_sampler=[rows], **options)))
+
+
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=False)
 
@@ -91,7 +95,7 @@ def test_the_batch_shortcut_equals_collating_items(
     )
     rows = [39, 0, -2, 17, 17]
     ours, theirs = (
-        default_collate(dataset.__getitems__(rows)),
+        one_batch(dataset, rows),
         default_collate(copy.deepcopy([dataset[row] for row in rows])),
     )
     assert type(ours) is type(theirs)
@@ -103,12 +107,12 @@ def test_the_batch_shortcut_equals_collating_items(
 def test_later_batches_are_checked_as_the_first_is(store, mnist):
     dataset, last = FastImageDataset(store), len(store) - 1
     for rows in ([0, last], [last, 0], [1, -1], [2, np.int8(3), torch.tensor(4)], (5, 6)):
-        assert default_collate(dataset.__getitems__(rows))[1].tolist() == [mnist[row][1] for row in rows]
+        assert one_batch(dataset, rows)[1].tolist() == [mnist[row][1] for row in rows]
     for bad in (last + 1, -last - 2, 2**63, 2**64, 1.0, None):
         with pytest.raises(fastimg.Error):
-            dataset.__getitems__([0, bad])
+            one_batch(dataset, [0, bad])
     dataset.target_transform = lambda target: target + 1
-    assert default_collate(dataset.__getitems__([0]))[1].item() == mnist[0][1] + 1
+    assert one_batch(dataset, [0])[1].item() == mnist[0][1] + 1
 
 
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
@@ -127,7 +131,7 @@ def test_pin_memory(store, mnist, monkeypatch):
     assert_equal(batches(dataset, pin_memory=True), batches(mnist))
     # With no accelerator torch skips pinning, so walk an uncollated batch as it would.
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)
-    pinned = torch.utils.data._utils.pin_memory.pin_memory(dataset.__getitems__([4, 2]))
+    pinned = torch.utils.data._utils.pin_memory.pin_memory(one_batch(dataset, [4, 2], collate_fn=no_collate))
     assert_equal([row[0] for row in pinned], [mnist[4][0] + 1, mnist[2][0] + 1])
 
 
@@ -200,7 +204,7 @@ def test_subclasses_and_wrappers_are_never_skipped(store, mnist):
         torch.utils.data.Subset(WithIndex(store), range(ROWS)),
     ):
         assert_equal(batches(dataset), expected)
-    assert FastImageDataset(store, batched=False).__getitems__ is None
+    assert_equal(batches(FastImageDataset(store, batched=False)), batches(mnist))
 
 
 @pytest.mark.parametrize("channels", [(), (3,), (4,)])
@@ -342,20 +346,25 @@ def test_data_has_the_tensor_methods_whose_names_numpy_uses_too(store, mnist):
     assert data.size == pickle.loads(pickle.dumps(data.size)) == mnist.data.numel()
 
 
-def test_a_transform_assigned_later_loads_the_kernels_before_workers_fork(store):
+def test_kernels_are_loaded_before_workers_fork(store):
     python(f"""
-import fastimg
+import fastimg, torch
 from torchvision import transforms as T
 from fastimg.augment.kernels import jit
-dataset = fastimg.FastImageDataset({store.path!r})
 flip = T.RandomVerticalFlip()
 steps = T.Compose([T.RandomCrop(4), lambda image: flip(image), T.ToTensor()])
-fastimg.FastImageDataset({store.path!r}, fuse=False).transform = steps
-assert jit.address_of.cache_info().currsize == 0
-dataset.transform = steps
-loaded = jit.address_of.cache_info().currsize
-list(fastimg.Loader(dataset, 8))
-assert jit.address_of.cache_info().currsize == loaded > 0
+
+class Applying(torch.utils.data.ConcatDataset):
+    def __getitem__(self, index):
+        return steps(super().__getitem__(index)[0])
+
+def loaded_after(workers, **options):
+    dataset = Applying([fastimg.FastImageDataset({store.path!r}, **options)])
+    list(torch.utils.data.DataLoader(dataset, 8, num_workers=workers))
+    return jit.address_of.cache_info().currsize
+
+assert loaded_after(1, fuse=False) == 0
+assert 0 < loaded_after(1) == loaded_after(0)
 """)
 
 

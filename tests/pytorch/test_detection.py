@@ -1,15 +1,14 @@
-"""Boxes and keypoints against torchvision itself: given the same parameters, and in how those are distributed."""
+"""Boxes and keypoints against torchvision itself, from one seed."""
 
-import copy
 import json
 import pickle
 import random
-import re
 
 import numpy as np
 import pytest
 import torch
 from helpers import pixels, warns
+from parity import is_fused, pairs
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
@@ -17,7 +16,6 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset, augment
-from fastimg.torch.trace import trace
 
 SIZES = [(40, 56), (61, 33), (48, 48), (25, 70), (90, 81), (37, 44)]
 ROWS = np.arange(len(SIZES))
@@ -83,61 +81,10 @@ def assert_alike(ours, theirs, atol=0):
         assert ours == theirs
 
 
-def parameters_for(step, ops, inputs):
-    """What the step's `make_params` returns if it draws what the plan has."""
-    name, last = type(step).__name__, ops[-1].parameters if ops else {}
-    size = inputs and v2.query_size(inputs)
-    window = {key: last.get(key) for key in ("top", "left", "height", "width")}
-    if name in ("RandomResize", "ScaleJitter", "RandomShortestSize"):
-        return {"size": (last["height"], last["width"]) if ops else size}
-    if name == "RandomZoomOut":
-        left, top = last["before"], last["above"]
-        return {"padding": [left, top, last["width"] - size[1] - left, last["height"] - size[0] - top]}
-    if name == "RandomIoUCrop" and ops:
-        boxes = v2.get_bounding_boxes(inputs)
-        centres, corner = 0.5 * (boxes[:, :2] + boxes[:, 2:]), torch.tensor([last["left"], last["top"]])
-        is_within = (corner < centres) & (centres < corner + torch.tensor([last["width"], last["height"]]))
-        assert is_within.all(1).any()
-        return window | {"is_within_crop_area": is_within.all(1)}
-    if name in ("RandomCrop", "RandomResizedCrop"):
-        drawn = next(one.parameters for one in ops if one.op.is_random)
-        return type(step).make_params(step, inputs) | {key: drawn[key] for key in window}
-    if name == "RandomRotation":
-        return {"angle": last["angle"]}
-    if name == "RandomAffine":
-        shift, shear = (last["shift_x"], last["shift_y"]), (last["shear_x"], last["shear_y"])
-        return {"angle": last["angle"], "translate": shift, "scale": last["scale"], "shear": shear}
-    if name == "RandomPhotometricDistort":
-        ran = {re.sub("^(Pillow|Torch|Float)", "", type(one.op).__name__).lower(): one for one in ops}
-        factors = {
-            f"{key}_factor": ran[key].parameters["amount"] if key in ran else None
-            for key in ("brightness", "contrast", "saturation", "hue")
-        }
-        changes = [key for key in ran if key in ("contrast", "saturation", "hue")]
-        order = ran.get("shufflechannels") and list(
-            ran["shufflechannels"].parameters["order"].to_bytes(3, "little")
-        )
-        return factors | {"contrast_before": changes[:1] == ["contrast"], "channel_permutation": order}
-    return {}
-
-
-def pinned(step, ops):
-    step = copy.copy(step)
-    if hasattr(step, "p"):
-        step.p = float(bool(ops))
-    step.make_params = lambda inputs: parameters_for(step, ops, inputs)
-    return step
-
-
-def fused_and_reference(store, steps, seed, **options):
-    dataset = FastImageDataset(store, transforms=v2.Compose(steps), **options)
-    plain = FastImageDataset(store, **options)
-    for row, ours, plan in zip(ROWS, *trace(dataset, ROWS, seed), strict=True):
-        image, target = plain[row]
-        if isinstance(target, Image.Image):
-            target = tv_tensors.Mask(target)
-        own = [pinned(step, [one for one in plan if one.step == place]) for place, step in enumerate(steps)]
-        yield ours, v2.Compose(own)(image, target)
+def fused_and_reference(store, steps, seed, must_fuse=True, **options):
+    return pairs(
+        FastImageDataset(store, transforms=v2.Compose(steps), **options), seed=seed, must_fuse=must_fuse
+    )
 
 
 def geometry(rng, with_boxes=True):
@@ -157,8 +104,7 @@ def geometry(rng, with_boxes=True):
         v2.RandomShortestSize([24, 48, 60], rng.choice([None, 70]), nearest),
     ]
     for_boxes = [
-        *[v2.RandomIoUCrop(), v2.SanitizeBoundingBoxes(rng.choice([1, 4]), rng.choice([1, 60]), all_labels)]
-        * 2,
+        *[v2.RandomIoUCrop(), v2.SanitizeBoundingBoxes(rng.choice([1, 4]), rng.choice([1, 60]))] * 2,
         v2.ClampBoundingBoxes(),
         v2.ClampKeyPoints(),
     ]
@@ -216,57 +162,6 @@ def test_photometric_distortion(store, start):
             assert_alike(ours[1], theirs[1])
 
 
-def assert_same_distribution(ours, theirs):
-    """Kolmogorov and Smirnov's test for each column. Equal distributions fail one time in 50,000."""
-    for one, other in zip(np.array(ours, float).T, np.array(theirs, float).T, strict=True):
-        values = np.union1d(one, other)
-        shares = [np.searchsorted(np.sort(own), values, "right") / len(own) for own in (one, other)]
-        assert np.abs(shares[0] - shares[1]).max() < 2.4 * (1 / len(one) + 1 / len(other)) ** 0.5
-
-
-def as_numbers(parameters, size):
-    if "size" in parameters:
-        return [min(parameters["size"])] if len(parameters["size"]) == 1 else parameters["size"]
-    if "padding" in parameters:
-        return parameters["padding"]
-    if "hue_factor" in parameters:
-        factors = [parameters[f"{key}_factor"] for key in ("brightness", "contrast", "saturation", "hue")]
-        order = parameters["channel_permutation"]
-        is_first = parameters["contrast_before"] and None not in factors[1:3]
-        return [-1 if one is None else one for one in factors] + [
-            is_first,
-            -1 if order is None else 3 * order[0] + order[1],
-        ]
-    return [
-        parameters.get(key, whole)
-        for key, whole in zip(("top", "left", "height", "width"), (0, 0, *size), strict=True)
-    ]
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        v2.RandomIoUCrop(sampler_options=[0, 0.2, 0.4, 1], trials=3),
-        v2.RandomZoomOut(side_range=(1.2, 2), p=1),
-        v2.ScaleJitter((30, 90), (0.3, 1.5)),
-        v2.RandomShortestSize([20, 30, 47], 80),
-        v2.RandomResize(24, 28),
-        v2.RandomPhotometricDistort(p=0.7),
-    ],
-    ids=lambda step: type(step).__name__,
-)
-def test_parameters_have_torchvisions_distributions(store, step):
-    torch.manual_seed(0)
-    image, target = FastImageDataset(store)[3]
-    inputs, rows = [image, target["boxes"]], np.full(1500, 3)
-    plans = trace(FastImageDataset(store, transforms=step), rows, 0)[1]
-    ours = [as_numbers(parameters_for(step, plan, inputs), SIZES[3]) for plan in plans]
-    theirs = [as_numbers(step.make_params(inputs), SIZES[3]) for _ in rows]
-    if isinstance(step, v2.RandomResize):
-        ours = [[min(size)] for size in ours]
-    assert_same_distribution(ours, theirs)
-
-
 def test_items_are_those_of_torchvisions_wrapper(store, folder):
     from torchvision.datasets import CocoDetection, wrap_dataset_for_transforms_v2
 
@@ -311,19 +206,15 @@ class Subclass(FastImageDataset):
 FLIP, SANITIZE = v2.RandomHorizontalFlip(1), v2.SanitizeBoundingBoxes(3)
 ARRANGEMENTS = {
     "fused": ([], [], 0),
-    "user code between": ([without_the_first], [], 1),
-    "user code last": ([], [without_the_first], 1),
+    "user code between": ([without_the_first], [], 0),
+    "user code last": ([], [without_the_first], 0),
     "enclosed": ([v2.RandomApply([FLIP, SANITIZE], 1)], [], 0),
-    "replayed": ([reseeding], [], None),
-    "instance masks": ([with_masks], [], 4),
+    "replayed": ([reseeding], [], 0),
+    "instance masks": ([with_masks, v2.Pad(1)], [], 0),
     "another format": ([v2.ConvertBoundingBoxFormat("XYWH")], [], 3),
     "no clamping": ([v2.SetClampingMode(None)], [], 4),
     "rotated and expanded": ([], [v2.RandomRotation((90, 90), expand=True)], 1),
-    "keypoints as labels": (
-        [],
-        [v2.SanitizeBoundingBoxes(9, 1, lambda sample: sample[1]["labels"]), FLIP],
-        0,
-    ),
+    "a labels_getter": ([], [v2.SanitizeBoundingBoxes(9, 1, lambda sample: sample[1]["labels"]), FLIP], 1),
     "boxes in float64": ([], [v2.ToDtype({tv_tensors.BoundingBoxes: torch.float64, "others": None})], 1),
 }
 
@@ -339,8 +230,7 @@ def test_batches_are_the_same_whatever_is_fused(store, name):
         (FastImageDataset, {"image_type": "tensor"}),
     ):
         dataset = kind(store, transforms=steps, target_keys=keys, **options)
-        if kind is FastImageDataset and unfused is not None:
-            assert dataset.select([5]).explain().count("per sample  ") == unfused
+        assert dataset.select([5]).explain().count("per sample  ") == unfused
         for own in (dataset, dataset + dataset):
             images, targets = next(iter(DataLoader(own, 12, collate_fn=zipped)))
             for row in range(len(own)):
@@ -370,7 +260,7 @@ def test_a_preset_around_detection_steps_is_fused(store):
 def test_keypoints_that_are_sanitized_stay_with_their_boxes(store, caplog):
     sanitize = v2.SanitizeBoundingBoxes(3, 1, lambda sample: [*all_labels(sample), sample[1]["keypoints"]])
     steps = [v2.ToImage(), v2.RandomIoUCrop(), sanitize, v2.ToDtype(torch.float32)]
-    for ours, theirs in fused_and_reference(store, steps, 0, target_keys=EVERYTHING):
+    for ours, theirs in fused_and_reference(store, steps, 0, False, target_keys=EVERYTHING):
         assert_alike(ours[1], theirs[1])
         assert len(ours[1]["keypoints"]) == len(ours[1]["boxes"])
     # They are a plain tensor from there on, which torchvision doesn't move.
@@ -408,7 +298,7 @@ def test_v2_steps_get_tv_tensors_beside_an_array(store):
 
 
 def test_steps_that_cannot_work_are_reported(store):
-    hopeless = FastImageDataset(store, transforms=v2.RandomIoUCrop(sampler_options=[0.5]))
+    hopeless = FastImageDataset(store, transforms=v2.RandomIoUCrop(sampler_options=[0.3]))
     with pytest.raises(fastimg.UsageError, match=r"row 0: RandomIoUCrop.*add 1.0 to sampler_options"):
         next(iter(DataLoader(hopeless, 2, collate_fn=zipped)))
     mirrored = FastImageDataset(store, transforms=v2.Pad(2, padding_mode="reflect"))
@@ -490,5 +380,5 @@ def test_palette_masks_come_back_in_mode_p(tmp_path):
             next(iter(DataLoader(FastImageDataset(tmp_path, **options))))[place][0], steps(mask)
         )
     joint = FastImageDataset(tmp_path, transforms=steps)
-    assert "per sample" not in joint.explain()
+    assert is_fused(joint)
     assert next(iter(DataLoader(joint)))[1].unique().tolist() == [0, 7, 14]

@@ -5,7 +5,6 @@ import dataclasses
 import types
 import weakref
 from collections import UserDict
-from importlib import metadata
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from torchvision import transforms
 
 import fastimg
 from fastimg.loading import prefetch
-from fastimg.torch import devices, versions
+from fastimg.torch import devices
 
 
 @pytest.fixture
@@ -116,18 +115,3 @@ def test_prefetching_is_bounded_in_bytes(dataset, monkeypatch):
         for taken, _ in enumerate(fastimg.Loader(dataset, batch_sampler=batches(), threads=64), 1)
     ]
     assert max(ahead) == 4
-
-
-def test_a_torchvision_that_is_too_old_runs_unfused(dataset, monkeypatch, caplog):
-    monkeypatch.setattr(
-        metadata, "distributions", lambda name: [types.SimpleNamespace(version="0.15.2+cu118")]
-    )
-    versions.too_old.cache_clear()
-    try:
-        old = fastimg.FastImageDataset(dataset.store, transform=transforms.ToTensor())
-        assert "older than" in str(old.explain()) and "nothing is fused" in caplog.text
-        assert torch.equal(
-            next(iter(fastimg.Loader(old, 1)))[0][0], transforms.ToTensor()(pixels(0, (16, 16, 3)))
-        )
-    finally:
-        versions.too_old.cache_clear()

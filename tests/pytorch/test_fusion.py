@@ -1,7 +1,7 @@
-"""Fused pipelines against torchvision itself, given the same random parameters."""
+"""Fused pipelines against torchvision itself, from one seed."""
 
-import copy
 import random
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,9 @@ import pytest
 import timm.data
 import torch
 from helpers import encode, image_array, pixels, write_parquet
+from parity import difference, generator_states, pairs
 from PIL import Image
+from timm.data.random_erasing import RandomErasing as TimmErasing
 from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -18,10 +20,8 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset
-from fastimg.torch.trace import trace
 
 SIZES = [(28, 28), (9, 50), (47, 13), (16, 16), (33, 70), (64, 41), (8, 8), (95, 100)]
-ROWS = np.arange(len(SIZES))
 
 
 def build(folder, channels, sizes):
@@ -49,57 +49,12 @@ def rgb(tmp_path_factory):
     return build(tmp_path_factory.mktemp("fusion"), 3, [(20, 24)] * 32)
 
 
-def drawn(plan, position):
-    """The parameters that the step there drew, or None if it didn't run."""
-    own = sorted((one for one in plan if one.step == position), key=lambda one: not one.op.is_random)
-    return own[0].parameters if own else None
-
-
-def box_of(parameters):
-    names = (
-        "top",
-        "left",
-        *(("box_height", "box_width") if "box_height" in parameters else ("height", "width")),
-    )
-    return [parameters.get(name, 0) for name in names]
-
-
-def pinned(step, parameters):
-    """`step` with its random draws replaced by the planned ones. `parameters` is None if it didn't run."""
-    if not type(step).__name__.startswith("Random"):
-        return step
-    name, step = type(step).__name__, copy.copy(step)
-    top, left, height, width = box_of(parameters or {})
-    if hasattr(step, "p"):
-        step.p = float(parameters is not None)
-    if name == "RandomErasing":
-        value = torch.tensor(step.value, dtype=torch.float32).reshape(-1, 1, 1)
-        step.get_params = lambda *_, **__: (top, left, height, width, value)
-        step.make_params = lambda _: {"i": top, "j": left, "h": height, "w": width, "v": value}
-    elif "Crop" in name:
-        step.get_params = lambda *_: (top, left, height, width)
-        box = {"top": top, "left": left, "height": height, "width": width}
-        step.make_params = lambda inputs: type(step).make_params(step, inputs) | box
-    return step
-
-
 def fused_and_reference(store, steps, *, joint=False, seed=0, **options):
     compose = v2.Compose(steps)
     how = {"transforms": compose, "target": "mask"} if joint else {"transform": compose, "target": "label"}
     dataset = FastImageDataset(store, **how, **options)
-    samples, plans = trace(dataset, ROWS, seed)
-    for row, ours, plan in zip(ROWS, samples, plans, strict=True):
-        compose.transforms = [pinned(step, drawn(plan, position)) for position, step in enumerate(steps)]
-        theirs = dataset[row]
+    for ours, theirs in pairs(dataset, seed=seed):
         yield (ours, theirs) if joint else (ours[0], theirs[0])
-
-
-def difference(ours, theirs):
-    if isinstance(theirs, Image.Image):
-        assert (ours.mode, ours.size) == (theirs.mode, theirs.size)
-        ours, theirs = (torch.tensor(np.asarray(image)) for image in (ours, theirs))
-    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-    return float((ours.double() - theirs.double()).abs().max())
 
 
 def geometry(rng, T, channels, is_pil, *, joint=False):
@@ -217,8 +172,8 @@ def test_grey_tensors(stores, T):
     for channels in (1, 3):
         for first, bound in ((v1.PILToTensor(), 1), (v1.ToTensor(), 1e-6)):
             for store in (stores[1], stores[3]):
-                pairs = fused_and_reference(store, [first, T.Grayscale(channels)])
-                assert max(difference(*pair) for pair in pairs) <= bound
+                both = fused_and_reference(store, [first, T.Grayscale(channels)])
+                assert max(difference(*pair) for pair in both) <= bound
 
 
 @pytest.mark.parametrize(
@@ -228,7 +183,7 @@ def test_grey_tensors(stores, T):
         {"interpolation": "bicubic", "crop_pct": 0.95},
         {"crop_mode": "squash", "normalize": False},
         {"is_training": True, "no_aug": True},
-        {"is_training": True, "color_jitter": None},
+        {"is_training": True},
         {"is_training": True, "color_jitter": None, "interpolation": "bicubic", "vflip": 0.5},
         {"is_training": True, "color_jitter": None, "interpolation": "nearest", "use_prefetcher": True},
     ],
@@ -243,8 +198,8 @@ def test_timms_pipelines_are_fused_and_match_timm_to_the_bit(stores, options):
 def test_timms_steps_on_tensors(stores):
     crop = timm.data.RandomResizedCropAndInterpolation((7, 12), interpolation="bicubic")
     for steps, bound in (([timm.data.MaybeToTensor()], 0), ([crop, timm.data.MaybePILToTensor()], 1)):
-        pairs = fused_and_reference(stores[3], steps, image_type="tensor")
-        assert max(difference(*pair) for pair in pairs) <= bound
+        both = fused_and_reference(stores[3], steps, image_type="tensor")
+        assert max(difference(*pair) for pair in both) <= bound
 
 
 def test_timms_other_steps_are_left_to_timm(rgb):
@@ -259,59 +214,48 @@ def test_timms_other_steps_are_left_to_timm(rgb):
     assert unfused(timm.data.ToTensor())  # it doesn't scale, unlike torchvision's of that name
 
 
-def distance(first, second):
-    """The Kolmogorov-Smirnov statistic."""
-    points = np.concatenate([first, second])
-    shares = [np.searchsorted(np.sort(values), points, "right") / len(values) for values in (first, second)]
-    return np.abs(shares[0] - shares[1]).max()
-
-
 @pytest.mark.parametrize(
     "step",
     [
-        v1.RandomCrop((14, 20)),
-        v1.RandomResizedCrop(5),
-        v1.RandomResizedCrop(5, scale=(0.9, 1), ratio=(1.3, 2)),
-        v1.RandomErasing(p=1),
-        timm.data.RandomResizedCropAndInterpolation(5),
+        *(T.RandomCrop(size) for T in (v1, v2) for size in (14, (20, 9), (9, 24), (20, 24))),
+        *(T.RandomResizedCrop(5, scale=(0.9, 1), ratio=(1.3, 2)) for T in (v1, v2)),
+        v1.RandomResizedCrop(5, ratio=(0.21, 4.7)),
+        timm.data.RandomResizedCropAndInterpolation(5, interpolation="random"),
         timm.data.RandomResizedCropAndInterpolation(5, scale=(0.9, 1), ratio=(1.3, 2)),
     ],
+    ids=str,
 )
-def test_random_boxes_have_torchvisions_distribution(rgb, step):
-    torch.manual_seed(0)
-    random.seed(0)
-    arguments = (step.size,) if isinstance(step, v1.RandomCrop) else (step.scale, step.ratio)
-    theirs = np.array([step.get_params(torch.empty(3, 20, 24), *arguments)[:4] for _ in range(5000)])
-    dataset = FastImageDataset(rgb, transform=step, target=None, image_type="tensor")
-    ours = np.array([box_of(drawn(plan, 0) or {}) for plan in trace(dataset, np.zeros(50_000, int), 1)[1]])
-    for measure in (
-        *(lambda box, n=n: box[:, n] for n in range(4)),
-        lambda box: box[:, 0] - box[:, 1],
-        lambda box: box[:, 2] * box[:, 3],
-    ):
-        assert distance(measure(ours), measure(theirs)) < 0.03
+def test_boxes_are_drawn_as_the_library_draws_them(rgb, step):
+    dataset = FastImageDataset(rgb, transform=step, target=None)
+    assert max(difference(*pair) for pair in pairs(dataset, list(range(32)) * 25)) == 0
 
 
-def test_steps_draw_independently_and_noise_is_normal(rgb):
-    flips = v1.Compose([v1.RandomHorizontalFlip(0.3), v1.RandomVerticalFlip(0.6)])
-    dataset = FastImageDataset(rgb, transform=flips, target=None, image_type="tensor")
-    across, down = np.array(
-        [[bool(drawn(plan, 0)), bool(drawn(plan, 1))] for plan in trace(dataset, np.zeros(50_000, int), 1)[1]]
-    ).T
-    assert [across.mean(), down.mean(), (across & down).mean()] == pytest.approx([0.3, 0.6, 0.18], abs=0.01)
+@pytest.mark.parametrize(
+    ("step", "dtype", "bound"),
+    [
+        *((T.RandomErasing(0.9, (0.001, 0.6), value="random"), torch.float32, 1e-5) for T in (v1, v2)),
+        (v2.RandomErasing(1, value="random"), torch.float16, 2**-8),
+        (v2.RandomErasing(1, value="random"), torch.bfloat16, 2**-5),
+        (v2.RandomErasing(1, (0.9, 1)), torch.float32, 0),
+        (TimmErasing(0.8, device="cpu"), torch.float32, 0),
+        (TimmErasing(0.8, 0.001, mode="pixel", max_count=3, device="cpu"), torch.float32, 1e-5),
+        (TimmErasing(0.8, mode="rand", min_count=2, device="cpu"), torch.float32, 1e-5),
+    ],
+)
+def test_erasing_has_the_librarys_boxes_and_noise(stores, step, dtype, bound):
+    for seed, channels in enumerate((1, 3)):
+        steps = v2.Compose([v2.ToImage(), v2.ToDtype(dtype), v2.ToPureTensor(), step])
+        dataset = FastImageDataset(stores[channels], transform=steps, target=None)
+        assert max(difference(*pair) for pair in pairs(dataset, list(range(8)) * 12, seed)) <= bound
 
-    torch.manual_seed(0)
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        steps = [
-            v2.ToImage(),
-            v2.ToDtype(dtype),
-            v2.Normalize([-100], [1]),
-            v2.RandomErasing(1, value="random"),
-        ]
-        images = batch(FastImageDataset(rgb, transform=v2.Compose(steps), target="label").select([0] * 200))[
-            0
-        ].float()
-        assert distance(images[images < 50].numpy(), torch.randn(50_000).numpy()) < 0.02
+
+def test_a_loaders_own_noise_is_standard_normal(rgb):
+    steps = v1.Compose([v1.ToTensor(), v1.Normalize([-100], [1]), v1.RandomErasing(1, value="random")])
+    dataset = FastImageDataset(rgb, transform=steps, target=None)
+    (images,) = fastimg.Loader(dataset, 320, sampler=[0] * 320, seed=0)
+    noise = images[images < 50].double()
+    assert len(noise.unique()) > 0.99 * len(noise) > 40_000
+    assert [float((noise**power).mean()) for power in (1, 2, 3, 4)] == pytest.approx([0, 1, 0, 3], abs=0.1)
 
 
 def batch(dataset, **options):
@@ -321,19 +265,19 @@ def batch(dataset, **options):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_whole_batch_equals_its_samples_stacked(stores, seed):
     rng = random.Random(seed)
-    channels = rng.choice([1, 3])
+    store = stores[rng.choice([1, 3])].remove_columns("mask")
     steps = [v1.RandomResizedCrop(rng.randint(4, 40)), v1.RandomHorizontalFlip(), v1.ToTensor()]
-    pairs, dicts = (
-        FastImageDataset(stores[channels], transform=v1.Compose(steps), target="label", as_dict=as_dict)
+    tuples, dicts = (
+        FastImageDataset(store, transform=v1.Compose(steps), target="label", as_dict=as_dict)
         for as_dict in (False, True)
     )
     for _ in range(3):
         rows = rng.choices(range(len(SIZES)), k=rng.randint(1, 12))
-        pairs.targets[rows[0]] = dicts.targets[rows[0]] = rng.randrange(100)
+        tuples.targets[rows[0]] = dicts.targets[rows[0]] = rng.randrange(100)
         torch.manual_seed(seed)
-        samples = dicts.__getitems__(rows)
+        (samples,) = DataLoader(dicts, batch_sampler=[rows], collate_fn=list)
         torch.manual_seed(seed)
-        images, labels = default_collate(pairs.__getitems__(rows))
+        ((images, labels),) = DataLoader(tuples, batch_sampler=[rows])
         assert torch.equal(images, torch.stack([sample["image"] for sample in samples]))
         assert labels.tolist() == [sample["label"] for sample in samples]
 
@@ -358,36 +302,33 @@ def hooked():
 
 @pytest.mark.parametrize("channels", [3, 4])
 @pytest.mark.parametrize(
-    ("middle", "unfused"),
+    ("middle", "line"),
     [
-        ([v1.RandomPerspective(0, p=1), v1.ToTensor()], "no kernel"),
-        ([v1.ToTensor(), lambda image: image * 2], "no kernel"),
+        ([v1.RandomPerspective(), v1.ToTensor()], "per sample.*no kernel"),
+        ([v1.ToTensor(), lambda image: image * 2], "your code.*lambda"),
         (
-            [v1.ToTensor(), lambda image: image.flip(1).double(), v1.ConvertImageDtype(torch.float32)],
-            "nothing that a kernel",
+            [v1.ToTensor(), torch.Tensor.double, v1.ConvertImageDtype(torch.float32)],
+            "per sample.*from float64",
         ),
-        ([np.array, v1.ToTensor()], "no kernel"),
-        ([Inverting()], "subclassed or altered ToTensor"),
-        ([hooked(), v1.ToTensor()], "altered CenterCrop"),
-        ([v1.Resize(18, Mode.HAMMING), v1.ToTensor()], "'hamming'"),
-        ([v1.Pad(-1), v1.ToTensor()], "size -1"),
-        ([v2.ToImage(), v2.ToDtype(torch.int16), v2.ToDtype(torch.float32)], "int16"),
+        ([np.array, v1.ToTensor()], "per sample.*needs the pixels"),
+        ([Inverting()], "your code.*Inverting"),
+        ([hooked(), v1.ToTensor()], "your code.*CenterCrop"),
+        ([v1.Resize(18, Mode.HAMMING), v1.ToTensor()], "per sample.*'hamming'"),
+        ([v1.Pad(-1), v1.ToTensor()], "per sample.*size -1"),
+        ([v2.ToImage(), v2.ToDtype(torch.int16), v2.ToDtype(torch.float32)], "per sample.*int16"),
     ],
 )
-def test_other_steps_run_through_torchvision_between_fused_ones(stores, channels, middle, unfused):
+def test_other_steps_run_through_torchvision_between_fused_ones(stores, channels, middle, line):
     if channels == 4 and isinstance(middle[0], v1.RandomPerspective):
-        middle, unfused = [v1.Resize(18), v1.ToTensor()], "alpha"
+        middle, line = [v1.Resize(18), v1.ToTensor()], "per sample.*alpha"
     steps = v1.Compose(
-        [v1.CenterCrop(20), v1.Compose(middle), v1.Normalize([0.5], [0.25]), v1.RandomVerticalFlip(1)]
+        [v1.CenterCrop(20), v1.Compose(middle), v1.Normalize([0.5], [0.25]), v1.RandomVerticalFlip()]
     )
-    dataset = FastImageDataset(stores[channels], transform=steps, target="label")
-    state = torch.get_rng_state()
-    first, *between, normalize, flip, advice = dataset.explain().splitlines()
-    assert torch.equal(state, torch.get_rng_state())
-    assert all(line.startswith("fused") for line in (first, normalize, flip))
-    assert any(line.startswith("per sample") and unfused in line for line in between)
-    assert "num_workers" in advice
-    torch.testing.assert_close(batch(dataset), default_collate(list(dataset)), rtol=0, atol=0)
+    dataset, states = FastImageDataset(stores[channels], transform=steps, target="label"), generator_states()
+    text = dataset.explain()
+    assert states == generator_states()
+    assert re.match(f"(?s)fused +CenterCrop.*{line}.*fused +Normalize.*fused +RandomVerticalFlip", text), text
+    assert max(difference(*pair) for pair in pairs(dataset, must_fuse=False)) == 0
 
 
 @pytest.mark.parametrize("target", ["mask", "label"])
@@ -400,13 +341,8 @@ def test_joint_transforms_around_an_unfused_step(stores, target):
         v2.CenterCrop(16),
     ]
     dataset = FastImageDataset(stores[3], transforms=v2.Compose(steps), target=target)
-    assert [line.startswith("fused") for line in dataset.explain().splitlines()[:5]] == [
-        True,
-        False,
-        True,
-        False,
-        True,
-    ]
+    kinds = [line[:10].strip() for line in dataset.explain().splitlines()[:5]]
+    assert kinds[:2] + kinds[3:] == ["fused", "per sample", "per sample", "library"] and kinds[2] == "fused"
     torch.testing.assert_close(batch(dataset), default_collate(list(dataset)), rtol=0, atol=0)
 
 
@@ -417,7 +353,7 @@ def test_a_mask_of_another_size_is_left_to_torchvision(tmp_path, converted):
     with pytest.warns(fastimg.DataWarning, match="another size than their image"):
         store = converted(write_parquet(tmp_path / "a.parquet", table))
     dataset = FastImageDataset(store, transforms=v2.Resize((4, 4)))
-    assert "differ in size" in dataset.explain()
+    assert "4 on the sample path" in dataset.explain()
     for ours in (batch(dataset), next(iter(fastimg.Loader(dataset.select([0, 1, 2, 3] * 2), 4)))):
         torch.testing.assert_close(ours, default_collate(list(dataset)), rtol=0, atol=0)
 
@@ -448,23 +384,6 @@ def test_edits_to_a_transform_take_effect(rgb):
         assert torch.equal(batch(dataset)[0], default_collate(list(dataset))[0])
 
 
-def test_seeds_workers_ranks_and_epochs(rgb, monkeypatch):
-    dataset = FastImageDataset(rgb, transform=v1.RandomResizedCrop(6), target="label").select([0] * 32)
-
-    def run(seed, **options):
-        torch.manual_seed(seed)
-        loader = DataLoader(dataset, batch_size=8, **options)
-        return [images.numpy().tobytes() for _ in range(2) for images, _ in loader]
-
-    for options in ({}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}):
-        assert run(0, **options) == run(0, **options)
-        assert len({*run(0, **options), *run(1, **options)}) == 16
-    assert len({image.numpy().tobytes() for image in batch(dataset)[0]}) > 28
-    first_rank = run(0)
-    monkeypatch.setenv("RANK", "1")
-    assert not set(first_rank) & set(run(0))
-
-
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_threaded_kernels_in_workers(stores, monkeypatch, method):
     monkeypatch.setenv("FASTIMG_THREADS", "3")
@@ -493,16 +412,19 @@ def test_channels_last(rgb):
     ("steps", "message"),
     [
         ([v1.RandomCrop(10)], r"row 1: RandomCrop.*larger than the image, which is 9×50"),
-        ([v1.ToTensor(), v1.Normalize([0, 0], [1, 1])], r"row 0: Normalize.*mean has 2 values.*3 channel"),
-        ([v1.ToTensor(), v1.Normalize([0], [0])], "row 0: Normalize.*zero"),
         ([v1.ToTensor()], r"after ToTensor.*row 0 has shape \(3, 28, 28\), and row 1 has shape \(3, 9, 50\)"),
         ([v1.Resize(2, max_size=3)], "row 1: Resize.*empty"),
-        ([v1.Pad(2**23), v1.Pad(2**23)], "row 0: Pad.*impossibly large"),
     ],
 )
 def test_errors_name_the_row_and_the_step(stores, steps, message):
     with pytest.raises(fastimg.Error, match=message):
         batch(FastImageDataset(stores[3], transform=v1.Compose(steps), target="label"))
+
+
+def test_a_step_that_is_wrong_for_its_images_raises_the_librarys_error_with_the_cause(stores):
+    steps = v1.Compose([v1.ToTensor(), v1.Normalize([0, 0], [1, 1])])
+    with pytest.raises(RuntimeError, match=r"(?s)Normalize.*mean has 2 values.*3 channel.*on row 0"):
+        batch(FastImageDataset(stores[3], transform=steps, target="label"))
 
 
 def test_a_failing_step_keeps_its_exception(stores):

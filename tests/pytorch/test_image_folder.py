@@ -61,7 +61,7 @@ def test_it_has_torchvisions_signature_and_is_one(root):
     assert isinstance(ours, KINDS[1])
     assert ours.imgs is ours.samples
     assert repr(ours) == repr(theirs)
-    assert [line.split()[0] for line in ours.explain().splitlines()] == ["fused", "fused"]
+    assert [line.split()[0] for line in ours.explain().splitlines()[:-1]] == ["fused", "fused"]
     assert_alike(ours, theirs)
     assert_alike(pickle.loads(pickle.dumps(ours)), theirs)
     with pytest.raises(IndexError):

@@ -1,9 +1,9 @@
-"""User code on stand-ins: fused where it calls what has a kernel, and torchvision's result whatever it does."""
+"""User code on lazy images: fused where it calls what has a kernel, and torchvision's result whatever it does."""
 
 import copy
+import functools
 import pickle
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
+from parity import is_fused
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from torch.utils.data import DataLoader
 from torch_cases import WithIndex
@@ -21,10 +22,10 @@ from torchvision.transforms import v2
 
 from fastimg import FastImageDataset, Loader
 from fastimg.torch.recipes import Blur, Solarize, Views
-from fastimg.torch.recording import enhancers
 
 CROP, TO_TENSOR = T.CenterCrop(10), T.Compose([T.ToTensor(), T.Normalize([0.5], [0.25])])
 TALL_CROP = T.RandomCrop((16, 20))
+ENHANCERS = ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness
 IN_PLACE = [
     T.Normalize([3], [2], inplace=True),
     T.Compose([v2.Identity(), v2.Normalize([3], [2], inplace=True)]),
@@ -114,7 +115,7 @@ def pillow_calls(image):
         image.transform(image.size, Image.Transform.AFFINE, (1, slope, 0, 0, 1, 0), fillcolor=colour),
         image.transform(image.size, Image.Transform.AFFINE, (1, 0, 0, 0, 1, slope * 9)),
         ImageOps.mirror(ImageOps.expand(ImageOps.autocontrast(ImageOps.equalize(image)), (1, 2), colour)),
-        *(kind(image).enhance(1 + slope) for kind in enhancers.CLASSES),
+        *(kind(image).enhance(1 + slope) for kind in ENHANCERS),
     ]
 
 
@@ -235,6 +236,23 @@ UNFUSED = {
         TO_TENSOR(image),
     ),
     "its info": lambda image: (image.info.update(a=1), image.copy().info, CROP(image).info),
+    "its identity": lambda image: [
+        step(image) is image
+        for S in (T, v2)
+        for step in (S.Resize(image.size[::-1]), S.RandomCrop(image.size[::-1]), S.Pad(0), S.RandomInvert())
+    ],
+    "its attributes": lambda image: (
+        hasattr(image, "fp"),
+        type(image),
+        bool(image.readonly),
+        image.format,
+    ),
+    "its strides": lambda image: [
+        step(image).is_contiguous() for step in (TO_IMAGE, TO_TENSOR, F.pil_to_tensor)
+    ],
+    "noise like it": lambda image: torch.randn_like(v2.ToDtype(torch.float32)(TO_IMAGE(image))),
+    "a palette": lambda image: F.pad((grey := image.convert("L"), grey.putpalette(bytes(range(99))))[0], 2),
+    "many calls": lambda image: functools.reduce(lambda own, _: ImageOps.mirror(own), range(151), image),
     "what it is": lambda image: isinstance(TO_IMAGE(image), tv_tensors.Image),
 }
 
@@ -242,7 +260,7 @@ UNFUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_these_are_fused_and_right(store, name):
     assert_as_unfused(store, FUSED[name])
-    assert "per sample" not in FastImageDataset(store, transform=FUSED[name]).explain()
+    assert is_fused(dataset := FastImageDataset(store, transform=FUSED[name])), dataset.explain()
 
 
 @pytest.mark.parametrize("name", UNFUSED)
@@ -295,7 +313,7 @@ def test_views_draw_apart_and_share_what_came_before_them(photos):
     torch.testing.assert_close(*(list(Loader(dataset, 8, seed=3)) for _ in range(2)), rtol=0, atol=0)
 
 
-def test_a_stand_in_that_is_kept_is_real_afterwards_and_apart_from_the_batch(store):
+def test_what_is_kept_stays_right_after_its_batch(store):
     kept = []
 
     def keeping(image):
@@ -315,21 +333,20 @@ def test_a_stand_in_that_is_kept_is_real_afterwards_and_apart_from_the_batch(sto
     assert torch.equal(TO_TENSOR(kept[-2]), kept[-1])  # even if its batch failed
 
 
-def test_a_batch_transform_is_fused_too(store, monkeypatch):
+def test_a_batch_transform_is_fused_too(store):
     def prepare(rows):
         rows["pixel_values"] = [TO_TENSOR(CROP(image.convert("RGB"))) for image in rows.pop("image")]
         return rows
 
     dataset, unfused = (FastImageDataset(store, batch_transform=prepare, fuse=fuse) for fuse in (True, False))
     expected = list(DataLoader(unfused, 5))
-    assert dataset.explain().startswith("fused")
     assert (
         "np.array"
         in FastImageDataset(store, batch_transform=lambda rows: {"x": [np.array(rows["image"][0])]}).explain()
     )
-    monkeypatch.setattr(Image.Image, "load", None)
     for kind in (DataLoader, Loader):
         torch.testing.assert_close(list(kind(dataset, 5)), expected, rtol=0, atol=0)
+    assert is_fused(dataset)
 
 
 @pytest.mark.parametrize("kind", [list, tuple])
@@ -343,69 +360,3 @@ def test_views_on_different_paths_are_collated_in_their_places(store, kind):
         random.seed(0)
         results.append(list(DataLoader(FastImageDataset(store, transform=views, fuse=fuse), 7)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
-
-
-def test_patches_are_undone_and_leave_other_threads_alone(store):
-    before, seen = (dict(vars(T.CenterCrop)), dict(vars(v2.Transform)), ImageOps.solarize), []
-
-    def meanwhile(image):
-        thread = threading.Thread(target=lambda: seen.append(TO_TENSOR(CROP(Image.new("L", (12, 12))))))
-        thread.start(), thread.join()
-        raise KeyError
-
-    with pytest.raises(KeyError):
-        list(DataLoader(FastImageDataset(store, transform=meanwhile)))
-    assert type(seen[0]) is torch.Tensor
-    assert before == (dict(vars(T.CenterCrop)), dict(vars(v2.Transform)), ImageOps.solarize)
-
-
-def test_explain_names_the_call_that_stopped_fusion(store):
-    assert "test_lazy_images.py, line" in (text := FastImageDataset(store, transform=drawing).explain())
-    assert "ImageDraw.Draw(image)" in text
-    assert "RandomPerspective" in FastImageDataset(store, transform=UNFUSED["no kernel"]).explain()
-
-
-def test_explain_shows_the_tree_with_its_views(photos):
-    maybe = T.RandomApply([T.RandomInvert(1)], 0.3)
-    small = T.Compose([CROP, Blur(), T.ToTensor()])
-    steps = T.Compose([maybe, lambda image: {"whole": image, "small": [small(image), small(image)]}])
-    lines = FastImageDataset(photos, transform=steps).explain().splitlines()
-    assert lines[:2] == ["fused       RandomApply(p=0.3)", "              RandomInvert(p=1)"]
-    assert [line[14:] for line in lines[3:]] == [
-        "view ['whole']: 3×40×50, a PIL image",
-        "views ['small'][0], ['small'][1]: 3×10×10, float32",
-        "  CenterCrop(size=(10, 10))",
-        "  ImageFilter.GaussianBlur",
-        "  ToTensor()",
-    ]
-
-
-def test_steps_on_one_core_are_mentioned_once(photos, caplog, monkeypatch):
-    monkeypatch.setenv("FASTIMG_THREADS", "2")
-    monkeypatch.setattr("fastimg.torch.single_core._given", set())
-
-    def messages(**options):
-        caplog.clear()
-        loader = DataLoader(FastImageDataset(photos, **options), 2, collate_fn=list)
-        list(loader), list(loader)
-        return caplog.messages
-
-    assert not messages(transform=FUSED["views"])
-    assert not messages(transform=drawing, fuse=False)
-    (message,) = messages(transform=drawing)
-    assert "ImageDraw.Draw(image)" in message and "num_workers" in message
-    assert not messages(transform=drawing)
-    assert len(messages(transform=T.Compose([T.ToTensor(), v2.GaussianNoise()]))) == 1
-    assert len(messages(batch_transform=lambda rows: {"x": list(map(np.array, rows["image"]))})) == 1
-
-
-def test_choices_among_user_code_have_their_chances_and_follow_the_seed(photos):
-    met = []
-    first, second, third = (lambda image, name=name: met.append(name) or image for name in "abc")
-    steps = T.Compose([T.RandomApply([first], 0.2), v2.RandomChoice([second, third], [1, 3]), TO_TENSOR])
-    dataset, runs = FastImageDataset(photos.select([0] * 1000), transform=wrapped([steps])), []
-    for _ in range(2):
-        met.clear(), torch.manual_seed(1), list(DataLoader(dataset, 100))
-        runs.append("".join(met))
-    assert runs[0] == runs[1]
-    assert [runs[0].count(name) for name in "abc"] == pytest.approx([200, 250, 750], abs=50)

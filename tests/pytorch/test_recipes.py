@@ -7,7 +7,8 @@ import torch
 import transformers
 from helpers import pixels, python
 from other_recipes import BATCH_RECIPES, OTHER_RECIPES, with_processor
-from PIL import Image
+from parity import from_seed, is_fused
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from fastimg import FastImageDataset, Loader
@@ -28,14 +29,21 @@ def photos(converted):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_the_recipes_are_wholly_fused(photos, name, monkeypatch):
+def test_the_recipes_are_wholly_fused_and_give_the_librarys_batches(photos, name):
     argument, make = RECIPES[name]
     dataset = FastImageDataset(photos, **{argument: make(28)})
-    assert "per sample" not in dataset.explain()
-    (unfused,) = DataLoader(FastImageDataset(photos, fuse=False, **{argument: make(28)}), 8)
-    monkeypatch.setattr(Image.Image, "load", None)  # which any use of real pixels calls
-    for batch in (*DataLoader(dataset, 8), *DataLoader(dataset, 8, num_workers=1), *Loader(dataset, 8)):
-        torch.testing.assert_close(batch, unfused, rtol=0, atol=255)  # the draws differ
+    unfused = FastImageDataset(photos, fuse=False, **{argument: make(28)})
+    for options in ({}, {"num_workers": 1}):
+        (ours, states), (theirs, their_states) = (
+            from_seed(1, lambda own=own, options=options: list(DataLoader(own, 3, True, **options)))
+            for own in (dataset, unfused)
+        )
+        assert states == their_states
+        for one, other in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
+            # A level, normalised. Only after an op that is a level off can another widen that, in a few pixels.
+            assert one.shape == other.shape and ((one.float() - other).abs() < 0.02).float().mean() > 0.98
+    list(Loader(dataset, 8))
+    assert is_fused(dataset), dataset.explain()
 
 
 @pytest.fixture(scope="module")
@@ -57,20 +65,18 @@ except Exception as error:
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("backend", ["torchvision", "pil"])
-def test_image_processors_are_fused_and_right(photos, settings, model, backend, monkeypatch):
+def test_image_processors_are_fused_and_right(photos, settings, model, backend):
     processor = transformers.AutoImageProcessor.from_pretrained(settings / model, backend=backend)
     level = 1.01 / 255 / min(processor.image_std) * (backend == "torchvision")
     for prepare in (with_processor(processor), lambda rows: processor(rows["image"])):
         dataset, unfused = (
             FastImageDataset(photos, batch_transform=prepare, fuse=fuse) for fuse in (True, False)
         )
-        assert "per sample" not in dataset.explain()
         expected = list(DataLoader(unfused, 5, collate_fn=list))
-        with monkeypatch.context() as patched:
-            patched.setattr(Image.Image, "load", None)
-            torch.testing.assert_close(
-                list(DataLoader(dataset, 5, collate_fn=list)), expected, rtol=0, atol=level
-            )
+        torch.testing.assert_close(
+            list(DataLoader(dataset, 5, collate_fn=list)), expected, rtol=0, atol=level
+        )
+        assert is_fused(dataset), dataset.explain()
 
 
 class Inverting(transformers.ViTImageProcessor):

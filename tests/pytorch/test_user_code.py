@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
+from parity import is_fused
 from torch import get_rng_state, manual_seed
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.transforms import v2
 
-import fastimg
 from fastimg import FastImageDataset, Loader
-from fastimg.torch import callers, seeding
 
 ROWS = 32
 
@@ -75,7 +74,9 @@ def test_unfused_random_steps_keep_torchvisions_draws(store):
     results = []
     for fuse in (True, False):
         torch.manual_seed(0)
-        results.append(list(DataLoader(FastImageDataset(store, transform=steps, fuse=fuse), 8, True)))
+        results.append(
+            list(DataLoader(FastImageDataset(store, transform=steps, target=None, fuse=fuse), 8, True))
+        )
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
@@ -96,7 +97,9 @@ def test_a_step_may_return_another_kind_of_image_each_time(store):
         return [image, T.PILToTensor()(image), image.convert("RGB")][image.getpixel((0, 0)) % 3]
 
     steps = v2.Compose([varying, v2.Grayscale(), v2.ToImage(), v2.CenterCrop(5)])
-    ours, theirs = (batches(FastImageDataset(store, transform=steps, fuse=fuse)) for fuse in (True, False))
+    ours, theirs = (
+        batches(FastImageDataset(store, transform=steps, target=None, fuse=fuse)) for fuse in (True, False)
+    )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
@@ -118,6 +121,7 @@ def replays():
         lambda: by_seed(torch.default_generator.manual_seed),
         lambda: by_state(torch.get_rng_state),
         lambda: by_state(get_rng_state),
+        lambda: by_state(torch.default_generator.get_state),
     ]
 
 
@@ -139,22 +143,7 @@ def test_replaying_the_generator_gives_a_mask_its_images_crop(store, note):
     )
     for dataset in (Replaying(store, transform=crop), in_steps):
         assert all(torch.equal(*batch) for batch in batches(dataset))
-        assert "replays the random generators" in dataset.explain()
-
-
-def test_merely_drawing_stays_fused_and_the_watch_leaves_no_trace(store):
-    class Noisy(FastImageDataset):
-        def __getitem__(self, index):
-            if index == 9:
-                raise KeyError(index)
-            return super().__getitem__(index)[0] + torch.rand(1) + random.random() + np.random.rand()
-
-    before = [getattr(module, name) for module, name in seeding._REPLAYING]
-    dataset = Noisy(store, transform=T.Compose([T.RandomCrop(5), T.ToTensor()]))
-    with pytest.raises(KeyError):
-        list(DataLoader(dataset, 4))
-    assert "replays" not in dataset.explain()
-    assert before == [getattr(module, name) for module, name in seeding._REPLAYING]
+        assert is_fused(dataset)
 
 
 def test_a_loader_on_another_thread_never_rewinds_the_main_threads_generators(store):
@@ -185,10 +174,9 @@ def test_a_loader_on_another_thread_never_rewinds_the_main_threads_generators(st
     assert [*draws, draw()] == expected
 
 
-def test_a_collate_fn_gets_something_that_passes_for_a_list(store):
+def test_a_collate_fn_gets_a_real_list(store):
     def checking(samples):
-        assert isinstance(samples, list)
-        assert len(type(samples)(samples[:2])) == 2 <= len(tree_leaves(samples))
+        assert type(samples) is list
         return torch.stack(samples) if isinstance(samples[0], torch.Tensor) else len(samples)
 
     paired, lone = (FastImageDataset(store, transform=T.ToTensor(), target=name) for name in ("mask", None))
@@ -236,23 +224,3 @@ def test_editing_a_collated_batch_leaves_the_samples_alone(converted, options):
     for kind in (DataLoader, Loader):
         first, second, sample = next(iter(kind(dataset, 4, collate_fn=twice)))
         torch.testing.assert_close((second, sample), (first, dataset[0]), rtol=0, atol=0)
-        assert second[0].is_contiguous() != ("channels_last" in options)
-
-
-def test_frame_inspection_passes_its_self_test_and_a_broken_one_fails_it():
-    assert callers.sees_default_collate(callers.is_default_collate)
-    assert callers.sees_forwarding(callers.is_forwarded)
-    assert callers.sees_the_fetcher(callers.is_the_collate_fn)
-    for broken in (lambda: True, lambda: False, lambda: 1 / 0):
-        assert not callers.sees_default_collate(broken)
-        assert not callers.sees_forwarding(broken)
-        assert not callers.sees_the_fetcher(broken)
-
-
-def test_batches_are_the_same_without_frame_inspection(store, monkeypatch):
-    dataset = FastImageDataset(store, transform=T.ToTensor())
-    expected = batches(dataset)
-    monkeypatch.setattr(fastimg.torch.collate, "is_default_collate", lambda: False)
-    torch.testing.assert_close(batches(dataset), expected, rtol=0, atol=0)
-    monkeypatch.setattr(fastimg.torch.store_dataset, "is_forwarded", lambda: True)
-    torch.testing.assert_close(batches(dataset), expected, rtol=0, atol=0)
