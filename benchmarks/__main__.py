@@ -17,6 +17,7 @@ SECTIONS = {
     "encoded": (*IDX, *PHOTOS, "python"),
     "comparison": (*IDX, *PHOTOS),
     "serving": (*IDX, *PHOTOS),
+    "wrappers": PHOTOS,
     "train": IDX,
     "convert": PHOTOS,
     "readers": (),
