@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from fastimg.augment.formats import MAX_SIDE, Backend, ImageFormat, Library, to_bytes
-from fastimg.augment.op import Constants, MaskRules, Op, Writes
+from fastimg.augment.op import Constants, MaskRules, Op, Unsupported, Writes, require
 from fastimg.augment.program import Program
 from fastimg.augment.rng import TORCH
 from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Pick, Shuffled, SomeOf, leaves
@@ -22,17 +22,8 @@ Size = int | Sequence[int]
 Colour = float | Sequence[float]
 
 
-class Unsupported(UsageError):
-    """No kernel gives this step's exact result for these images. The message says why."""
-
-
 class DependsOnStrides(Unsupported):
     """The step's result depends on its input's strides. Fusing earlier steps would change those, so none is fused."""
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Unsupported(reason)
 
 
 class Step(ABC):

@@ -7,9 +7,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from fastimg.augment.builder import require
 from fastimg.augment.formats import MAX_SIDE
-from fastimg.augment.op import Constants, Parameters, record_dtype
+from fastimg.augment.op import Constants, Parameters, record_dtype, require
 from fastimg.augment.rng import KEPT, TORCH
 
 

@@ -7,9 +7,19 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from fastimg.augment.formats import Backend
+from fastimg.errors import UsageError
 
 Constants = bytes
 """An op's table or colour. Compiled code sees its address."""
+
+
+class Unsupported(UsageError):
+    """No kernel gives this step's exact result for these images. The message says why."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
 
 
 class Reads(IntEnum):

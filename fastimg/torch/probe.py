@@ -15,9 +15,8 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_flatten
 
-from fastimg.augment.builder import Unsupported, require
 from fastimg.augment.objects import Geometry
-from fastimg.augment.op import Writes
+from fastimg.augment.op import Unsupported, Writes, require
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Program
 from fastimg.augment.tree import Leaf, leaves

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from fastimg.augment.builder import Builder, Step, Unsupported, require
+from fastimg.augment.builder import Builder, Step
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.formats import Backend, Library
 from fastimg.augment.kernels.draws import draw_amount
-from fastimg.augment.op import Constants, Op, Outcome, Reads, Writes
+from fastimg.augment.op import Constants, Op, Outcome, Reads, Unsupported, Writes, require
 from fastimg.augment.rng import TORCH
 
 NO_AMOUNT = Distribution.fixed(0)

@@ -7,9 +7,10 @@ from operator import or_
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Colour, Step, as_range, require
+from fastimg.augment.builder import Builder, Colour, Step, as_range
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Backend, Library
+from fastimg.augment.op import require
 from fastimg.augment.ops.adjustment import NO_AMOUNT
 from fastimg.augment.ops.choices import OneOf
 from fastimg.augment.ops.warp import PILLOW_WARPS, TORCH_WARPS, Convention

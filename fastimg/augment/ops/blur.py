@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Size, Step, as_range, height_and_width, require
+from fastimg.augment.builder import Builder, Size, Step, as_range, height_and_width
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import draw_amount
@@ -14,7 +14,7 @@ from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import F32, I64, LANES, Total, Value, load, loop, read, store, vectorised
 from fastimg.augment.kernels.simd import f32, i64, u8
 from fastimg.augment.kernels.views import View, copy_run
-from fastimg.augment.op import Constants, Op, Outcome, Reads, Writes
+from fastimg.augment.op import Constants, Op, Outcome, Reads, Writes, require
 
 _NEGLIGIBLE = 1e-7  # of a weight: as little as float32 rounds away
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastimg.augment.builder import Builder, Step, require, torch_chance
+from fastimg.augment.builder import Builder, Step, torch_chance
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Library
 from fastimg.augment.kernels.draws import draw_amount, slots
-from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.rng import NUMPY, PYTHON, TORCH
 from fastimg.augment.tree import Pick
 

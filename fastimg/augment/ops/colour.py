@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Step, as_range, require
+from fastimg.augment.builder import Builder, Step, as_range
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
@@ -32,6 +32,7 @@ from fastimg.augment.kernels.lanes import (
 )
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.views import View, copy, copy_run
+from fastimg.augment.op import require
 from fastimg.augment.ops import float_adjustments as floats
 from fastimg.augment.ops.adjustment import Adjust, Adjustment, add_by_chance
 from fastimg.augment.ops.choices import Identity, Keep

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Colour, Size, Step, height_and_width, require
+from fastimg.augment.builder import Builder, Colour, Size, Step, height_and_width
 from fastimg.augment.formats import Library
 from fastimg.augment.kernels import boxes
 from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides, round_side, slots
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Outcome, Window, WindowOp
+from fastimg.augment.op import Outcome, Window, WindowOp, require
 from fastimg.augment.ops.pad import add_padding
 from fastimg.augment.ops.resize import Resize
 from fastimg.augment.rng import PYTHON, TORCH

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Step, require
+from fastimg.augment.builder import Builder, Step
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.kernels import boxes
 from fastimg.augment.kernels.draws import draw_amount, stretched, unit
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.simd import f32, u8
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Window, WindowOp, Writes
+from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Window, WindowOp, Writes, require
 from fastimg.augment.ops.crop import box_limits, crop_boxes
 from fastimg.augment.rng import TORCH
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastimg.augment.builder import Builder, Colour, Step, require
+from fastimg.augment.builder import Builder, Colour, Step
 from fastimg.augment.formats import FLOATS, Backend
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.floats import half_bits
 from fastimg.augment.kernels.simd import f32, u8, u16
 from fastimg.augment.kernels.views import View
-from fastimg.augment.op import Constants, Op, Parameters, Reads, Writes
+from fastimg.augment.op import Constants, Op, Parameters, Reads, Writes, require
 from fastimg.augment.ops.value_table import PERIOD, ValueTable
 from fastimg.errors import UsageError
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Colour, Step, require
+from fastimg.augment.builder import Builder, Colour, Step
 from fastimg.augment.formats import Library
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides
@@ -14,7 +14,7 @@ from fastimg.augment.kernels.floats import half_bits
 from fastimg.augment.kernels.noise import plan_noise, room_for, write_noise
 from fastimg.augment.kernels.simd import u16
 from fastimg.augment.kernels.views import View, copy, dense, fill, window
-from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.ops.crop import box_limits
 from fastimg.augment.rng import PYTHON, TORCH
 

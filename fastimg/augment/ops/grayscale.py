@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from fastimg.augment.builder import Builder, Step, require
+from fastimg.augment.builder import Builder, Step
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.colour import write_float_lumas, write_lumas
 from fastimg.augment.kernels.views import View, copy_run
-from fastimg.augment.op import Op, Parameters, Reads, Writes
+from fastimg.augment.op import Op, Parameters, Reads, Writes, require
 
 
 @dataclass(frozen=True)

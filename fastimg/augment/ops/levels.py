@@ -5,7 +5,7 @@ from numbers import Integral
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Step, require
+from fastimg.augment.builder import Builder, Step
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.formats import MAX_SIDE, Backend
 from fastimg.augment.kernels.calls import Context
@@ -14,6 +14,7 @@ from fastimg.augment.kernels.histograms import equalize
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.views import View, copy_run
+from fastimg.augment.op import require
 from fastimg.augment.ops import float_adjustments as floats
 from fastimg.augment.ops.adjustment import Adjust, Adjustment, add_by_chance
 

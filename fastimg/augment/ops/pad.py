@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Colour, Size, Step, require, whole_numbers
+from fastimg.augment.builder import Builder, Colour, Size, Step, whole_numbers
 from fastimg.augment.kernels import boxes
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import slots, stretched, unit
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.views import Axis, View, copy, copy_values, fill, flipped, window
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.rng import TORCH
 
 MODES = ("constant", "edge", "reflect", "symmetric")

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Step, require, torch_chance
+from fastimg.augment.builder import Builder, Step, torch_chance
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import below
 from fastimg.augment.kernels.views import View, copy_run
-from fastimg.augment.op import Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.op import Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.ops.choices import Compose, Keep, When
 from fastimg.augment.ops.colour import kept_change
 from fastimg.augment.rng import KEPT, TORCH

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Colour, Step, require, torch_chance
+from fastimg.augment.builder import Builder, Colour, Step, torch_chance
 from fastimg.augment.distribution import Distribution, Sign
 from fastimg.augment.formats import Backend, Library
+from fastimg.augment.op import require
 from fastimg.augment.ops.adjustment import NO_AMOUNT, Adjust
 from fastimg.augment.ops.affine import Move
 from fastimg.augment.ops.choices import Compose, Identity, Keep, OneOf, When

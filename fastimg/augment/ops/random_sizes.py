@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastimg.augment.builder import Builder, Size, Step, require, whole_numbers
+from fastimg.augment.builder import Builder, Size, Step, whole_numbers
 from fastimg.augment.distribution import Distribution, Shape
+from fastimg.augment.op import require
 from fastimg.augment.ops.resize import Resize, Rule, WantedSize
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, DependsOnStrides, Size, Step, require, whole_numbers
+from fastimg.augment.builder import Builder, DependsOnStrides, Size, Step, whole_numbers
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels import boxes
@@ -21,7 +21,7 @@ from fastimg.augment.kernels.simd import multiply_add
 from fastimg.augment.kernels.views import View
 from fastimg.augment.kernels.weights import BICUBIC, BILINEAR, BOX, LANCZOS
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.ops.choices import OneOf
 from fastimg.augment.ops.dtype import Narrow, ToDtype
 from fastimg.augment.rng import PYTHON, TORCH

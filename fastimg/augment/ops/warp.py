@@ -6,7 +6,6 @@ from enum import IntEnum
 
 import numpy as np
 
-from fastimg.augment.builder import require
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels import boxes
 from fastimg.augment.kernels.calls import Context
@@ -17,7 +16,7 @@ from fastimg.augment.kernels.shearing import shearer
 from fastimg.augment.kernels.views import View
 from fastimg.augment.kernels.warp import Matrix, shifted, warp_nearest
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes
+from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes, require
 
 _MAX_COEFFICIENT = 2.0**40
 _shear_bilinear, _shear_bicubic = shearer(BILINEAR), shearer(BICUBIC)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fastimg import augment
-from fastimg.augment.builder import require
+from fastimg.augment.op import require
 from fastimg.hooks.patching import is_foreign
 from fastimg.torch.parts import XYXY
 from fastimg.torch.steps import V2

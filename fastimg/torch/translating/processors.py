@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 from fastimg import augment
-from fastimg.augment.builder import Builder, Configured, Step, require
+from fastimg.augment.builder import Builder, Configured, Step
 from fastimg.augment.formats import Backend, ImageFormat
+from fastimg.augment.op import require
 from fastimg.augment.program import Program
 from fastimg.torch.translating.translator import filter_name
 

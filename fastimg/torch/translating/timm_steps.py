@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from fastimg import augment
-from fastimg.augment.builder import Step, require
+from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution, Sign
+from fastimg.augment.op import require
 from fastimg.augment.rng import KEPT, NUMPY, PYTHON
 from fastimg.torch.images import PIL
 from fastimg.torch.steps import TIMM_ERASING, TIMM_POLICIES

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from fastimg import augment
-from fastimg.augment.builder import height_and_width, require, torch_chance
+from fastimg.augment.builder import height_and_width, torch_chance
+from fastimg.augment.op import require
 from fastimg.augment.rng import TORCH
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, dtype_name
 from fastimg.torch.steps import NN, PRESETS, TIMM, V2, identify

@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from fastimg import augment
-from fastimg.augment.builder import Builder, Colour, Configured, Step, Unsupported, require
+from fastimg.augment.builder import Builder, Colour, Configured, Step
 from fastimg.augment.formats import Backend, Library
-from fastimg.augment.op import MaskRules
+from fastimg.augment.op import MaskRules, Unsupported, require
 from fastimg.augment.tree import leaves
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE
 from fastimg.torch.parts import XYXY, Parts
