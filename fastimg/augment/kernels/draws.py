@@ -37,8 +37,7 @@ def _twisted(first: int, second: int, lagged: int) -> int:
     return lagged ^ (joined >> 1) ^ (-(second & 1) & 0x9908B0DF)
 
 
-def _twister(pointer: Callable[[int], np.ndarray]) -> Callable[[int], None]:
-    @part
+def _twister(pointer: Callable[[int], np.ndarray], library: str) -> Callable[[int], None]:
     def twist(address: int) -> None:
         """Makes a Mersenne Twister's next words. All three libraries use that generator."""
         words, last = pointer(address), TWISTER_WORDS - 1
@@ -48,10 +47,10 @@ def _twister(pointer: Callable[[int], np.ndarray]) -> Callable[[int], None]:
             words[n] = _twisted(words[n], words[n + 1], words[n + _LAG - TWISTER_WORDS])
         words[last] = _twisted(words[last], words[0], words[_LAG - 1])
 
-    return twist
+    return part(twist, library)
 
 
-twist, twist_torchs = _twister(u32), _twister(i64)  # torch keeps each word in 64 bits
+twist, twist_torchs = _twister(u32, "python"), _twister(i64, "torch")  # torch keeps each word in 64 bits
 
 
 @inlined

@@ -17,13 +17,26 @@ import xxhash
 from fastimg.cache_settings import cache_folder
 from fastimg.locks import file_lock
 
-# Decorators for parts of kernels. Only compiled code calls those, so they need no wrappers for Python.
-part: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined: Any = numba.njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
-)
+_part_names: set[str] = set()
 _lock = threading.Lock()
 _UNUSED_SECONDS = 14 * 24 * 3600
+
+
+def part(function: Callable[..., object], *variant: object, forceinline: bool = False) -> Any:
+    """For a part of a kernel. Only compiled code calls it, so it needs no wrappers for Python.
+
+    Cached code is linked by name, so the functions that one factory makes must each be given a `variant`.
+    """
+    function.__qualname__ += "".join(f"_{word}" for word in variant)
+    if (name := f"{function.__module__}.{function.__qualname__}") in _part_names:
+        raise ValueError(f"two parts of kernels are named {name}")
+    _part_names.add(name)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": forceinline}
+    return numba.njit(error_model="numpy", **options)(function)
+
+
+def inlined(function: Callable[..., object]) -> Any:
+    return part(function, forceinline=True)
 
 
 def for_python(function: Callable[..., object], signature: str) -> Callable[..., Any]:

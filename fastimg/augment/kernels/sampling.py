@@ -253,5 +253,4 @@ def sampler(taps: int, as_torch: bool) -> Callable[[View, View, Matrix, int, int
                     copy_run(to, results + channel * (array_bytes // 4), target.width * size)
         work[0] = 0  # keeps it alive: Numba frees an array after its last use by name
 
-    sample.__qualname__ += f"_{taps}_{as_torch}"  # compiled code is linked by name
-    return part(sample)
+    return part(sample, taps, as_torch)

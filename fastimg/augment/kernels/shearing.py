@@ -69,8 +69,7 @@ def shearer(taps: int) -> Callable[[View, View, Matrix, int], bool]:
                     target.address + y * target.row + first, start, stop - first, shift - np.floor(shift)
                 )
 
-    slide_rows.__qualname__ += f"_{taps}"  # compiled code is linked by name
-    slide = part(slide_rows)
+    slide = part(slide_rows, taps)
 
     def shear(target: View, source: View, m: Matrix, colour: int) -> bool:
         height, width, is_across = source.height, source.width, m.d == 0 and m.f == 0
@@ -98,5 +97,4 @@ def shearer(taps: int) -> Callable[[View, View, Matrix, int], bool]:
         work[0] = 0  # keeps it alive: Numba frees an array after its last use by name
         return True
 
-    shear.__qualname__ += f"_{taps}"
-    return part(shear)
+    return part(shear, taps)
