@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same, numbered_parquet, python, varied
+from parity import fetched
 
 import fastimg
 from fastimg import augment
@@ -100,6 +101,20 @@ def test_a_damaged_index_is_an_error(tmp_path, converted, column, value):
     np.memmap(f"{path}/train/image/index/c.0.0", np.int64, shape=(20, 4))[7, column] = value
     with pytest.raises(fastimg.StoreError, match="item 7"):
         list(fastimg.Loader(fastimg.open(path), 20, transform=[augment.Resize((4, 4))]))
+    with pytest.raises(fastimg.StoreError, match="item 7"):
+        fetched(fastimg.FastImageDataset(path, transform=lambda image: image.resize((4, 4)).tobytes()))
+
+
+def test_two_parts_of_kernels_cannot_share_a_name():
+    """Code that two processes had cached would call whichever was loaded first."""
+    from fastimg.augment.kernels.jit import part
+
+    def adding(amount):
+        return lambda number: number + amount
+
+    part(adding(1), 1), part(adding(2), 2)
+    with pytest.raises(ValueError, match="two parts of kernels are named"):
+        part(adding(3), 2)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -125,7 +140,7 @@ from fastimg.augment.op import Parameters, record_dtype
 from fastimg.augment.ops.value_table import Formula
 import numba
 view = numba.typeof(views.View(*range(8)))
-taps, number = numba.typeof(resample.Taps(0, 0)), numba.int64
+taps, number = numba.typeof(resample.Taps(0, 0, 0)), numba.int64
 records = [numba.from_dtype(record_dtype(kind)) for kind in (Formula, Parameters)]
 for function, types in [(jit.part(Formula.run), (*records, *calls._RUN)),
         (views._split_rgb, (number,) * 5), (resample._pass_down, (view, view, number, taps))]:
@@ -134,7 +149,7 @@ for function, types in [(jit.part(Formula.run), (*records, *calls._RUN)),
 """)
     for assembly, instruction in zip(
         printed.split("====="),
-        (r"(?s)vfmadd\d+ps[^\n]*[yz]mm.*vmovntps", r"vpshufb|vperm\w*b", r"vpmulld.*[yz]mm"),
+        (r"(?s)vfmadd\d+ps[^\n]*[yz]mm.*vmovntps", r"vpshufb|vperm\w*b", r"vpmaddubsw.*[yz]mm"),
         strict=False,
     ):
         assert re.search(instruction, assembly)

@@ -411,3 +411,15 @@ def test_what_torchvision_refuses_is_still_refused(single, step):
         dataset[0]
     with pytest.raises(theirs.type):
         next(iter(DataLoader(dataset)))
+
+
+@pytest.mark.parametrize("name", ["bilinear", "bicubic", "lanczos", "box"])
+def test_resizing_black_and_white_at_any_scale_is_pillows(name):
+    """These give the largest sums, which the kernel holds in 16 bits."""
+    rng, format = np.random.default_rng(0), ImageFormat("uint8", 1, False)
+    for _ in range(150):
+        old, new = (int(np.exp(rng.uniform(0, 7))) for _ in range(2))
+        image = np.where(rng.random((old, 40)) < rng.random((1, 40)) * 1.3, 255, 0).astype(np.uint8)
+        ours = compile_steps([augment.Resize((new, 40), name)], format, planar=False).apply(image)
+        theirs = Image.fromarray(image).resize((40, new), Image.Resampling[name.upper()])
+        np.testing.assert_array_equal(ours.reshape(new, 40), theirs, str((old, new)))

@@ -77,8 +77,8 @@ def planes(address: Value, count: Value) -> list[Value]:
     return [address + channel * count for channel in range(3)]
 
 
-def lerp(starts: Sequence[Value], ends: Sequence[Value], weight: Value, rounds: bool) -> Value:
-    """`start + (end - start) * weight` as bytes, for inputs from `widen`.
+def lerp(starts: Sequence[Value], ends: Sequence[Value], weight: Value) -> Value:
+    """`start + (end - start) * weight` as bytes, rounded down, for inputs from `widen`.
 
     The weight is within ±2, with BITS of fraction. This is exact in 16 bits: the weight is taken in two halves,
     and flooring twice is the same as once.
@@ -86,7 +86,7 @@ def lerp(starts: Sequence[Value], ends: Sequence[Value], weight: Value, rounds: 
     high, low, halves = weight + 0x8000 >> 16, weight.to(I16), []
     for start, end in zip(starts, ends, strict=True):
         change = (end - start) * high + multiply_high(end - start, low)
-        halves.append(start + (change + (rounds << BITS - 17) >> BITS - 16))
+        halves.append(start + (change >> BITS - 16))
     return narrow(*halves)
 
 
@@ -130,7 +130,7 @@ def blend(values: Value, others: Sequence[Value], amount: Value, method: int) ->
     if method == FIXED_POINT:
         weight = ((1 - amount.to(F32).to(F64)) * (1 << BITS)).to(I32)
         ends = others if len(others) > 1 else [others[0].to(I16)] * 2
-        return lerp(widen(values, I16), ends, weight, rounds=False)
+        return lerp(widen(values, I16), ends, weight)
     amount = clip(amount, -_MAX_FACTOR, _MAX_FACTOR)
     floats = widened_to_floats(others) if len(others) > 1 else [others[0]] * 4
     factor, rest, pairs = amount.to(F32), (1 - amount).to(F32), zip(as_floats(values), floats, strict=True)

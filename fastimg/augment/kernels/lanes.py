@@ -1,7 +1,7 @@
 """Vector code written in Python. A `vectorised` function runs once, while compiling, and emits what it does.
 
 Numba widens every integer to 64 bits, which costs lanes; here a value keeps its type. All of it is portable
-LLVM IR, but for three operations that name their AVX2 instruction where there is one.
+LLVM IR, but for a few operations that name their AVX2 instruction where there is one.
 """
 
 import inspect
@@ -170,6 +170,24 @@ def multiply_high(value: Value, factor: Operand) -> Value:
         name = "llvm.x86.avx2.pmulh.w" if value.dtype == I16 else "llvm.x86.avx2.pmulhu.w"
         return Value(_call(name, first.code.type, first, second), value.dtype)
     return (first.to(I32) * second.to(I32) >> 16).to(value.dtype)
+
+
+def rounded(value: Value, bits: int) -> Value:
+    """int16 without that many bits of fraction. A half goes up."""
+    if _Emitter.has_avx2:
+        return Value(
+            _call("llvm.x86.avx2.pmul.hr.sw", value.code.type, *_broadcast(value, 1 << 15 - bits)), I16
+        )
+    return value + (1 << bits - 1) >> bits
+
+
+def multiply_pairs(values: Value, factors: Value) -> Value:
+    """Multiplies by signed factors, and adds each two neighbours, in lanes of twice the bits. The sums must fit."""
+    name, wide = ("pmadd.ub.sw", I16) if values.dtype == U8 else ("pmadd.wd", I32)
+    if _Emitter.has_avx2:
+        return Value(_call(f"llvm.x86.avx2.{name}", _type(wide, values.lanes // 2), values, factors), wide)
+    products = values.to(wide) * factors.to(wide)
+    return shuffle(range(0, values.lanes, 2), products) + shuffle(range(1, values.lanes, 2), products)
 
 
 def shuffle(order: Iterable[int], first: Value, second: Value | None = None) -> Value:

@@ -5,25 +5,31 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.augment.kernels.colour import lerp
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import (
+    I8,
     I16,
     I32,
     I64,
     LANES,
     Total,
     Value,
-    as_bytes,
-    as_ints,
     cases,
+    constant,
+    interleave,
     load,
     loop,
     minimum,
+    multiply_high,
+    multiply_pairs,
+    narrow,
     read,
+    rounded,
     store,
+    vector_of,
     vectorised,
     when,
+    where,
     widen,
 )
 from fastimg.augment.kernels.simd import LINE, f32, i32, prefetch
@@ -31,14 +37,15 @@ from fastimg.augment.kernels.transpose import TILE, list_rows, to_columns, to_ro
 from fastimg.augment.kernels.views import Axis, View, copy, dense, plane_of, window
 from fastimg.augment.kernels.weights import BITS, COUNT, FIRST, IS_PAIR, WEIGHTS, tap_table
 
-_UNROLLED = (3, 4, 5)  # the usual counts of taps
+_UNROLLED = (2, 3)  # the usual counts of pairs of taps
 
 
 class Taps(NamedTuple):
-    """The address of the table's line for the result's first place, and the step to each next one."""
+    """The address of the table's column for the result's first place, and the bytes to the next place and row."""
 
     address: int
     step: int
+    row: int
 
 
 class Lines(NamedTuple):
@@ -51,26 +58,44 @@ class Lines(NamedTuple):
 
 @inlined
 def _taps(axis: Axis, table: np.ndarray) -> Taps:
-    return Taps(np.int64(table.ctypes.data) + table.strides[0] * axis.start, table.strides[0] * axis.step)
+    return Taps(np.int64(table.ctypes.data) + 4 * axis.start, 4 * axis.step, table.strides[0])
+
+
+@inlined
+def _at(taps: Taps, place: int, row: int) -> int:
+    return taps.address + place * taps.step + row * taps.row
 
 
 @part
 def _source_span(taps: Taps, places: int) -> tuple[int, int]:
     """The first source pixel that the result uses, and how many it spans."""
-    first, stop = np.int64(i32(taps.address)[FIRST]), 0
+    first, stop = np.int64(i32(_at(taps, 0, FIRST))[0]), 0
     for place in range(places):
-        line = i32(taps.address + place * taps.step)
-        first, stop = min(first, line[FIRST]), max(stop, line[FIRST] + line[COUNT])
+        start = i32(_at(taps, place, FIRST))[0]
+        first, stop = min(first, start), max(stop, start + i32(_at(taps, place, COUNT))[0])
     return first, stop - first
 
 
 @vectorised
-def _sum_line(target: Lines, source: Lines, taps: Value, pieces: Value, length: Value) -> None:
-    count, is_pair = read(taps + 4 * COUNT, I32).to(I64), read(taps + 4 * IS_PAIR, I32)
-    start = source.address + read(taps + 4 * FIRST, I32).to(I64) * source.row
+def _sum_line(target: Lines, source: Lines, taps: Taps, pieces: Value, length: Value) -> None:
+    def number(row: Value | int) -> Value:
+        return read(taps.address + row * taps.row, I32)
 
-    def weight(tap: Value | int) -> Value:
-        return read(taps + 4 * WEIGHTS + 4 * tap, I32)
+    count, is_pair = number(COUNT).to(I64), number(IS_PAIR)
+    start = source.address + number(FIRST).to(I64) * source.row
+
+    def both_weights(pair: Value | int) -> tuple[Value, Value]:
+        lows, highs = (vector_of([number(WEIGHTS + 2 * pair + part)] * (LANES // 4)) for part in range(2))
+        return highs.view(I8), lows.view(I16)
+
+    def products(at: Value, pair: Value | int, highs: Value, lows: Value) -> list[Value]:
+        second = minimum(count - 1, 2 * pair + 1)  # an odd tap is paired with itself, at a weight of 0
+        halves = interleave(load(at + 2 * pair * source.row), load(at + second * source.row))
+        quarters = (quarter for half in halves for quarter in widen(half, I16))
+        return [
+            *(multiply_pairs(half, highs) for half in halves),
+            *(multiply_pairs(own, lows) for own in quarters),
+        ]
 
     def vectors() -> Iterator[tuple[Value, Value]]:
         for piece in loop(0, pieces):
@@ -79,20 +104,34 @@ def _sum_line(target: Lines, source: Lines, taps: Value, pieces: Value, length: 
                 yield target.address + piece * target.piece + x, start + piece * source.piece + x
 
     with when(is_pair != 0):
-        second = weight(count - 1)
+        highs, low = both_weights(0)[0], number(WEIGHTS) >> 16
         for to, at in vectors():
-            starts, ends = (widen(load(line), I16) for line in (at, at + (count - 1) * source.row))
-            store(to, lerp(starts, ends, second, rounds=True))
+            halves = []
+            for both in interleave(load(at), load(at + (count - 1) * source.row)):
+                rise = multiply_pairs(both, constant([-1, 1] * (LANES // 2), I8))
+                halves.append(rounded(multiply_pairs(both, highs) + multiply_high(rise, low), BITS - 16))
+            store(to, narrow(*halves))
     with when(is_pair == 0):
-        is_unrolled = (count >= _UNROLLED[0]) & (count <= _UNROLLED[-1])
-        for known in cases(count * is_unrolled.to(I64), (*_UNROLLED, 0)):
-            weights = [weight(tap) for tap in range(known or 1)]
+        # Two taps at a time. The weights' high and low parts are summed apart, as narrow products are cheaper.
+        pairs = count + 1 >> 1
+        for known in cases(
+            where((pairs >= _UNROLLED[0]) & (pairs <= _UNROLLED[-1]), pairs, 0), (*_UNROLLED, 0)
+        ):
+            factors = [both_weights(pair) for pair in range(known or 1)]
             for to, at in vectors():
-                sums = [Total(values * weights[0] + (1 << BITS - 1)) for values in as_ints(load(at))]
-                for tap in range(1, known) if known else loop(1, count):
-                    for total, values in zip(sums, as_ints(load(at + tap * source.row)), strict=True):
-                        total.add(values * (weights[tap] if isinstance(tap, int) else weight(tap)))
-                store(to, as_bytes(total.value >> BITS for total in sums))
+                sums = list(map(Total, products(at, 0, *factors[0])))
+                for pair in range(1, known) if known else loop(1, pairs):
+                    own = factors[pair] if isinstance(pair, int) else both_weights(pair)
+                    for total, product in zip(sums, products(at, pair, *own), strict=True):
+                        total.add(product)
+                values = [total.value for total in sums]
+                lows = (narrow(values[n] >> 16, values[n + 1] >> 16) for n in (2, 4))
+                store(
+                    to,
+                    narrow(
+                        *(rounded(high + low, BITS - 16) for high, low in zip(values, lows, strict=False))
+                    ),
+                )
 
 
 @part
@@ -100,7 +139,7 @@ def _sum_lines(target: Lines, source: Lines, taps: Taps, places: int, pieces: in
     """Each line of `target` is a weighted sum of those of `source`. A piece has at least LANES bytes."""
     for place in range(places):
         line = Lines(target.address + place * target.row, 0, target.piece)
-        _sum_line(line, source, taps.address + place * taps.step, pieces, length)
+        _sum_line(line, source, Taps(_at(taps, place, 0), 0, taps.row), pieces, length)
 
 
 @part
@@ -133,7 +172,7 @@ def _pass_across(target: View, source: View, left: int, taps: Taps) -> None:
                     prefetch(source.address + y * source.row + offset)
             ahead += rows_ahead
             x = min(done, target.width - places)
-            tile_taps, to = Taps(taps.address + x * taps.step, taps.step), target.address + x * target.pixel
+            tile_taps, to = Taps(_at(taps, x, 0), taps.step, taps.row), target.address + x * target.pixel
             _sum_lines(
                 Lines(summed, pixel, 0),
                 Lines(columns - left * pixel, pixel, 0),
@@ -209,20 +248,16 @@ def _resize_floats(target: View, source: View, down: Taps, across: Taps, middle:
                 f32(middle + 4 * y * width),
             )
             for x in range(width):
-                taps = across.address + x * across.step
-                at, total = start + i32(taps)[FIRST] * source.pixel, np.float32(0)
-                for tap in range(i32(taps)[COUNT]):
-                    total += f32(at + tap * source.pixel)[0] * f32(taps)[WEIGHTS + tap]
+                at, total = start + i32(_at(across, x, FIRST))[0] * source.pixel, np.float32(0)
+                for tap in range(i32(_at(across, x, COUNT))[0]):
+                    total += f32(at + tap * source.pixel)[0] * f32(_at(across, x, WEIGHTS + tap))[0]
                 line[x] = total
         for y in range(target.height):
             for x in range(width):
                 sums[x] = 0
-            taps = down.address + y * down.step
-            for tap in range(i32(taps)[COUNT]):
-                line, weight = (
-                    f32(middle + 4 * (i32(taps)[FIRST] - top + tap) * width),
-                    f32(taps)[WEIGHTS + tap],
-                )
+            for tap in range(i32(_at(down, y, COUNT))[0]):
+                line = f32(middle + 4 * (i32(_at(down, y, FIRST))[0] - top + tap) * width)
+                weight = f32(_at(down, y, WEIGHTS + tap))[0]
                 for x in range(width):
                     sums[x] += line[x] * weight
             to = target.address + channel * target.plane + y * target.row

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from fastimg.augment.kernels.jit import inlined, part
-from fastimg.augment.kernels.simd import i32, multiply_add
+from fastimg.augment.kernels.simd import multiply_add
 
 BILINEAR, BICUBIC, LANCZOS, BOX = range(4)
 BITS = 22
 """Fractional bits in the fixed-point weights for bytes."""
-# The int32 columns of a table of taps: the first source pixel, the number of taps, whether they are a pair (at
-# most two, adding up to one, which is a plain `lerp`), and then their weights.
+# The int32 rows of a table of taps: the first source pixel, the number of taps, whether they are a pair (at most
+# two, whose low parts cancel), and then their weights. For bytes, each two rows of weights are `_split`.
 FIRST, COUNT, IS_PAIR, WEIGHTS = range(4)
 _SUPPORTS = (1.0, 2.0, 3.0, 0.5)
 
@@ -96,17 +96,24 @@ def _not_antialiased(
     return firsts, weights
 
 
+@inlined
+def _split(first: int, second: int) -> tuple[int, int]:
+    """Each weight is `65536 * high + low`. Gives both lows as int16, and both highs as int8, twice over."""
+    highs = (first + 0x8000 >> 16 & 255) | (second + 0x8000 >> 16 & 255) << 8
+    return first & 0xFFFF | second << 16, highs | highs << 16
+
+
 @part
 def tap_table(
     old: int, new: int, kind: int, antialias: bool, as_pillow: bool, for_floats: bool
 ) -> np.ndarray:
-    """A line for each resized pixel, rounded as its library rounds. No tap that counts reaches past `old`."""
+    """A column for each resized pixel, rounded as its library rounds. No tap that counts reaches past `old`."""
     scale = float(np.float32(old) / np.float32(new)) if for_floats else old / new
     if antialias:
         firsts, weights = _antialiased(old, new, scale, kind, for_floats)
     else:
         firsts, weights = _not_antialiased(old, new, scale, kind, for_floats)
-    bits, taps, words = BITS, len(weights) // new, np.empty(len(weights), np.int32)
+    bits, taps = BITS, len(weights) // new
     if not as_pillow:  # torch takes as many bits as keep the largest weight in an int16
         largest = 0.0
         for n in range(len(weights)):
@@ -114,23 +121,20 @@ def tap_table(
         while bits > 1 and int(0.5 + largest * (1 << bits)) >= 1 << 15:
             bits -= 1
     one, rest = float(1 << bits), np.int32(1 << BITS - bits)
-    for n in range(len(weights)):
-        fixed = np.int32(np.int32(weights[n] * one + (-0.5 if weights[n] < 0 else 0.5)) * rest)
-        words[n] = np.float32(weights[n]).view(np.int32) if for_floats else fixed
-    table = np.empty((new, WEIGHTS + taps), np.int32)
+    table = np.zeros((WEIGHTS + taps + taps % 2, new), np.int32)
+    starts, counts, is_pair = table[FIRST], table[COUNT], table[IS_PAIR]
     for n in range(new):
-        line, first_word, count = (
-            i32(np.int64(table.ctypes.data) + n * table.strides[0]),
-            np.int64(words.ctypes.data) + 4 * n,
-            1,
-        )
-        for tap in range(taps):
-            line[WEIGHTS + tap] = word = i32(first_word)[tap * new]
-            count = tap + 1 if word << 1 & 0xFFFFFFFF else count  # a float's zero may have a sign
-        last = line[WEIGHTS + count - 1]
-        line[FIRST], line[COUNT] = firsts[n], count
-        line[IS_PAIR] = (
-            (count <= 2) & (0 <= last <= 1 << BITS) & (line[WEIGHTS] + line[WEIGHTS + 1] == 1 << BITS)
-        )
-    words[0] = 0  # keeps it alive: Numba frees an array after its last use by name
+        starts[n], counts[n] = firsts[n], 1
+    for tap in range(taps):
+        own, words = weights[tap * new :], table[WEIGHTS + tap]
+        for n in range(new):
+            fixed = np.int32(np.int32(own[n] * one + (-0.5 if own[n] < 0 else 0.5)) * rest)
+            words[n] = word = np.float32(own[n]).view(np.int32) if for_floats else fixed
+            counts[n] = tap + 1 if word & 0x7FFFFFFF else counts[n]  # a float's zero may have a sign
+    for tap in range(0, 0 if for_floats else taps, 2):
+        first, second = table[WEIGHTS + tap], table[WEIGHTS + tap + 1]
+        for n in range(0 if tap else new):
+            is_pair[n] = (counts[n] <= 2) & (np.int16(first[n]) + np.int16(second[n]) == 0)
+        for n in range(new):
+            first[n], second[n] = _split(first[n], second[n])
     return table
