@@ -22,6 +22,7 @@ _TORCH, _PYTHON, _NUMPY = (1 << source for source in (rng.TORCH, rng.PYTHON, rng
 _TORCH_BYTES, _TWISTER_BYTES = 5056, 4 * (rng.TWISTER_WORDS + 1)
 _get_state, _set_state = torch.default_generator.get_state, torch.default_generator.set_state
 _python: random.Random = vars(random)["_inst"]
+numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
 _GIVERS = [Struct(f"{count}d").pack_into for count in range(rng.SLOTS + 1)]
 
 
@@ -75,9 +76,9 @@ class GlobalGenerators:
             self._words[rng.TORCH_STATE] = state.data_ptr()
         if sources & _PYTHON:
             self._python[:], spare = _PYTHON_STATE, vars(_python).get("gauss_next")
-            self._floats[rng.SPARE_NORMAL] = math.nan if spare is None else spare  # type: ignore[call-overload]
+            self._floats[rng.SPARE_NORMAL] = math.nan if spare is None else spare  # type: ignore[assignment]
         if sources & _NUMPY:
-            self._numpy[:] = _numpy_state(np.random.get_bit_generator())
+            self._numpy[:] = _numpy_state(numpy_bits())
 
     def store(self, sources: int) -> None:
         if sources & _TORCH and _KNOWS_TORCH:
@@ -86,7 +87,7 @@ class GlobalGenerators:
             _PYTHON_STATE[:], spare = self._python, self._floats[rng.SPARE_NORMAL]
             vars(_python)["gauss_next"] = None if math.isnan(spare) else spare
         if sources & _NUMPY:
-            with (bits := np.random.get_bit_generator()).lock:
+            with (bits := numpy_bits()).lock:
                 _numpy_state(bits)[:] = self._numpy
 
     def give(self, amounts: tuple[float, ...]) -> None:

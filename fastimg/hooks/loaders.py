@@ -60,8 +60,10 @@ def fetches_as_expected() -> bool:
         _utils.fetch._MapDatasetFetcher(kind([7, 8]), True, repr, False) for kind in (list, Batched)
     )
     has_names = (plain.dataset, plain.auto_collation, plain.collate_fn) == ([7, 8], True, repr)
-    has_classes = dataloader._BaseDataLoaderIter and _utils.fetch._IterableDatasetFetcher
-    return has_names and bool(has_classes) and (plain.fetch([1, 0]), batched.fetch([1])) == ("[8, 7]", "[1]")
+    has_classes = hasattr(dataloader, "_BaseDataLoaderIter") and hasattr(
+        _utils.fetch, "_IterableDatasetFetcher"
+    )
+    return has_names and has_classes and (plain.fetch([1, 0]), batched.fetch([1])) == ("[8, 7]", "[1]")
 
 
 def patch_collation(stack: Stack, to_tensor: Callable[[Image.Image], torch.Tensor]) -> None:

@@ -8,10 +8,10 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
+from fastimg.hooks.generators import numpy_bits
 from fastimg.hooks.patching import Function, code_in, is_foreign, patch_function, patch_method
 from fastimg.hooks.pillow import PlanCall, planning
 
@@ -133,4 +133,4 @@ def foreign_helper() -> str | None:
 def library_state(classes: Iterable[type]) -> list[object]:
     """What a translation was checked against. It is equal to an earlier one unless something has been patched."""
     owners = [*_helpers(), *dict.fromkeys(parent for kind in classes for parent in kind.__mro__[:-1])]
-    return [*code_in(owners), torch.rand, torch.randint, torch.randperm, np.random.get_bit_generator()]
+    return [*code_in(owners), torch.rand, torch.randint, torch.randperm, numpy_bits()]

@@ -94,7 +94,7 @@ class SampleColumn:
         else:
             value = self.stored[row] if self.wrap is None else self.wrap(self.stored[row])
         if self.info is not None and self.image_type == PIL:
-            value.info = self.info(row)
+            value.info.update(self.info(row))
         return value
 
     def can_follow(self, image: "SampleColumn") -> bool:

@@ -33,9 +33,9 @@ _TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")
 class FastImageDataset(StoreDataset):
     """A store as a torchvision dataset, for torch's `DataLoader` or for `fastimg.Loader`.
 
-    An item is `(PIL image, target)`, or the image alone where there is no target. A loader fetches whole batches,
-    and the transform's steps then run fused, in one pass over the stored pixels. With no transform, a batch is a
-    uint8 `(B, C, H, W)` tensor and int64 labels.
+    An item is `(PIL image, target)`, or the image alone where there is no target. Under a loader, the
+    transform's steps run fused, in one pass over the stored pixels, with their library's own random draws. With no
+    transform, a batch is a uint8 `(B, C, H, W)` tensor and int64 labels.
 
     Args:
         source: A `Store`, a store's path or URL, or anything else that `fastimg.load` takes, such as a folder or

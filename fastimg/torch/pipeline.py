@@ -29,6 +29,7 @@ from fastimg.torch.steps import (
     identify_class,
     label,
     steps_within,
+    with_enclosed,
 )
 from fastimg.torch.translating import detection_steps, timm_steps, torchvision_steps  # noqa: F401, to list their translations
 from fastimg.torch.translating.translator import Translator, has_translation, translated_classes
@@ -57,7 +58,7 @@ class Pipeline:
 
     def __init__(self, transform: Transform | None) -> None:
         self.steps = Steps(transform)
-        self.may_fuse = list(map(has_translation, self.steps.flat))
+        self.may_fuse = [all(map(has_translation, with_enclosed(step))) for step in self.steps.flat]
         self.segments: dict[tuple[int, Parts], Segment | str] = {}
         self.for_lazy: list[dict[str, Segment]] = [{} for _ in self.steps.flat]
         """Those of the segments that take a lone PIL image, by position and mode, which is quicker to look up."""

@@ -68,7 +68,9 @@ class Report:
 
     def lines(self) -> Iterator[str]:
         counts = Counter(self.counts)
-        paths = [f"{counts.pop(path):,} on {path}" for path in (BATCH_PATH, SAMPLE_PATH) if path in counts]
+        paths = [
+            f"{count:,} on {path}" for path in (BATCH_PATH, SAMPLE_PATH) if (count := counts.pop(path, 0))
+        ]
         steps: Counter[str] = Counter()
         for text, count in counts.items():
             for step in text.split("\0"):

@@ -133,7 +133,8 @@ class Fetch:
         is_spread = len(inputs) > 1
         if pipeline is None or (is_spread and pipeline.steps.takes_one_input):
             return original(step, *inputs)
-        value, position, steps = inputs if is_spread else inputs[0], 0, pipeline.steps.flat
+        value: Any = inputs if is_spread else inputs[0]
+        position, steps = 0, pipeline.steps.flat
         while position < len(steps):
             # The usual case, a lazy image that a known segment takes, is `Segment.apply` with its checks left out.
             before = plan_of(value)
@@ -147,16 +148,18 @@ class Fetch:
                         value = lazy_image(after, MODES[program.result.channels - 1])
                     position = segment.stop
                     continue
-            found, kind = None, pipeline.kinds[position]
-            if pipeline.may_fuse[position] and type(found := self._fused(pipeline, position, value)) is tuple:
-                value, position = found
-                continue
+            reason, kind = None, pipeline.kinds[position]
+            if pipeline.may_fuse[position]:
+                if isinstance(found := self._fused(pipeline, position, value), tuple):
+                    value, position = found
+                    continue
+                reason = found
             # A subclass's own `__call__` may have led here, so the step that was called isn't called again.
             own, position = steps[position], position + 1
             call, self._declined = (partial(original, step), None) if own is step else (own, own)
             if kind is Kind.LIBRARY:
                 value = self._in_library(
-                    own, pipeline.label(position - 1), found, call, value if is_spread else (value,)
+                    own, pipeline.label(position - 1), reason, call, value if is_spread else (value,)
                 )
                 continue
             if kind is Kind.OWN:
@@ -204,7 +207,7 @@ class Fetch:
         shape, wanted = shapes.pop(), options.get("return_tensors")
         size = 4 * shape[0] * shape[1] * shape[2]
         stacked, memory, offset, is_large = self.memory.take(
-            self._next_key(type(processor)), (len(plans), *shape), np.dtype(np.float32), len(plans) * size
+            self._next_key(id(type(processor))), (len(plans), *shape), np.dtype(np.float32), len(plans) * size
         )
         for place, plan in enumerate(plans):
             self._planner.write(plan, memory, offset + place * size, is_large)

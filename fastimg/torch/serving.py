@@ -61,7 +61,7 @@ def fetch_batch(dataset: Any, indices: Sequence[Any], collate_fn: Function) -> o
         rows = rows_under(dataset, index_array(list(indices)))
     source._note_rows(rows)
     if collate_fn is default_collate and batcher.pairs is not None:
-        collated = batcher.pairs(rows)
+        collated: object = batcher.pairs(rows)
     else:
         try:
             batch = batcher.make(Request.of(rows, 0, this_thread.generators), local_resources())

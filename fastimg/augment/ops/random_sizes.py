@@ -85,6 +85,6 @@ class ScaleJitter(Step):
     def add_to(self, builder: Builder) -> None:
         width, height = whole_numbers(self.target_size, (2,), least=1)
         require(len(self.scale_range) == 2 and self.scale_range[0] > 0, "it needs two scales above 0")
-        factor = Distribution.uniform(*self.scale_range, Shape.STRETCHED)
+        factor = Distribution.uniform(self.scale_range[0], self.scale_range[1], Shape.STRETCHED)
         sizing = WantedSize(height, width, rule=Rule.JITTER, distribution=factor.encoded())
         Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)

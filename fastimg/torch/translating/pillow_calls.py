@@ -32,7 +32,7 @@ def _with_amount(name: str, make: Callable[..., Step], amount: object, *argument
 
 def _with_sides(name: str, sides: tuple[Any, ...], *recipe: object) -> Call:
     are_plain = all(
-        (type(side) is int or isinstance(side, Integral)) and 0 <= side <= MAX_SIDE for side in sides
+        (type(side) is int or isinstance(side, Integral)) and 0 <= int(side) <= MAX_SIDE for side in sides
     )
     return (name, sides, (_step, *recipe)) if are_plain else None
 

@@ -259,7 +259,9 @@ def _policy_options(step: Any, to: Translator, bins: int, is_relative: bool = Tr
     else:
         space = step._augmentation_space(bins, size) if is_relative else step._augmentation_space(bins)
         tables = {name: table if table.ndim else None for name, (table, _) in space.items()}
-    magnitudes = {name: [] if table is None else table.tolist() for name, table in tables.items()}
+    magnitudes: dict[str, list[float]] = {
+        name: [] if table is None else table.tolist() for name, table in tables.items()
+    }
     if to.is_v2:
         magnitudes["Solarize"] = [255 * share for share in magnitudes["Solarize"]]
     if is_relative:  # as exact shares of a side, since torchvision rounds only after it has multiplied
