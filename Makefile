@@ -6,9 +6,10 @@ ENVS ?= build/envs
 OLDEST_PYTHON ?= python3.11
 TORCH_TESTS := tests/pytorch/test_dataset.py tests/pytorch/test_fusion.py tests/loading/test_loader.py tests/pytorch/test_user_code.py \
 	tests/pytorch/test_composition.py tests/pytorch/test_image_folder.py tests/pytorch/test_workers.py \
-	tests/pytorch/test_colour_and_warps.py tests/pytorch/test_lazy_images.py tests/pytorch/test_presets.py
+	tests/pytorch/test_colour_and_warps.py tests/pytorch/test_lazy_images.py tests/pytorch/test_same_batches.py \
+	tests/pytorch/test_probe.py tests/pytorch/test_hooks.py
 
-.PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch package notebooks faults lint bench
+.PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch test-conda package notebooks faults lint bench
 
 demo: .venv/.core
 	$(BIN)/fastimg demo
@@ -41,6 +42,12 @@ test-oldest-core:
 test-oldest-torch:
 	$(call oldest,oldest-torch,torch,timm)
 	$(ENVS)/oldest-torch/bin/pytest -q $(TORCH_TESTS) $(ARGS)
+
+# conda's Python lacks os.memfd_create, on which workers rely. make test-conda PYTHON=$CONDA_PREFIX/bin/python
+test-conda:
+	$(PYTHON) -m venv --clear $(ENVS)/conda
+	$(ENVS)/conda/bin/pip install -q -c constraints.txt -e ".[torch]" pytest psutil
+	$(ENVS)/conda/bin/pytest -q tests/pytorch/test_workers.py tests/loading/test_shared_memory.py $(ARGS)
 
 package:
 	$(PYTHON) scripts/check_package.py $(ARGS)

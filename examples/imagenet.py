@@ -75,7 +75,7 @@ def main():
         loss, waited = train(train_loader, model, optimizer, device)
         schedule.step()
         print(
-            f"epoch {epoch}: loss {loss:.3f}, {waited:.1f} s waiting for data; {validate(val_loader, model, device)}"
+            f"epoch {epoch}: loss {loss:.6f}, {waited:.1f} s waiting for data; {validate(val_loader, model, device)}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Loaders whose states, and the batches that followed them, are in data/loader-states.json as a release made them."""
+"""Loaders whose states, and the rows that followed them, are in data/loader-states.json as a release made them."""
 
 import numpy as np
 import xxhash
@@ -29,5 +29,6 @@ def source():
 
 
 def digest(batches):
-    parts = [part for batch in batches for part in (batch.values() if isinstance(batch, dict) else batch)]
+    """Of the labels, which are the rows' numbers. A release may change the draws, but not the rows."""
+    parts = [batch["label"] if isinstance(batch, dict) else batch[1] for batch in batches]
     return xxhash.xxh3_64_hexdigest(b"".join(np.asarray(part).tobytes() for part in parts))

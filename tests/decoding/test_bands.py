@@ -125,7 +125,7 @@ def test_crops_and_flips_are_fused(converted, any_shards, dtype, bands):
     steps = [v2.Pad(2), v2.RandomHorizontalFlip(1), v2.RandomVerticalFlip(1), v2.CenterCrop(22)]
     options = {"image_type": "tensor"} if bands == 1 else {}  # which is the default where PIL has no mode
     dataset = fastimg.FastImageDataset(store.select([0, 2, 4]), transform=v2.Compose(steps), **options)
-    assert [line.split()[0] for line in dataset.explain().splitlines()] == ["fused"] * 4
+    assert [line.split()[0] for line in dataset.explain().splitlines()[:-1]] == ["fused"] * 4
     batch = next(iter(DataLoader(dataset, 3)))[0]
     assert batch.dtype == getattr(torch, dtype)
     np.testing.assert_array_equal(batch.numpy(), expected.transpose(0, 3, 1, 2))

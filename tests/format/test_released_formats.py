@@ -48,7 +48,7 @@ def test_it_opens_whole_and_can_be_appended_to(tmp_path, version):
             convert(path, path, append=True)
 
 
-def test_saved_loader_states_go_on_with_the_same_batches(converted):
+def test_saved_loader_states_go_on_with_the_same_rows(converted):
     saved = json.loads((REPO / "tests" / "data" / "loader-states.json").read_text())
     for name, loader in released_states.loaders(converted(released_states.source())).items():
         loader.load_state_dict(saved[name]["state"])

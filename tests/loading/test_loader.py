@@ -133,6 +133,22 @@ def test_results_follow_from_the_seed_alone(store, middle):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("steps", [[], [lambda tensor: tensor]], ids=["the batch path", "the sample path"])
+def test_ranks_follow_manual_seed_in_their_draws_and_share_one_order(store, steps):
+    transform = T.Compose([T.RandomCrop(4), T.ToTensor(), *steps])
+
+    def run(seed, rank):
+        torch.manual_seed(seed)
+        dataset = FastImageDataset(store, transform=transform, as_dict=True)
+        (batch,) = Loader(dataset, ROWS, shuffle=True, rank=rank, world_size=2)
+        return batch["row"].tolist(), batch["image"].tolist()
+
+    (rows, images), (same_rows, other_images) = run(1, 0), run(2, 0)
+    assert run(1, 0) == (rows, images)
+    assert rows == same_rows and images != other_images
+    assert {*rows, *run(2, 1)[0]} == set(range(ROWS))
+
+
 def test_samplers(store):
     weights = (np.arange(ROWS) == 5).astype(float)
     dataset = FastImageDataset(store, transform=T.RandomResizedCrop(4), as_dict=True)

@@ -73,8 +73,8 @@ def test_imagenet_differs_from_torchvisions_only_in_its_import(run, photos, tmp_
         script.replace("from fastimg import", "from torchvision.datasets import")
     )
     arguments = photos, "--size=32", "--batch-size=16", "--workers=2", "--lr=0.01"
-    output = run("imagenet.py", *arguments, "--epochs=3")
-    assert output.startswith(run(str(tmp_path / "before.py"), *arguments, "--epochs=0"))
+    output, before = (run(name, *arguments, "--epochs=3") for name in ("imagenet.py", tmp_path / "before.py"))
+    assert len(figures("loss", output)) == 7 and figures("loss", output) == figures("loss", before)
     assert figures("accuracy", output)[-1] > 0.6
 
 

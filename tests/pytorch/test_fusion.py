@@ -9,7 +9,7 @@ import pytest
 import timm.data
 import torch
 from helpers import encode, image_array, pixels, write_parquet
-from parity import difference, generator_states, pairs
+from parity import difference, generator_states, largest_difference, pairs
 from PIL import Image
 from timm.data.random_erasing import RandomErasing as TimmErasing
 from torch.utils.data import DataLoader, default_collate
@@ -211,7 +211,8 @@ def test_timms_other_steps_are_left_to_timm(rgb):
         assert not unfused(timm.data.create_transform(8, is_training=True, **options))
     (erasing,) = unfused(timm.data.create_transform(8, is_training=True, re_prob=1, re_count=99))
     assert "very many" in erasing
-    assert unfused(timm.data.ToTensor())  # it doesn't scale, unlike torchvision's of that name
+    # It doesn't scale, unlike torchvision's of that name.
+    assert largest_difference(FastImageDataset(rgb, transform=timm.data.ToTensor(), target="label")) == 0
 
 
 @pytest.mark.parametrize(

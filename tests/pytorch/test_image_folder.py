@@ -12,6 +12,7 @@ import pytest
 import torch
 import torchvision
 from helpers import assert_same, deep_png, encode, pack, pixels, shared
+from parity import difference, fetched
 from PIL import Image, ImageFile, ImageOps
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T
@@ -138,6 +139,14 @@ def test_a_loaded_image_is_turned_upright_once(every_kind, options):
         orientation = None if options.get("exif") else theirs.getexif().get(0x112)
         assert image.getexif().get(0x112) == orientation
         assert list(image.info) == ["exif"] * (orientation is not None)
+
+
+@pytest.mark.filterwarnings("ignore:Palette images")
+def test_a_transform_may_turn_its_image_upright(every_kind):
+    steps = T.Compose([ImageOps.exif_transpose, T.Resize((6, 9)), T.ToTensor()])
+    ours, theirs = (kind(every_kind, steps) for kind in KINDS)
+    assert difference(fetched(ours), list(theirs)) == 0
+    assert "fused       ToTensor" in ours.explain()
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "L", "resize": 4}])

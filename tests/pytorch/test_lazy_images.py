@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
-from parity import is_fused
+from parity import is_fused, largest_difference
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from torch.utils.data import DataLoader
 from torch_cases import WithIndex
@@ -282,6 +282,34 @@ def test_steps_that_are_made_or_edited_for_each_sample(store):
     many = store.select(list(range(12)) * 8)
     assert_as_unfused(many, schedule())
     assert_as_unfused(many, lambda image: T.CenterCrop(random.randint(2, 9))(image))
+
+
+def test_any_numbers_give_pillows_result_or_its_error(store):
+    """The kernels check no bounds, so a box that leaves its image must never reach them."""
+
+    def number():
+        return random.choice([random.randint(0, 30), random.randint(-3, 60), random.uniform(-1, 40)])
+
+    calls = [
+        lambda image: image.crop([number() for _ in range(4)]),
+        lambda image: image.resize((int(number()), int(number())), random.randrange(5)),
+        lambda image: ImageOps.expand(image, (int(number()), int(number())), 7),
+        lambda image: F.pad(
+            image, [int(number())], padding_mode=random.choice(["edge", "reflect", "symmetric"])
+        ),
+    ]
+
+    def anything(image):
+        try:
+            for call in random.choices(calls, k=2):
+                image = call(image)
+            return image.size, image.tobytes()
+        except (ValueError, TypeError) as error:
+            return repr(error)
+
+    dataset = FastImageDataset(store.select(list(range(12)) * 100), transform=anything)
+    assert largest_difference(dataset, must_fuse=False) == 0
+    assert all(f"fused       {name}" in dataset.explain() for name in ("crop", "resize", "pad"))
 
 
 def test_pillows_blur_is_exact(store):

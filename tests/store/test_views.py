@@ -208,7 +208,7 @@ def test_a_dataset_says_where_a_batch_function_goes(pair, function, options):
 def test_other_errors_get_no_such_advice(pair):
     with pytest.raises(TypeError) as raised:
         fastimg.FastImageDataset(pair[0], transform=lambda image: image.width[0])[0]
-    assert not hasattr(raised.value, "__notes__")
+    assert raised.value.__notes__ == ["fastimg: in the transform, on row 0"]
 
 
 def test_boxes_stay_with_their_image(converted):
