@@ -101,6 +101,8 @@ class Op:
     # No default, because a wrong one would spoil masks in silence.
     moves_pixels: ClassVar[bool]
     """If so, masks follow it through `for_masks`, and boxes through `move_boxes`."""
+    library_hangs: ClassVar[bool] = False
+    """Where its plan fails, its library tries for ever, and so must not be asked instead."""
 
     parameters: ClassVar[type[Parameters]] = Parameters
     only_copies: ClassVar[bool] = False

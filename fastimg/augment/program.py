@@ -51,6 +51,10 @@ def kernels() -> ModuleType:
     return entry_points
 
 
+class CannotPlan(UsageError):
+    """Nothing has been drawn, so the library can be left to make the batch, or to raise its own error."""
+
+
 @dataclass(frozen=True)
 class Program:
     tree: Node
@@ -105,7 +109,8 @@ class Program:
             cause = f"an image of {height}×{width} can't be transformed"
             if isinstance(leaf, Leaf):
                 cause = f"{leaf.label}: {leaf.op.failure(height, width)}"
-            raise UsageError(f"row {request.rows[image]}: {cause}")
+            kind = UsageError if isinstance(leaf, Leaf) and leaf.op.library_hangs else CannotPlan
+            raise kind(f"row {request.rows[image]}: {cause}")
         if generators is not None:
             generators.store(self.sources)
         return Plan(table, sizes, entries, results, max_pixels, pixels, is_uniform, geometry, noise)

@@ -1,5 +1,6 @@
 """Patches of torch's `DataLoader`: where an epoch starts, where a batch is fetched, and where tensors are stacked."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -99,6 +100,12 @@ class Stacking(TorchFunctionMode):
         )
         stacked = self._stack(args[0]) if is_plain else None
         return func(*args, **(kwargs or {})) if stacked is None else stacked
+
+
+def keeps_tv_types() -> bool:
+    """Whether `tv_tensors.set_return_type` has made operations on a `tv_tensor`, such as stacking, return one."""
+    module = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
+    return getattr(module, "_TORCHFUNCTION_SUBCLASS", False)
 
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass

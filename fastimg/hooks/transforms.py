@@ -12,6 +12,7 @@ import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from fastimg.hooks.generators import numpy_bits
+from fastimg.hooks.loaders import keeps_tv_types
 from fastimg.hooks.patching import Function, code_in, is_foreign, patch_function, patch_method
 from fastimg.hooks.pillow import PlanCall, planning
 
@@ -29,6 +30,7 @@ _FUNCTIONS = {
     V2: {"normalize_image": "Normalize", "to_dtype_image": "ToDtype"},
 }
 _PILLOW_FUNCTIONS = ("adjust_hue", "pad", "to_grayscale")
+_DRAWING = ("multinomial", "rand", "randint", "randperm")
 _HELPER_MODULES = (
     *(f"{V1}.{name}" for name in ("functional", "_functional_pil", "_functional_tensor", "autoaugment")),
     f"{V2}.functional",
@@ -121,16 +123,22 @@ def _helpers() -> list[object]:
     return [*modules, Image.Image, ImageOps, ImageEnhance, ImageFilter.GaussianBlur, random]
 
 
-def foreign_helper() -> str | None:
-    """The name of a function that steps may call, and that somebody else has replaced."""
-    for owner in _helpers():
-        for name, value in list(vars(owner).items()):
-            if is_foreign(value):
-                return f"{getattr(owner, '__name__', '')}.{name}"
-    return None
+def interference() -> str | None:
+    """Why any step may do anything: somebody else's code stands where steps may call it."""
+    drawing = [(torch, name, getattr(torch, name)) for name in _DRAWING]
+    helpers = [(owner, *item) for owner in _helpers() for item in list(vars(owner).items())]
+    for owner, name, value in [*drawing, *helpers]:
+        if is_foreign(value):
+            return f"{getattr(owner, '__name__', '')}.{name} has been replaced, so it could do anything"
+    return "a global forward hook could do anything" if _has_global_hooks() else None
+
+
+def _has_global_hooks() -> bool:
+    return any(getattr(torch.nn.modules.module, f"_global_forward{kind}_hooks", ()) for kind in ("", "_pre"))
 
 
 def library_state(classes: Iterable[type]) -> list[object]:
     """What a translation was checked against. It is equal to an earlier one unless something has been patched."""
     owners = [*_helpers(), *dict.fromkeys(parent for kind in classes for parent in kind.__mro__[:-1])]
-    return [*code_in(owners), torch.rand, torch.randint, torch.randperm, numpy_bits()]
+    drawing = [getattr(torch, name) for name in _DRAWING]
+    return [*code_in(owners), *drawing, numpy_bits(), _has_global_hooks(), keeps_tv_types()]

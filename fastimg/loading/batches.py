@@ -11,7 +11,7 @@ import numpy as np
 from fastimg.augment.builder import compile_steps
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.plan import Images, Plan, Request
-from fastimg.augment.program import MIN_DECODED_PIXELS, Program, Resources
+from fastimg.augment.program import MIN_DECODED_PIXELS, CannotPlan, Program, Resources
 from fastimg.augment.threads import spread
 from fastimg.errors import UsageError
 from fastimg.loading.box_targets import Target, TargetColumn, geometry_of
@@ -25,7 +25,7 @@ Values = np.ndarray | list[Any]
 """One column of a batch: an array, or a list where the rows differ in shape or aren't numbers."""
 
 
-class SizeMismatch(UsageError):
+class SizeMismatch(CannotPlan):
     """A mask can't follow its image's plan."""
 
 

@@ -22,6 +22,10 @@ from fastimg.torch.stored_targets import as_tensors
 _DETECTION_ADVICE = "For detection, pass collate_fn=lambda batch: tuple(zip(*batch))."
 
 
+class CannotStack(UsageError, RuntimeError):
+    """torch raises a `RuntimeError`, which a script may catch."""
+
+
 @dataclass
 class Field:
     """One column of a batch. A `place` is a sample's position in the batch."""
@@ -120,9 +124,9 @@ class Batch:
 
     def _cannot_stack(
         self, column: SampleColumn, values: Sequence[object], rows: np.ndarray, error: Exception
-    ) -> UsageError:
+    ) -> CannotStack:
         if isinstance(values[0], dict) and BOXES in values[0]:
-            return UsageError(
+            return CannotStack(
                 f"column {column.name!r} can't be stacked into a batch, as its targets differ from image to image. "
                 + _DETECTION_ADVICE
             )
@@ -132,7 +136,7 @@ class Batch:
         cause = f"{after}row {rows[0]} has {forms[0]}"
         cause += f" ({error})" if differing is None else f", and row {rows[differing]} has {forms[differing]}"
         remedy = "Add a Resize or a crop to the transform, or" if column.is_pixels else "Leave it out, or"
-        return UsageError(
+        return CannotStack(
             f"column {column.name!r} can't be stacked into a batch: {cause}. {remedy} pass a collate_fn."
         )
 

@@ -13,6 +13,7 @@ from fastimg.augment.plan import Images, Request
 from fastimg.augment.program import Program, Resources
 from fastimg.errors import UsageError
 from fastimg.hooks.generators import this_thread
+from fastimg.hooks.loaders import keeps_tv_types
 from fastimg.hooks.pickling import local_resources
 from fastimg.loading.batches import BatchMaker, Values, copy_program, stored_format
 from fastimg.loading.box_targets import TargetColumn
@@ -48,7 +49,7 @@ class Batcher:
         """
 
     def make(self, request: Request, resources: Resources) -> Batch:
-        """Raises `SizeMismatch`, with nothing drawn, if a mask can't follow its image."""
+        """Raises `CannotPlan` if a step fails on an image, or a mask can't follow it."""
         return self._batch(self.maker.make(self.maker.plan(request), resources), request.rows)
 
     def count(self, report: Report, samples: int) -> None:
@@ -109,6 +110,8 @@ def batcher_for(description: Description, pipeline: Pipeline) -> Batcher | None:
     """None if the batches need user code, or a step that only its library can run."""
     steps = pipeline.steps
     if description.batch_transform is not None or description.target_transform is not None:
+        return None
+    if keeps_tv_types():
         return None
     if not steps.flat:
         return Batcher(description, pipeline, None)

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torchvision
+from torchvision.datasets import folder
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from fastimg.errors import UsageError
+from fastimg.hooks.patching import is_foreign
 from fastimg.option_hints import ImageOptions, shows_options
 from fastimg.options import Options
 from fastimg.torch.columns import SampleColumn
@@ -19,6 +21,7 @@ from fastimg.torch.steps import Transform
 from fastimg.torch.store_dataset import StoreDataset
 from fastimg.units import listing
 
+_TRANSFORMS = ("transform", "target_transform")
 _LAYOUT_OPTIONS = ("split", "columns", "metadata", "masks", "config", "revision", "token")
 
 
@@ -52,7 +55,17 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
         images, labels = next(iter(DataLoader(photos, batch_size=4, shuffle=True)))
     """
 
-    _DESCRIBED = ("samples", "loader", "transform", "target_transform", "fuse", "channels_last")
+    _DESCRIBED: ClassVar[tuple[str, ...]] = (
+        "samples",
+        "loader",
+        "transform",
+        "target_transform",
+        "fuse",
+        "channels_last",
+    )
+    _DESCRIBED += ("_module.ImageFolder.__getitem__", "_module.pil_loader")  # which scripts patch
+    _module = folder
+    _has_default_loader = False
     loader: Any
     classes: list[str]
     class_to_idx: dict[str, int]
@@ -83,6 +96,7 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
         classes = Options.parse(dict(options)).classes
         _check_loader(loader)
         super().__init__(root, transform, target_transform, default_loader, is_valid_file, allow_empty)
+        self._has_default_loader = loader is default_loader
         self.channels_last, self.fuse, self.batched = channels_last, fuse, batched
         if classes is not None:
             self.__renumber(list(classes))
@@ -98,12 +112,21 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
             value = value if isinstance(value, StoreLoader) else current  # it gives what torchvision's would
         super().__setattr__(name, value)
 
+    def _description(self) -> Description | None:
+        # A property may draw a transform each time that it is read, so only torchvision's code may read it.
+        is_computed = any(hasattr(getattr(type(self), name, None), "__set__") for name in _TRANSFORMS)
+        return None if is_computed else super()._description()
+
     def _describe_samples(self) -> Description | None:
         # A subclass may skip `__init__`, and so have no store, or have a second parent with a `__getitem__`.
         inherited = getattr(super(StoreDataset, self).__getitem__, "__code__", None)
-        is_torchvisions = inherited is not None and inherited.co_filename == pil_loader.__code__.co_filename
+        is_torchvisions = (
+            inherited is not None and inherited.co_filename == default_loader.__code__.co_filename
+        )
         if not is_torchvisions or not isinstance(getattr(self, "loader", None), StoreLoader):
             return None
+        if self._has_default_loader:
+            _check_loader(default_loader)
         listed = ListedImages(self.loader, self.samples)
         image, target = SampleColumn(listed, PIL), SampleColumn(ListedLabels(self.loader, self.samples), PIL)
         return Description(
@@ -131,8 +154,9 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
 
 
 def _check_loader(loader: object) -> None:
-    is_default = loader is default_loader and torchvision.get_image_backend() == "PIL"
-    if not (is_default or loader is pil_loader or isinstance(loader, StoreLoader)):
+    if loader is default_loader and torchvision.get_image_backend() == "PIL":
+        loader = folder.pil_loader  # which it calls, patched or not
+    if not ((loader is pil_loader and not is_foreign(loader)) or isinstance(loader, StoreLoader)):
         name = (
             "the accimage backend"
             if loader is default_loader

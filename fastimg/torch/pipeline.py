@@ -15,7 +15,7 @@ from fastimg.augment.formats import Backend, ImageFormat
 from fastimg.augment.program import Program
 from fastimg.errors import UsageError
 from fastimg.hooks.pillow import MODES
-from fastimg.hooks.transforms import foreign_helper, library_state
+from fastimg.hooks.transforms import interference, library_state
 from fastimg.torch import probe, report
 from fastimg.torch.images import PIL
 from fastimg.torch.parts import Parts
@@ -84,8 +84,8 @@ class Pipeline:
         return found
 
     def _checked(self, start: int, parts: Parts) -> Segment | str:
-        if name := foreign_helper():
-            return f"{name} has been replaced, so it could do anything"
+        if reason := interference():
+            return reason
         translators, reason = translate(self.steps.flat[start:], parts)
         while translators:  # if they disagree, the steps before the culprit still agree
             steps = self.steps.flat[start : start + len(translators)]
@@ -137,7 +137,7 @@ def pipeline_of(transform: Transform | None) -> Pipeline:
 def cached_program(key: tuple[Any, ...], make: Callable[[], Program | None]) -> Program | None:
     """None where the library has to do the work, as it does once too many different calls have been made."""
     if key not in _programs and len(_programs) < _MAX_CACHED:
-        _programs[key] = None if foreign_helper() else make()
+        _programs[key] = None if interference() else make()
     return _programs.get(key)
 
 

@@ -46,6 +46,9 @@ class Report:
     def __reduce__(self) -> tuple[object, ...]:
         return _named, (self._name,)
 
+    def __deepcopy__(self, _: object) -> "Report":
+        return Report()
+
     def lose(self, cause: str) -> None:
         self.counts[UNFUSED + cause] += 1
         self.loss = self.loss or cause
@@ -75,7 +78,9 @@ class Report:
         for text, count in counts.items():
             for step in text.split("\0"):
                 steps[step] += count
-        for step, count in steps.items():
+        # A random step may be lost on only some samples, and its two lines belong together.
+        names = [step[len(FUSED) :].partition(": ")[0] for step in steps]
+        for _, (step, count) in sorted(zip(map(names.index, names), steps.items(), strict=True)):
             first, *inner = step.split("\n")
             yield first + ("" if count == self.samples else f" [{count / max(self.samples, 1):.2g} a sample]")
             yield from inner

@@ -70,6 +70,8 @@ class Fetch:
         self._declined: object = None
         """A step that has just been found to have no kernel, and whose call is on its way."""
         self._is_in_library = False
+        self._own_step = "a library"
+        """The last step that ran as it is written, for a message where that has no line, as `np.array` hasn't."""
         history.samples += samples
 
     def __enter__(self) -> "Fetch":
@@ -163,7 +165,8 @@ class Fetch:
                 )
                 continue
             if kind is Kind.OWN:
-                self._report.counts[OWN + pipeline.label(position - 1)] += 1
+                self._own_step = pipeline.label(position - 1)
+                self._report.counts[OWN + self._own_step] += 1
             value = call(*value) if is_spread else call(value)
         return value
 
@@ -223,7 +226,7 @@ class Fetch:
     def note_pixels(self, image: Image.Image) -> None:
         planned = plan_of(image)
         if not self._is_in_library and planned is not None and not planned.source[-1]:  # a mask ends that way
-            self._report.lose(f"{user_line() or 'a library'}: it needs the pixels of a PIL image")
+            self._report.lose(f"{user_line() or self._own_step}: it needs the pixels of a PIL image")
 
     def note_fused(self, name: str) -> None:
         self._report.counts[FUSED + name] += 1

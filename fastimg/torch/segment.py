@@ -100,9 +100,14 @@ class Segment:
         assert sample.leaves and sample.roles and sample.spec
         size, parts, leaves = (after.height, after.width), self.outputs, []
         kept = geometry.is_kept if geometry and not geometry.is_kept.all() else None
+        ops = self.program.table.leaves_of(after.words()[len(before.words()) :])
+        is_still = parts._replace(container=sample.parts.container, image=sample.parts.image) == sample.parts
+        is_still &= not any(leaf.op.moves_pixels or hasattr(leaf.op, "move_boxes") for leaf in ops)
         for leaf, role in zip(sample.leaves, sample.roles, strict=True):
             if role == IMAGE:
                 leaf = image
+            elif is_still:
+                pass  # torchvision hands on the same objects
             elif role == MASK:
                 ids = _array(leaf)
                 moved = after.moved_masks(before, self.mask_program, ids.reshape(-1, *ids.shape[-2:]))

@@ -1,6 +1,7 @@
 """Sends each batch that a loader fetches down one of the two paths: the batch path if it can, else the sample path."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,11 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from fastimg.augment.plan import Request
-from fastimg.augment.program import Resources, kernels
+from fastimg.augment.program import CannotPlan, Resources, kernels
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.loaders import patch_collation, patch_loader
 from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import local_resources
-from fastimg.loading.batches import SizeMismatch
 from fastimg.store.indexing import checked_rows, index_array, plain_rows
 from fastimg.torch.assemble import Batch
 from fastimg.torch.batch_path import Batcher
@@ -60,15 +60,17 @@ def fetch_batch(dataset: Any, indices: Sequence[Any], collate_fn: Function) -> o
     if rows is None:
         rows = rows_under(dataset, index_array(list(indices)))
     source._note_rows(rows)
-    if collate_fn is default_collate and batcher.pairs is not None:
-        collated: object = batcher.pairs(rows)
-    else:
-        try:
+    is_default, batch = collate_fn is default_collate, None
+    collated: object = None
+    with suppress(CannotPlan):
+        if is_default and batcher.pairs is not None:
+            collated = batcher.pairs(rows)
+        else:
             batch = batcher.make(Request.of(rows, 0, this_thread.generators), local_resources())
-        except SizeMismatch:
-            return by_samples(dataset, indices, collate_fn, history_of(dataset), local_resources)
-        is_default = collate_fn is default_collate
+    if batch is not None:
         collated = batch.collate() if is_default else collate_with(collate_fn, batch, source, local_resources)
+    elif collated is None:
+        return by_samples(dataset, indices, collate_fn, history_of(dataset), local_resources)
     batcher.count(source._report, len(rows))
     source._report.end_batch()
     return collated
@@ -150,10 +152,13 @@ def start_epoch(dataset: object, workers: int) -> None:
     """Translates the steps that workers will probably call, so that forked ones don't each do that again."""
     notice_patches()
     history_of(dataset).translations.clear()
-    sources = list(reachable(dataset, lambda value: issubclass(type(value), Served))) if workers else []
-    for source in sources:
-        description = source._description()
-        if description is None or (source._batcher() is not None and source is served_under(dataset)):
+    for source in reachable(dataset, lambda value: issubclass(type(value), Served)):
+        description = source._description()  # which also notices a patch of the dataset
+        if (
+            description is None
+            or not workers
+            or (source._batcher() is not None and source is served_under(dataset))
+        ):
             continue
         if description.fuse and (parts := description.stored_parts(alone=True)) is not None:
             for step in steps_within(dataset):

@@ -11,7 +11,7 @@ import torch
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.plan import Images, Request
 from fastimg.augment.program import MAX_CACHED_BYTES, Resources
-from fastimg.hooks.loaders import without_subclasses
+from fastimg.hooks.loaders import keeps_tv_types, without_subclasses
 from fastimg.loading.batches import copy_program
 from fastimg.torch.images import dtype_name
 
@@ -143,7 +143,8 @@ class BatchMemory:
 def _are_alike(tensors: Sequence[torch.Tensor]) -> bool:
     kinds = set(map(type, tensors)) if type(tensors) in (list, tuple) else set()
     if not kinds or not all(
-        kind is torch.Tensor or kind.__module__.startswith("torchvision.tv_") for kind in kinds
+        kind is torch.Tensor or (kind.__module__.startswith("torchvision.tv_") and not keeps_tv_types())
+        for kind in kinds
     ):
         return False
     first = tensors[0]

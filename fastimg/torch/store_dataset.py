@@ -99,7 +99,7 @@ class StoreDataset(Served, Dataset[Any]):
         description = self._description()
         if description is None or not (description.fuse and self.batched):
             off = "fuse=False" if self.batched else "batched=False"
-            own = f"{type(self).__name__} skips __init__, or has another parent's __getitem__"
+            own = f"{type(self).__name__} skips __init__, has another parent's __getitem__, or computes its transform"
             return Explanation(f"Nothing is fused, because {off if description else own}.")
         if self._report.samples:
             return Explanation("\n".join(self._report.lines()))
@@ -124,7 +124,7 @@ class StoreDataset(Served, Dataset[Any]):
                 batcher_for(description, pipeline) if self.__is_plain() else None,
                 pipeline,
             )
-        return self.__batcher if self.batched else None
+        return self.__batcher if self.batched and self.__is_plain() else None
 
     def __warn(self, description: Description) -> None:
         self.__has_warned, steps = True, Steps(description.image_transform).flat
@@ -141,7 +141,9 @@ class StoreDataset(Served, Dataset[Any]):
                 warn_if_enlarged(description.image.column, program)
 
     def __is_plain(self) -> bool:
-        return type(self).__getitem__ is StoreDataset.__getitem__ and not hasattr(self, "__getitems__")
+        """A property may give each sample another transform."""
+        is_own = type(self).__getitem__ is _GET_ITEM and not hasattr(self, "__getitems__")
+        return is_own and not self.__has_properties
 
     def _note_rows(self, rows: np.ndarray) -> None:
         if self.__is_too_large and (rows[1:] < rows[:-1]).any() and (description := self._description()):
@@ -179,6 +181,9 @@ class StoreDataset(Served, Dataset[Any]):
             self._forget_description()
             self.__description, self.__settings = self._describe_samples(), settings
         return self.__description
+
+
+_GET_ITEM = StoreDataset.__getitem__
 
 
 def _row(index: object, length: int) -> int:

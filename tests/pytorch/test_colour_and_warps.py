@@ -126,7 +126,7 @@ def test_the_hue_of_every_colour_is_pillows(turn):
 def test_gaussian_blur(stores, T, image_type):
     for seed, step in enumerate([T.GaussianBlur(23), T.GaussianBlur((3, 9), (0.01, 9)), T.GaussianBlur(1)]):
         assert largest_difference(stores[1 + seed % 2 * 2], step, image_type, np.arange(3, 8), seed) <= 1
-    with pytest.raises(fastimg.UsageError, match="row 0: GaussianBlur.*1×1"):  # noqa: RUF043
+    with pytest.raises(RuntimeError, match=r"(?s)Padding size.*on row 0"):
         next(iter(DataLoader(FastImageDataset(stores[3], transform=T.GaussianBlur(3)))))
 
 

@@ -1,5 +1,7 @@
 """`explain()` reports what real batches did, and a script that loses fusion is told once."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -77,6 +79,27 @@ def test_a_script_that_is_fused_is_told_nothing(store, caplog):
     dataset = FastImageDataset(store, transform=T.Compose([crop(), lambda tensor: tensor * 2]))
     fetched(dataset)
     assert "your code" in dataset.explain() and not caplog.messages
+
+
+def test_a_step_with_no_line_is_named(store, caplog):
+    fetched(FastImageDataset(store, transform=T.Compose([T.CenterCrop(8), np.array, T.ToTensor()])))
+    assert "not fused: array: it needs the pixels" in caplog.text
+
+
+def test_the_two_lines_of_a_step_that_is_sometimes_lost_stay_together(store):
+    dataset = FastImageDataset(store, transform=T.Compose([T.RandomPerspective(), T.ToTensor()]))
+    fetched(dataset, list(range(ROWS)) * 5)
+    assert [line[12:20] for line in dataset.explain().splitlines()[:3]] == [
+        "RandomPe",
+        "RandomPe",
+        "ToTensor",
+    ]
+
+
+def test_a_deep_copy_has_a_report_of_its_own(store):
+    dataset = FastImageDataset(store, transform=crop())
+    fetched(copied := copy.deepcopy(dataset))
+    assert "trial" in dataset.explain() and "trial" not in copied.explain()
 
 
 def test_a_trial_leaves_no_trace(store, caplog):

@@ -9,7 +9,7 @@ import pytest
 import timm.data
 import torch
 from helpers import encode, image_array, pixels, write_parquet
-from parity import difference, generator_states, largest_difference, pairs
+from parity import difference, from_seed, generator_states, largest_difference, pairs
 from PIL import Image
 from timm.data.random_erasing import RandomErasing as TimmErasing
 from torch.utils.data import DataLoader, default_collate
@@ -410,16 +410,26 @@ def test_channels_last(rgb):
 
 
 @pytest.mark.parametrize(
-    ("steps", "message"),
+    ("step", "kind", "message"),
     [
-        ([v1.RandomCrop(10)], r"row 1: RandomCrop.*larger than the image, which is 9×50"),
-        ([v1.ToTensor()], r"after ToTensor.*row 0 has shape \(3, 28, 28\), and row 1 has shape \(3, 9, 50\)"),
-        ([v1.Resize(2, max_size=3)], "row 1: Resize.*empty"),
+        (v1.RandomCrop(10), ValueError, r"row 1: RandomCrop.*larger than the image, which is 9×50"),
+        (
+            v1.ToTensor(),
+            RuntimeError,
+            r"after ToTensor.*row 0 has shape \(3, 28, 28\), and row 1 has shape \(3, 9, 50\)",
+        ),
+        (v1.Resize(2, max_size=3), ValueError, "row 1: Resize.*empty"),
     ],
 )
-def test_errors_name_the_row_and_the_step(stores, steps, message):
+def test_errors_name_the_row_and_leave_the_generators_as_torchvision_does(stores, step, kind, message):
+    def failing(fuse):
+        steps = v1.Compose([v1.RandomHorizontalFlip(), step])
+        with pytest.raises(kind, match="row 1" if fuse else None):
+            batch(FastImageDataset(stores[3], transform=steps, target="label", fuse=fuse))
+
+    assert from_seed(0, lambda: failing(True)) == from_seed(0, lambda: failing(False))
     with pytest.raises(fastimg.Error, match=message):
-        batch(FastImageDataset(stores[3], transform=v1.Compose(steps), target="label"))
+        list(fastimg.Loader(FastImageDataset(stores[3], transform=step, target="label"), 8))
 
 
 def test_a_step_that_is_wrong_for_its_images_raises_the_librarys_error_with_the_cause(stores):

@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import pickle
+import random
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torchvision
 from helpers import assert_same, deep_png, encode, pack, pixels, shared
-from parity import difference, fetched
+from parity import Passing, difference, fetched, from_seed
 from PIL import Image, ImageFile, ImageOps
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T
@@ -305,6 +306,37 @@ def test_subclasses_that_change_the_ground_under_a_batch(root):
             torch.testing.assert_close(list(kind(ours, 5)), list(DataLoader(theirs, 5)), rtol=0, atol=0)
             torch.testing.assert_close(ours[0], theirs[0], rtol=0, atol=0)
             assert "fused" in ours.explain()
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, Passing])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_getitem_that_is_patched_later_is_followed(root, monkeypatch, kind, wrap):
+    dataset, original = wrap(fastimg.ImageFolder(root, STEPS)), kind.__getitem__
+    fetched(dataset)
+    monkeypatch.setattr(kind, "__getitem__", lambda self, index: (original(self, index)[0], 99))
+    assert {label for _, label in fetched(dataset)} == {99}
+
+
+def test_a_patched_pil_loader_is_refused(root, monkeypatch):
+    fetched(earlier := fastimg.ImageFolder(root))
+    monkeypatch.setattr(
+        "torchvision.datasets.folder.pil_loader", lambda path: ImageOps.invert(pil_loader(path))
+    )
+    for use in (lambda: fastimg.ImageFolder(root), lambda: fetched(earlier)):
+        with pytest.raises(fastimg.UsageError, match=r"stand in for .*lambda"):
+            use()
+
+
+def test_a_transform_that_is_picked_anew_for_each_sample(root):
+    def samples(kind):
+        class Picking(kind):
+            transform = property(lambda self: random.choice([STEPS, T.PILToTensor()]), lambda self, _: None)
+
+        dataset = Picking(root)
+        return from_seed(0, lambda: fetched(dataset))
+
+    (ours, states), (theirs, their_states) = map(samples, KINDS)
+    assert difference(ours, theirs) == 0 and states == their_states
 
 
 def test_files_are_decoded_once_and_again_when_they_change(root, tmp_path, capsys):

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
-from parity import Passing, difference, fetched, from_seed, generator_states, largest_difference
+from parity import Passing, difference, fetched, from_seed, generator_states, is_fused, largest_difference
 from PIL import Image, ImageOps
 from torchvision import transforms as T
+from torchvision import tv_tensors
 from torchvision.transforms import functional as F
+from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset, augment
@@ -83,8 +85,9 @@ def test_a_wrong_translation_is_never_used(store, monkeypatch, wrong):
     key = V1, "RandomPerspective"
     monkeypatch.setitem(translator._TRANSLATIONS, key, lambda step, translator: translator.add(wrong))
     monkeypatch.setattr(T.RandomPerspective, "__call__", T.RandomPerspective.__call__, raising=False)
-    dataset = FastImageDataset(store, transform=around(T.RandomPerspective()))
-    assert kinds_of_lines(dataset) == ["fused", "per sample", "fused"]
+    dataset = FastImageDataset(store, transform=around(T.RandomPerspective(p=1)))
+    assert kinds_of_lines(dataset) == ["fused", "per sample", "per sample"]  # a line for each path
+    assert "fused       ToTensor" in dataset.explain()
     assert ("on a probe" if wrong else "translating it raises") in dataset.explain()
 
 
@@ -98,7 +101,14 @@ def test_a_wrong_translation_of_a_call_to_pillow_is_never_used(store, monkeypatc
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(T.RandomHorizontalFlip, "forward"), (F, "hflip"), (Image.Image, "transpose"), (T.Compose, "__call__")],
+    [
+        (T.RandomHorizontalFlip, "forward"),
+        (F, "hflip"),
+        (Image.Image, "transpose"),
+        (T.Compose, "__call__"),
+        (torch, "rand"),
+        (FastImageDataset, "__getitem__"),
+    ],
 )
 def test_a_scripts_patch_is_followed_and_never_probed(store, monkeypatch, owner, name):
     dataset = FastImageDataset(store, transform=around(T.RandomHorizontalFlip(1)))
@@ -112,6 +122,22 @@ def test_a_scripts_patch_is_followed_and_never_probed(store, monkeypatch, owner,
     monkeypatch.setattr(owner, name, patched)
     assert largest_difference(dataset, must_fuse=False) == 0
     assert len(calls) == 3 * ROWS  # the library's own run, and the two paths
+
+
+def test_a_global_forward_hook_is_run(store):
+    dataset = FastImageDataset(store, transform=T.Compose([T.ToTensor(), T.Normalize([1], [2])]))
+    before = fetched(dataset)
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, result: result * 2):
+        assert difference(fetched(dataset), [(image * 2, label) for image, label in before]) == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, Passing])
+def test_batches_keep_their_type_where_the_script_asks_for_that(store, wrap):
+    dataset = FastImageDataset(store, transform=v2.Compose([v2.CenterCrop(9), v2.ToImage()]))
+    for name, kind in (("Tensor", torch.Tensor), ("TVTensor", tv_tensors.Image), ("Tensor", torch.Tensor)):
+        with tv_tensors.set_return_type(name):
+            assert {type(images) for images, _ in torch.utils.data.DataLoader(wrap(dataset), 4)} == {kind}
+    assert is_fused(dataset)
 
 
 def test_a_parent_class_that_comes_after_the_librarys(store):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
-from parity import Passing, counting_kernels, difference, from_seed, is_fused
+from parity import Passing, counting_kernels, difference, from_seed, is_fused, largest_difference
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, default_collate, random_split
 from torchvision import transforms as T
@@ -227,6 +227,22 @@ def test_batches_are_torchvisions_and_kernels_ran(store, loader, wrapper, target
         assert is_fused(dataset) and "trial" not in dataset.explain(), dataset.explain()
     is_whole = wrapper in ("none", "a subset") and loader != "Loader" and target != "PIL mask"
     assert ("batch path" in made[0].explain()) == is_whole
+
+
+@pytest.mark.parametrize(
+    "step", [v2.RandomHorizontalFlip(0), v2.ColorJitter(0.3), v2.RandomHorizontalFlip(1)]
+)
+def test_what_no_step_moves_comes_back_as_the_same_object(store, step):
+    steps = v2.Compose([step, v2.ToImage()])
+
+    def are_the_same(image, label):
+        target = objects_of(label) | {"masks": tv_tensors.Mask(MASKS[label])}
+        return 0, [
+            new is old for new, old in zip(steps(image, target)[1].values(), target.values(), strict=True)
+        ]
+
+    dataset = FastImageDataset(store, transforms=are_the_same, target="label")
+    assert largest_difference(dataset) == 0
 
 
 def random_step(rng):

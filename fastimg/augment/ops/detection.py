@@ -111,6 +111,8 @@ class OverlapWindow(WindowOp):
     overlaps: Constants
     trials: int
 
+    library_hangs = True
+
     def move_boxes(self, window: Window, objects: ImageObjects, rng: int) -> int:
         height, width = objects.height, objects.width
         for _ in range(_MAX_TRIALS // self.trials + 1):
