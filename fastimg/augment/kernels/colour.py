@@ -11,7 +11,6 @@ from fastimg.augment.kernels.lanes import (
     F64,
     I16,
     I32,
-    LANES,
     U8,
     U16,
     Value,
@@ -35,6 +34,7 @@ from fastimg.augment.kernels.lanes import (
     when,
     where,
     widen,
+    widest,
 )
 from fastimg.augment.kernels.weights import BITS
 
@@ -56,17 +56,20 @@ def map_vectors(
     function: Callable[..., Sequence[Value]], targets: Sequence[Value], sources: Sequence[Value], count: Value
 ) -> None:
     """`function` gets a vector of bytes from each source, and gives one for each target. They must not overlap."""
-    is_short = count < LANES  # a vector would reach past the end, so it works on copies
+    lanes = widest()
+    is_short = count < lanes  # a vector would reach past the end, so it works on copies
     read, written = (
-        [where(is_short, on_stack(LANES), at) for at in addresses] for addresses in (sources, targets)
+        [where(is_short, on_stack(lanes), at) for at in addresses] for addresses in (sources, targets)
     )
     with when(is_short):
         for copy, source in zip(read, sources, strict=True):
-            store(copy, constant([0] * LANES, U8))
+            store(copy, constant([0] * lanes, U8))
             move(copy, source, count)
-    for done in loop(0, count, LANES):
-        at = maximum(minimum(done, count - LANES), 0)  # the last overlaps its neighbour
-        for target, result in zip(written, function(*(load(source + at) for source in read)), strict=True):
+    for done in loop(0, count, lanes):
+        at = maximum(minimum(done, count - lanes), 0)  # the last overlaps its neighbour
+        for target, result in zip(
+            written, function(*(load(source + at, U8, lanes) for source in read)), strict=True
+        ):
             store(target + at, result)
     with when(is_short):
         for target, copy in zip(targets, written, strict=True):

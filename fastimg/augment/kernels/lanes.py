@@ -1,7 +1,7 @@
 """Vector code written in Python. A `vectorised` function runs once, while compiling, and emits what it does.
 
 Numba widens every integer to 64 bits, which costs lanes; here a value keeps its type. All of it is portable
-LLVM IR, but for a few operations that name their AVX2 instruction where there is one.
+LLVM IR, but for a few operations that name their x86 instruction where there is one.
 """
 
 import inspect
@@ -17,6 +17,10 @@ from numba.extending import intrinsic
 
 LANES = 32
 """Bytes in a vector."""
+MAX_LANES = 64
+"""The most that `widest` gives."""
+_BLOCK = 16  # moving lanes between such blocks of bytes is slow
+_AVX512_NAMES = {"pmadd.ub.sw": "pmaddubs.w", "pmadd.wd": "pmaddw.d"}
 U8, I8, U16, I16, U32, I32, I64, F32, F64, BOOL = map(np.dtype, "u1 i1 u2 i2 u4 i4 i8 f4 f8 ?".split())  # noqa: SIM905
 _Case = TypeVar("_Case", bound=int)
 
@@ -26,6 +30,12 @@ class _Emitter:
 
     builder: ir.IRBuilder
     has_avx2: bool
+    has_avx512: bool
+
+
+def widest() -> int:
+    """Bytes in the processor's widest vector, for loops over whole planes."""
+    return MAX_LANES if _Emitter.has_avx512 else LANES
 
 
 def _type(dtype: np.dtype, lanes: int = 0) -> ir.Type:
@@ -122,6 +132,12 @@ def _call(name: str, result: ir.Type, *values: Value) -> ir.Value:
     return _Emitter.builder.call(function, [value.code for value in values])
 
 
+def _x86(name: str, dtype: np.dtype, first: Value, second: Value) -> Value:
+    size = first.lanes * first.dtype.itemsize
+    name = f"avx2.{name}" if size == LANES else f"avx512.{_AVX512_NAMES.get(name, name)}.512"
+    return Value(_call(f"llvm.x86.{name}", _type(dtype, size // dtype.itemsize), first, second), dtype)
+
+
 def _of_floats(name: str, *operands: Operand) -> Value:
     first, *rest = _broadcast(*operands)
     suffix = f"{f'v{first.lanes}' if first.lanes else ''}f{8 * first.dtype.itemsize}"
@@ -167,17 +183,14 @@ def multiply_high(value: Value, factor: Operand) -> Value:
     """The upper halves of the products of 16-bit lanes."""
     first, second = _broadcast(value, factor)
     if _Emitter.has_avx2:
-        name = "llvm.x86.avx2.pmulh.w" if value.dtype == I16 else "llvm.x86.avx2.pmulhu.w"
-        return Value(_call(name, first.code.type, first, second), value.dtype)
+        return _x86("pmulh.w" if value.dtype == I16 else "pmulhu.w", value.dtype, first, second)
     return (first.to(I32) * second.to(I32) >> 16).to(value.dtype)
 
 
 def rounded(value: Value, bits: int) -> Value:
     """int16 without that many bits of fraction. A half goes up."""
     if _Emitter.has_avx2:
-        return Value(
-            _call("llvm.x86.avx2.pmul.hr.sw", value.code.type, *_broadcast(value, 1 << 15 - bits)), I16
-        )
+        return _x86("pmul.hr.sw", I16, *_broadcast(value, 1 << 15 - bits))
     return value + (1 << bits - 1) >> bits
 
 
@@ -185,7 +198,7 @@ def multiply_pairs(values: Value, factors: Value) -> Value:
     """Multiplies by signed factors, and adds each two neighbours, in lanes of twice the bits. The sums must fit."""
     name, wide = ("pmadd.ub.sw", I16) if values.dtype == U8 else ("pmadd.wd", I32)
     if _Emitter.has_avx2:
-        return Value(_call(f"llvm.x86.avx2.{name}", _type(wide, values.lanes // 2), values, factors), wide)
+        return _x86(name, wide, values, factors)
     products = values.to(wide) * factors.to(wide)
     return shuffle(range(0, values.lanes, 2), products) + shuffle(range(1, values.lanes, 2), products)
 
@@ -210,17 +223,17 @@ def vector_of(numbers: Sequence[Value]) -> Value:
 def look_up(table: Value, places: Value) -> Value:
     """Bytes from a table of 16, for places below 16."""
     if _Emitter.has_avx2:
-        return Value(
-            _call("llvm.x86.avx2.pshuf.b", places.code.type, shuffle([*range(16)] * 2, table), places), U8
-        )
-    return vector_of([lane(table, lane(places, place)) for place in range(LANES)])
+        return _x86("pshuf.b", U8, shuffle([place % _BLOCK for place in range(places.lanes)], table), places)
+    return vector_of([lane(table, lane(places, place)) for place in range(places.lanes)])
 
 
-# Moving lanes between the two halves of a vector is slow, so these three work on each half by itself.
+# These three work on each block of a vector by itself.
 def interleave(first: Value, second: Value) -> tuple[Value, Value]:
-    lanes, quarter = first.lanes, first.lanes // 4
-    order = [half + n + side for half in (0, lanes // 2) for n in range(quarter) for side in (0, lanes)]
-    return shuffle(order, first, second), shuffle([place + quarter for place in order], first, second)
+    lanes, half = first.lanes, _BLOCK // first.dtype.itemsize // 2
+    order = [
+        block + n + side for block in range(0, lanes, 2 * half) for n in range(half) for side in (0, lanes)
+    ]
+    return shuffle(order, first, second), shuffle([place + half for place in order], first, second)
 
 
 def widen(vector: Value, dtype: np.dtype) -> tuple[Value, Value]:
@@ -233,7 +246,7 @@ def narrow(low: Value, high: Value) -> Value:
     """From 32 bits to int16, or from 16 to uint8. The lanes are read as signed, and clipped."""
     old, new, name = (I32, I16, "packssdw") if low.dtype.itemsize == 4 else (I16, U8, "packuswb")
     if _Emitter.has_avx2:
-        return Value(_call(f"llvm.x86.avx2.{name}", _type(new, 2 * low.lanes), low, high), new)
+        return _x86(name, new, low, high)
     low, high = (
         clip(vector.view(old), np.iinfo(new).min, np.iinfo(new).max).to(new) for vector in (low, high)
     )
@@ -346,7 +359,9 @@ def vectorised(function: Callable[..., None]) -> Callable[..., None]:
         signature: numba.core.typing.Signature,
         codes: Sequence[ir.Value],
     ) -> ir.Value:
-        _Emitter.builder, _Emitter.has_avx2 = builder, "+avx2" in context.codegen().magic_tuple()[2]
+        _Emitter.builder, features = builder, context.codegen().magic_tuple()[2]
+        # Processors from before VBMI lower their clock for AVX-512.
+        _Emitter.has_avx2, _Emitter.has_avx512 = "+avx2" in features, "+avx512vbmi" in features
         function(*map(_argument, codes, signature.args))
         return context.get_dummy_value()
 

@@ -9,7 +9,7 @@ from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import (
     I16,
-    LANES,
+    MAX_LANES,
     U16,
     Total,
     Value,
@@ -21,6 +21,7 @@ from fastimg.augment.kernels.lanes import (
     vectorised,
     when,
     where,
+    widest,
 )
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.views import View, copy, copy_run
@@ -48,7 +49,7 @@ class BoxBlurs(Adjustment):
             weight = _ONE - 2 * edge
         # Each pass runs over a whole plane, whose margins repeat its edges. The margins are refilled before each.
         row = width + 2 * reach
-        area = row * (height + 2 * reach) + LANES
+        area = row * (height + 2 * reach) + MAX_LANES
         work = np.empty(2 * area, np.uint8)
         first = np.int64(work.ctypes.data) + reach * row + reach
         second, count = first + area, height * row - 2 * reach
@@ -104,7 +105,7 @@ def _box_vectors(
     target: Value, source: Value, step: Value, reach: Value, count: Value, weight: Value, edge: Value
 ) -> None:
     def halves(address: Value) -> tuple[Value, Value]:
-        pairs = load(address, U16)
+        pairs = load(address, U16, widest() // 2)
         return pairs & 255, pairs >> 8
 
     def weighted_sum(inner: Value, outer: Value) -> Value:
@@ -124,11 +125,11 @@ def _box_vectors(
 
     is_simple = (reach == 1) & (weight + 2 * edge == _ONE)
     with when(is_simple):
-        for done in loop(0, count, LANES):
+        for done in loop(0, count, widest()):
             even, odd = map(smoothed, *(halves(source + done + tap * step) for tap in (-1, 0, 1)))
             store(target + done, even >> 8 | odd & 0xFF00)
     for known in cases(where(is_simple, 1, where(reach == 2, reach, 0)), (2, 0)):  # a usual reach is unrolled
-        for done in loop(0, count, LANES):
+        for done in loop(0, count, widest()):
             at = source + done
             inner = list(map(Total, halves(at)))
             for tap in range(1, known) if known else loop(1, reach):
