@@ -34,7 +34,7 @@ class _Emitter:
 
 
 def widest() -> int:
-    """Bytes in the processor's widest vector, for loops over whole planes."""
+    """Bytes in the processor's widest vector, for loops over long runs of bytes."""
     return MAX_LANES if _Emitter.has_avx512 else LANES
 
 

@@ -1,6 +1,6 @@
 """Resizing. Only the pixels that later crops keep are computed, already flipped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from fastimg.augment.kernels.lanes import (
     I32,
     I64,
     LANES,
+    U8,
     Total,
     Value,
     cases,
@@ -31,6 +32,7 @@ from fastimg.augment.kernels.lanes import (
     when,
     where,
     widen,
+    widest,
 )
 from fastimg.augment.kernels.simd import LINE, f32, i32, prefetch
 from fastimg.augment.kernels.transpose import TILE, list_rows, to_columns, to_rows
@@ -76,6 +78,25 @@ def _source_span(taps: Taps, places: int) -> tuple[int, int]:
     return first, stop - first
 
 
+def _times(taps: Value, weights: Value) -> Value:
+    """`taps` has two lines, interleaved, and `weights` one word of their `_split` weights."""
+    words = vector_of([weights] * (taps.lanes * taps.dtype.itemsize // 4))
+    return multiply_pairs(taps, words.view(I8 if taps.dtype == U8 else I16))
+
+
+def _products(halves: Sequence[Value], lows: Value, highs: Value) -> Iterator[Value]:
+    """For each half, one vector of high parts and two of low parts, as narrow products are cheaper."""
+    for half in halves:
+        yield _times(half, highs)
+        yield from (_times(quarter, lows) for quarter in widen(half, I16))
+
+
+def _between(taps: Value, lows: Value, highs: Value) -> Value:
+    """The weighted sum of a pair. Its low parts cancel, so only the taps' difference meets them."""
+    rise = multiply_pairs(taps, constant([-1, 1] * (taps.lanes // 2), I8))
+    return rounded(_times(taps, highs) + multiply_high(rise, lows >> 16), BITS - 16)
+
+
 @vectorised
 def _sum_line(target: Lines, source: Lines, taps: Taps, pieces: Value, length: Value) -> None:
     def number(row: Value | int) -> Value:
@@ -84,54 +105,41 @@ def _sum_line(target: Lines, source: Lines, taps: Taps, pieces: Value, length: V
     count, is_pair = number(COUNT).to(I64), number(IS_PAIR)
     start = source.address + number(FIRST).to(I64) * source.row
 
-    def both_weights(pair: Value | int) -> tuple[Value, Value]:
-        lows, highs = (vector_of([number(WEIGHTS + 2 * pair + part)] * (LANES // 4)) for part in range(2))
-        return highs.view(I8), lows.view(I16)
+    def weights(pair: Value | int) -> tuple[Value, Value]:
+        return number(WEIGHTS + 2 * pair), number(WEIGHTS + 2 * pair + 1)
 
-    def products(at: Value, pair: Value | int, highs: Value, lows: Value) -> list[Value]:
-        second = minimum(count - 1, 2 * pair + 1)  # an odd tap is paired with itself, at a weight of 0
-        halves = interleave(load(at + 2 * pair * source.row), load(at + second * source.row))
-        quarters = (quarter for half in halves for quarter in widen(half, I16))
-        return [
-            *(multiply_pairs(half, highs) for half in halves),
-            *(multiply_pairs(own, lows) for own in quarters),
-        ]
-
-    def vectors() -> Iterator[tuple[Value, Value]]:
+    def vectors() -> Iterator[tuple[Value, Value, int]]:
+        """The widest that fit, and then narrow ones. The last overlaps its neighbour, and so stays inside."""
+        wide = widest()
+        covered = where(length < wide, 0, length + LANES - 1 & -wide) if wide > LANES else length * 0
         for piece in loop(0, pieces):
-            for done in loop(0, length, LANES):
-                x = minimum(done, length - LANES)  # the last overlaps its neighbour, and so stays inside
-                yield target.address + piece * target.piece + x, start + piece * source.piece + x
+            for lanes, first, stop in [(wide, 0, covered)] * (wide > LANES) + [(LANES, covered, length)]:
+                for done in loop(first, stop, lanes):
+                    x = minimum(done, length - lanes)
+                    yield target.address + piece * target.piece + x, start + piece * source.piece + x, lanes
+
+    def taps_at(at: Value, pair: Value | int, lanes: int) -> tuple[Value, Value]:
+        second = minimum(count - 1, 2 * pair + 1)  # an odd tap is paired with itself, at a weight of 0
+        return interleave(*(load(at + row * source.row, U8, lanes) for row in (2 * pair, second)))
 
     with when(is_pair != 0):
-        highs, low = both_weights(0)[0], number(WEIGHTS) >> 16
-        for to, at in vectors():
-            halves = []
-            for both in interleave(load(at), load(at + (count - 1) * source.row)):
-                rise = multiply_pairs(both, constant([-1, 1] * (LANES // 2), I8))
-                halves.append(rounded(multiply_pairs(both, highs) + multiply_high(rise, low), BITS - 16))
-            store(to, narrow(*halves))
+        lows, highs = weights(0)
+        for to, at, lanes in vectors():
+            store(to, narrow(*(_between(half, lows, highs) for half in taps_at(at, 0, lanes))))
     with when(is_pair == 0):
-        # Two taps at a time. The weights' high and low parts are summed apart, as narrow products are cheaper.
         pairs = count + 1 >> 1
-        for known in cases(
-            where((pairs >= _UNROLLED[0]) & (pairs <= _UNROLLED[-1]), pairs, 0), (*_UNROLLED, 0)
-        ):
-            factors = [both_weights(pair) for pair in range(known or 1)]
-            for to, at in vectors():
-                sums = list(map(Total, products(at, 0, *factors[0])))
+        is_unrolled = (pairs >= _UNROLLED[0]) & (pairs <= _UNROLLED[-1])
+        for known in cases(where(is_unrolled, pairs, 0), (*_UNROLLED, 0)):
+            firsts = [weights(pair) for pair in range(known or 1)]
+            for to, at, lanes in vectors():
+                sums = list(map(Total, _products(taps_at(at, 0, lanes), *firsts[0])))
                 for pair in range(1, known) if known else loop(1, pairs):
-                    own = factors[pair] if isinstance(pair, int) else both_weights(pair)
-                    for total, product in zip(sums, products(at, pair, *own), strict=True):
+                    own = firsts[pair] if isinstance(pair, int) else weights(pair)
+                    for total, product in zip(sums, _products(taps_at(at, pair, lanes), *own), strict=True):
                         total.add(product)
                 values = [total.value for total in sums]
-                lows = (narrow(values[n] >> 16, values[n + 1] >> 16) for n in (2, 4))
-                store(
-                    to,
-                    narrow(
-                        *(rounded(high + low, BITS - 16) for high, low in zip(values, lows, strict=False))
-                    ),
-                )
+                halves = (values[n] + narrow(values[n + 1] >> 16, values[n + 2] >> 16) for n in (0, 3))
+                store(to, narrow(*(rounded(half, BITS - 16) for half in halves)))
 
 
 @part
