@@ -74,7 +74,7 @@ def check_sdist(path: Path) -> None:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     needed = package_files() | {"LICENSE", "README.md", "pyproject.toml", "Makefile", "tests/conftest.py"}
     require(needed <= names, f"missing from the sdist: {sorted(needed - names)}")
-    known = needed | {"PKG-INFO", ".gitignore", "constraints.txt", "docs/recipes.svg"}
+    known = needed | {"PKG-INFO", "CHANGELOG.md", ".gitignore", "constraints.txt", "docs/recipes.svg"}
     sources = r"(benchmarks|docs|examples|notebooks|scripts|tests)/[^.]+\.(py|md|ipynb)|tests/data/[^.]+\.(zip|json)"
     stray = [name for name in names - known if not re.fullmatch(sources, name)]
     require(not stray, f"stray in the sdist: {sorted(stray)}")
