@@ -232,3 +232,9 @@ def pack(place, files, kind):
     else:
         path.write_bytes(tar_bytes(files, f"w:{kind[4:]}"))
     return path
+
+
+def mapped_slots():
+    """The names of the pieces of shared memory for batches that this process has mapped."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line.split()[5] for line in lines if "memfd:fastimg" in line}

@@ -1,6 +1,7 @@
 """Slots and their descriptors, with no `DataLoader` around them."""
 
 import errno
+import gc
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from helpers import mapped_slots
 
 from fastimg.loading import shared_memory
 
@@ -41,19 +43,22 @@ def test_bytes_are_shared_without_the_functions_in_os(sender):
     assert not os.get_inheritable(handle.descriptor)
 
 
-@pytest.mark.parametrize("error", [OSError(errno.ENOMEM, "no room"), MemoryError(), KeyboardInterrupt()])
+# Classes, as pytest keeps its parameters, and an instance's traceback would keep the slot mapped.
+@pytest.mark.parametrize("error", [OSError, MemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize(
     ("owner", "step"), [(os, "posix_fallocate"), (shared_memory, "_map"), (shared_memory, "advise")]
 )
-def test_a_slot_that_fails_leaves_no_descriptor(sender, monkeypatch, owner, step, error):
+def test_a_slot_that_fails_leaves_nothing_behind(sender, monkeypatch, owner, step, error):
     def fail(*_):
         raise error
 
-    before = open_slots()
-    with monkeypatch.context() as patch, pytest.raises(type(error)):
+    before, mapped = open_slots(), mapped_slots()
+    with monkeypatch.context() as patch, pytest.raises(error):
         patch.setattr(owner, step, fail)
         sender.allocate(5000)
     assert open_slots() == before
+    gc.collect()
+    assert mapped_slots() <= mapped
     assert len(sender.allocate(5000)) == 5000
     assert len(open_slots() - before) == 1
 

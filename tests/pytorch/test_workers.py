@@ -9,12 +9,11 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import REPO, pixels
+from helpers import REPO, mapped_slots, pixels
 from torch.utils.data import DataLoader, default_collate
 from torch_cases import WithIndex, mapping_of, no_collate, stacking_collate, with_address
 from torchvision import transforms as T
@@ -47,17 +46,9 @@ def expected(store):
     return torch.stack([image for image, _ in FastImageDataset(store, transform=STEPS)])
 
 
-def slots():
-    return {
-        line.split()[5]
-        for line in Path("/proc/self/maps").read_text().splitlines()
-        if "memfd:fastimg" in line
-    }
-
-
 def traces():
     watchers = [thread for thread in threading.enumerate() if thread.name == "fastimg-worker-watch"]
-    return slots(), watchers
+    return mapped_slots(), watchers
 
 
 def assert_nothing_is_left():
@@ -169,7 +160,7 @@ def test_the_pinning_thread_lets_go_of_its_slots(dataset, expected, monkeypatch)
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor.clone())
     loader = DataLoader(dataset, 2, num_workers=2, pin_memory=True, persistent_workers=True)
     kept = [images for _ in range(2) for images, _ in loader]
-    assert 0 < len(slots()) <= 12
+    assert 0 < len(mapped_slots()) <= 12
     assert not any("memfd" in mapping_of(images) for images in kept)
     assert torch.equal(torch.cat(kept), torch.cat([expected] * 2))
 
@@ -212,13 +203,13 @@ def test_keeping_many_batches_takes_few_files_and_the_memory_comes_back(store, m
     loader = DataLoader(dataset, 2, num_workers=1, persistent_workers=True)
     files = len(os.listdir("/proc/self/fd"))
     kept = list(loader)
-    assert len(slots()) >= len(kept) == 128
+    assert len(mapped_slots()) >= len(kept) == 128
     assert len(os.listdir("/proc/self/fd")) < files + 20
     assert len(os.listdir(f"/proc/{loader._iterator._workers[0].pid}/fd")) < files + 50
     del kept
     for _ in loader:
         pass
-    assert len(slots()) < 12
+    assert len(mapped_slots()) < 12
 
 
 def test_without_memfds_torch_copies_them(dataset, expected, monkeypatch):
