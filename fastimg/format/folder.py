@@ -1,6 +1,7 @@
 """A folder that is being written. Every file that a conversion makes goes through here."""
 
 import ctypes
+import errno
 import io
 import itertools
 import json
@@ -22,6 +23,8 @@ Buffer = bytes | memoryview | np.ndarray
 _SYNC_FILE_RANGE_WRITE = 2
 _MIN_MAPPED_BYTES = 1 << 17
 _BLOCK_BYTES = 1 << 18
+# How network shares and FUSE mounts say that they have no way to sync a folder. Other errors are failures.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
 
 
 def sync_folder(path: str) -> None:
@@ -30,6 +33,9 @@ def sync_folder(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
     finally:
         os.close(descriptor)
 

@@ -1,6 +1,8 @@
 import datetime
+import errno
 import json
 import os
+import stat
 import threading
 
 import numpy as np
@@ -228,3 +230,16 @@ def test_a_missing_extra_names_its_install_command():
     assert 'pip install "huggingface' in python(
         code.format("fastimg.convert('a/b', 'c')"), without=["huggingface_hub"]
     )
+
+
+def test_a_folder_that_cannot_be_synced_is_no_failure_but_an_io_error_is(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(number, os.strerror(number))
+
+    source, number = numbered_parquet(tmp_path / "a.parquet"), errno.EINVAL
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert convert(source, tmp_path / "out").rows == 20
+    number = errno.EIO
+    with pytest.raises(fastimg.StoreError, match=os.strerror(number)):
+        convert(source, tmp_path / "other")
