@@ -42,6 +42,8 @@ class File:
     size: int
     stamp: str
     """Changes whenever the content may have."""
+    inode: int = 0
+    """Of a local file. Some filesystems give it another at each mount."""
 
 
 @dataclass
@@ -216,7 +218,7 @@ def file_at(path: str, name: str | None = None) -> File:
         status = os.stat(path)
     except (OSError, ValueError):  # a broken link, or a NUL in the path: its reader reports it, with its row
         return File(name, path, 0, "missing")
-    return File(name, path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+    return File(name, path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}", status.st_ino)
 
 
 def names_below_top(paths: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Telling whether a source has changed: cheaply by its files' stamps, or surely by its content."""
 
 import io
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import IO, Any
@@ -20,7 +21,8 @@ from fastimg.sources.rows import ImageFile, Rows, Source, WithOriginal
 _MAX_HASHED_BYTES = 1 << 30
 """Reading more than this only to hash it would delay the start too much."""
 
-_digests_seen: dict[tuple[str, int, str], str] = {}
+_digests_seen: dict[File, str] = {}
+"""By the file without its name, which depends on where a source starts."""
 
 
 class Digesting(io.RawIOBase):
@@ -39,7 +41,7 @@ class Digesting(io.RawIOBase):
         buffer[: len(content)] = content
         self._hash.update(content)
         if not content:
-            _digests_seen[self._file.path, self._file.size, self._file.stamp] = self._hash.hexdigest()
+            _digests_seen[replace(self._file, name="")] = self._hash.hexdigest()
         return len(content)
 
 
@@ -60,17 +62,37 @@ def files_under(paths: Iterable[str]) -> list[File]:
     return files
 
 
+def status_of(files: list[File]) -> str:
+    """Changes whenever the files may have, and perhaps with a new mount. Nothing is read."""
+    return _hash_of((unsigned(file.path), file.size, file.stamp, file.inode) for file in files)
+
+
 def stamp_of(files: list[File]) -> str:
-    """A hash of the files' paths, sizes and stamps. Nothing is read."""
+    """A hash of the files' paths, sizes and stamps, which lasts from one mount to the next.
+
+    Renaming a folder leaves its files' stamps as they are. So where files of different folders have the same size
+    and stamp, one of each folder is told by its content.
+    """
+    lines: list[object] = [(unsigned(file.path), file.size, file.stamp) for file in files]
+    alike: dict[tuple[int, str], dict[str, File]] = {}
+    for file in (file for file in files if file.inode):
+        alike.setdefault((file.size, file.stamp), {}).setdefault(file.path.rpartition(os.sep)[0], file)
+    twins = {folder: file for group in alike.values() if len(group) > 1 for folder, file in group.items()}
+    if witnesses := list(twins.values()):
+        lines.append(content_of(witnesses) or status_of(witnesses))
+    return _hash_of(lines)
+
+
+def _hash_of(lines: Iterable[object]) -> str:
     digest = xxhash.xxh3_128()
-    for file in files:
-        digest.update(repr((unsigned(file.path), file.size, file.stamp)).encode())
+    for line in lines:
+        digest.update(repr(line).encode())
     return digest.hexdigest()
 
 
 def content_of(files: list[File]) -> str | None:
     """A hash of names and content, which survives a touch, a copy or a move. None if it would cost too much."""
-    known = [_digests_seen.get((file.path, file.size, file.stamp)) for file in files]
+    known = [_digests_seen.get(replace(file, name="")) if _digests_seen else None for file in files]
     unread = [file for file, digest in zip(files, known, strict=True) if digest is None]
     if sum(file.size for file in unread) > _MAX_HASHED_BYTES or any(
         "://" in file.path and file.size for file in unread

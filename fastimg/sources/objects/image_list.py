@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+import xxhash
 
 from fastimg.format.manifest import digest_of
 from fastimg.options import Options
@@ -27,6 +28,23 @@ class ImageList:
     root: str
     paths: Sequence[str]
 
+    def names(self) -> list[str]:
+        top = os.path.join(self.root, "")
+        return [path.removeprefix(top) for path in self.paths]
+
+    def status(self) -> str:
+        """As `status_of`, without an object for each file: this is most of the time that a later start takes."""
+        digest = xxhash.xxh3_128()
+        for path in self.paths:
+            try:
+                file = os.stat(path)
+                digest.update(
+                    b"%d %d %d %d," % (file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino)
+                )
+            except (OSError, ValueError):
+                digest.update(b"missing,")
+        return digest.hexdigest()
+
 
 def accepts(source: object) -> bool:
     return isinstance(source, ImageList)
@@ -37,8 +55,7 @@ def image_field(options: Options) -> Field:
 
 
 def read(source: ImageList, options: Options) -> Source:
-    top = os.path.join(source.root, "")
-    names = [path.removeprefix(top) for path in source.paths]
+    names = source.names()
     folders: dict[str, int] = {}
     # The top folders stand in for the dataset's labels. They only serve to detect a badly mixed chunked shuffle.
     labels = np.array(
