@@ -11,6 +11,7 @@ from fastimg.conversion.append import ExistingStore
 from fastimg.conversion.dry_run import sampled_report
 from fastimg.conversion.job import Job
 from fastimg.conversion.report import Report
+from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, StoreError, UsageError
 from fastimg.format.publish import Build
 from fastimg.network.filesystems import StorageOptions, is_url
@@ -114,7 +115,7 @@ def _write(
     with writing(path), build.locked(wait=False):
         exists = build.is_local and _check_destination(path, overwrite or append)
         existing = (ExistingStore.at(path) if exists else ExistingStore()) if append else None
-        parsed = Options.parse(existing.fit_options(options) if existing else options)
+        parsed = parse_options(existing.fit_options(options) if existing else options)
         opened = open_source(source, parsed)
         for source_path in map(os.path.realpath, opened.paths if overwrite else ()):
             if source_path.startswith(path + os.sep) and os.path.exists(source_path):

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastimg.conversion.job import Job
 from fastimg.conversion.report import Report
-from fastimg.conversion.sizes import as_option, bytes_per_row
+from fastimg.conversion.sizes import SAMPLE_ROWS, Sample, as_option
 from fastimg.format.manifest import SplitSpec
 from fastimg.format.publish import Build
 from fastimg.options import PIXEL_FORMS, Options
@@ -20,17 +20,24 @@ from fastimg.store.columns.base import describe
 from fastimg.store.files import read_manifest
 from fastimg.units import counted, format_bytes, listing
 
-_SAMPLE_ROWS = 32
 _SHOWN_ROWS = 3
 
 
 def sampled_report(given: object, options: Options, destination: str) -> Report:
-    sampling = replace(options, limit=min(options.limit or _SAMPLE_ROWS, _SAMPLE_ROWS), progress=False)
+    sampling = replace(options, limit=min(options.limit or SAMPLE_ROWS, SAMPLE_ROWS), progress=False)
     source = open_source(given, sampling)
     sample_pieces = [(part, rows) for part in source.parts(list(source.splits)) for rows in part.read()]
+    read = {name: [pair for pair in sample_pieces if pair[0].split == name] for name in source.splits}
+    samples = {
+        name: Sample([rows for _, rows in read[name]], split.fields, sampling)
+        for name, split in source.splits.items()
+    }
 
     def parts(_: Collection[str | None]) -> Iterator[Part]:
-        return (replace(Part.holding(part.split, rows), member=part.member) for part, rows in sample_pieces)
+        for name, few in samples.items():
+            for (part, _rows), rows in zip(read[name], few.pieces, strict=True):
+                if len(rows):
+                    yield replace(Part.holding(name, rows), member=part.member)
 
     # No identity, as finding one could read the whole source.
     splits = {name: replace(split, is_sample=False) for name, split in source.splits.items()}
@@ -44,18 +51,17 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
     report.path, report.is_dry_run, report.store_bytes = destination, True, 0
     sizes: list[dict[str, float]] = []
     for spec in manifest.splits:
-        split = source.splits[spec.name]
-        if split.total is None and spec.rows == sampling.limit:
+        split, few = source.splits[spec.name], samples[spec.name]
+        rows = spec.rows + few.left_out
+        if split.total is None and rows == sampling.limit:
             report.notes.append(f"the length of {spec.name!r} is unknown, so only its first rows are counted")
-        rows = spec.rows if split.total is None else min(split.total, options.limit or split.total)
+        rows = rows if split.total is None else min(split.total, options.limit or split.total)
         report.splits[spec.name] = rows
-        report.store_bytes += _sample_bytes(spec) * rows // max(spec.rows, 1)
-        pieces = [piece for part, piece in sample_pieces if part.split == spec.name]
-        per_row = bytes_per_row(pieces, list(split.fields), sampling)
-        sizes.append({form: size * rows for form, size in per_row.items()})
-        sampled = [
-            (rows, row) for part, rows in sample_pieces if part.split == spec.name for row in range(len(rows))
-        ]
+        report.store_bytes += round(
+            few.scales[options.pixels] * _sample_bytes(spec) * rows / max(spec.rows, 1)
+        )
+        sizes.append({form: size * rows for form, size in few.bytes_per_row().items()})
+        sampled = [(rows, row) for _, rows in read[spec.name] for row in range(len(rows))]
         shown = np.linspace(0, len(sampled) - 1, min(_SHOWN_ROWS, len(sampled)), dtype=int)
         report.contents += [
             f"{spec.name}: {counted(rows, 'row')}, judging by {spec.rows:,} of them",
@@ -72,7 +78,7 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
             if form == options.pixels
             else round(sum(split_sizes[form] for split_sizes in sizes))
             for form in PIXEL_FORMS
-            if all(form in split_sizes for split_sizes in sizes)
+            if form == options.pixels or all(form in split_sizes for split_sizes in sizes)
         }
         report.contents[:0] = [
             f"forms    {as_option(form, options)}: "

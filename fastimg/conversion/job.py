@@ -1,14 +1,17 @@
 """Drives one conversion through its two steps, inside a build folder, resuming any earlier work."""
 
 import itertools
+import math
 import secrets
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, field, replace
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from fastimg.conversion.append import ExistingStore
 from fastimg.conversion.column_types import SHRUNK
@@ -18,8 +21,8 @@ from fastimg.conversion.pack.plan import PackPlan, Results
 from fastimg.conversion.pack.shards import ShardTask, finished
 from fastimg.conversion.parts import CorruptScratch, Summary
 from fastimg.conversion.report import Report
-from fastimg.conversion.room import NoRoom, check_room
-from fastimg.conversion.sizes import as_option, bytes_per_row
+from fastimg.conversion.room import NoRoom, Room
+from fastimg.conversion.sizes import SAMPLE_ROWS, Sample, as_option, growth_notice
 from fastimg.conversion.workers import ThreadWorkers, library_versions, workers_of
 from fastimg.decoding.decoder import decoder_versions
 from fastimg.errors import SourceError, StoreError, UsageError
@@ -29,12 +32,13 @@ from fastimg.format.manifest import ROOT, Manifest, digest_of
 from fastimg.format.publish import Build
 from fastimg.format.validate import parse_manifest
 from fastimg.options import Options
-from fastimg.progress import progress_bar
+from fastimg.progress import ProgressBar, progress_bar
 from fastimg.sources.detect import RULES_VERSION
 from fastimg.sources.identity import known_as
 from fastimg.sources.remote.session import session
-from fastimg.sources.rows import Source
-from fastimg.units import counted
+from fastimg.sources.rows import Part, Source
+from fastimg.sources.sampling import spread_rows
+from fastimg.units import counted, format_bytes
 
 _LAST_APPEND = "last_append"
 
@@ -53,6 +57,7 @@ class Job:
     """Replaces the options in the metadata."""
     label: str = "Decoding"
     _parts: list[Summary] = field(default_factory=list)
+    _first_part: Part | None = None
 
     def __post_init__(self) -> None:
         self.options.check_together()
@@ -60,6 +65,8 @@ class Job:
         self._fields = {str(name): list(split.fields) for name, split in self.source.splits.items()}
         counts = [split.rows for split in self.source.splits.values()]
         self._rows = None if None in counts else sum(filter(None, counts))
+        self._has_choice = not (self._existing.splits or self.recorded)  # an append and a map have none
+        self._may_advise = self._has_choice and self.options.progress
 
     def run(self) -> Report:
         """Builds and publishes the store. The caller holds the build's lock."""
@@ -109,6 +116,7 @@ class Job:
 
     def _convert(self, workers: ThreadWorkers) -> Report:
         redo: set[int] = set()
+        self._room = self._new_room()
         while True:
             self._decode(workers, redo)
             recorded = self._recorded()
@@ -129,6 +137,8 @@ class Job:
                 break
             redo |= lacking
         kept_shards = len(results)
+        # Packing may widen rows, as when grey ones join colour.
+        self._room.require(sum(task.size for task in shards))
         self._pack(workers, plan, results)
         manifest = Manifest(plan.finish(results), recorded, self._existing.decoders_with(decoder_versions()))
         root = self._checked_root(manifest)
@@ -162,6 +172,8 @@ class Job:
         )
         for number, part in enumerate(self.source.parts(list(self.source.splits))):
             fields, member = self._fields[str(part.split)], members.setdefault(part.member, len(members))
+            self._room.workers = workers.count()
+            self._first_part = self._first_part if number else part
             yield DecodeTask(
                 scratch,
                 number,
@@ -170,6 +182,7 @@ class Job:
                 options,
                 member,
                 session(),
+                replace(self._room, on_estimate=None) if workers.are_other_processes else self._room,
                 is_identified=self._is_identified,
                 may_reuse=self._resumed,
                 may_be_spent=self.source.repeatable and number not in redo,
@@ -180,49 +193,88 @@ class Job:
         started, source_rows = time.time(), dict[int, int]()
         results = workers.run(self._decode_tasks(workers, redo), self._shared_folder())
 
-        def take() -> Iterator[tuple[DecodeTask, Summary]]:
+        def take() -> Iterator[Summary]:
             for task, part in results:
                 parts.append(part)
                 # A map may give more or fewer rows than it takes, and the bar's total is what it takes.
                 source_rows[part.number] = task.part.rows or part.rows + len(part.skipped)
-                if task.part.in_memory and workers.are_other_processes:
-                    self.build.scratch.remove([spool_file(task.number)])
-                yield task, part
+                if workers.are_other_processes:
+                    self._room.written += 0 if part.reused else part.written_bytes
+                    if task.part.in_memory:
+                        self.build.scratch.remove([spool_file(task.number)])
+                yield part
 
-        first_task, first = next(((task, part) for task, part in take() if part.rows), (None, None))
-        if first_task is not None and first is not None and not redo:
-            estimate = None if self._rows is None else first.written_bytes * self._rows // first.rows
-            if self.announce is not None:
-                self.announce(estimate)
-            if estimate is not None and self.build.is_local:
-                check_room(
-                    self.build,
-                    estimate,
-                    first,
-                    workers.count(),
-                    self.options.shuffle is not None,
-                    partial(self._other_forms, first_task, workers),
-                )
-            if self._existing.splits:
-                self._plan([first])  # rows that don't fit are mostly refused here, and not hours later
-        del first_task  # which may hold rows
-        with progress_bar(self.label, self._rows, show=self.options.progress, started=started) as bar:
-            for part in itertools.chain(parts.copy(), (part for _, part in take())):
-                (bar.skip if part.reused else bar.update)(source_rows.pop(part.number))
+        with closing(results):  # which cancels the tasks that wait
+            try:
+                if (first := next((part for part in take() if part.rows), None)) is not None and not redo:
+                    self._judge_by(first)
+            except NoRoom as error:
+                raise NoRoom(f"{error}{self._fitting_forms()}") from None
+            self._first_part, size, file_size = None, 0, 0
+            with progress_bar(self.label, self._rows, show=self.options.progress, started=started) as bar:
+                for part in itertools.chain(parts.copy(), take()):
+                    (bar.skip if part.reused else bar.update)(source_rows.pop(part.number))
+                    size, file_size = size + part.written_bytes, file_size + part.file_bytes
+                    self._note_growth("more than", size, size / (file_size or math.inf))
         if first is None and (skipped := [row for part in parts for row in part.skipped]):
             raise SourceError(
                 f"none of the {counted(len(skipped), 'row')} can be read. The first: {skipped[0]}"
             )
 
-    def _other_forms(self, task: DecodeTask, workers: ThreadWorkers) -> dict[str, int]:
-        """The store's size with each other value of `pixels=`, judging by one part."""
-        if self._existing.splits or self.recorded or (task.part.in_memory and workers.are_other_processes):
-            return {}  # an append and a map have no choice, and rows that were sent away are gone
-        return {
-            as_option(form, self.options): round(size * (self._rows or 0))
-            for form, size in bytes_per_row(task.part.read(), task.fields, self.options).items()
-            if form != self.options.pixels
-        }
+    def _judge_by(self, first: Summary) -> None:
+        """Refuses now, and not hours later, what the first part shows won't fit the disk or the store."""
+        self._room.sample = None
+        if first.positions is not None:  # each skipped row may leave a gap
+            steps = np.diff(first.positions)
+            self._room.is_reordered |= bool((steps < 0).any() or (steps - 1).sum() > len(first.skipped))
+        estimate = None if self._rows is None else first.written_bytes * self._rows // first.rows
+        self._tell(estimate, first.written_bytes / (first.file_bytes or math.inf))
+        if estimate is not None:
+            self._room.require(estimate)
+        if self._existing.splits:
+            self._plan([first])
+
+    def _tell(self, estimate: int | None, growth: float) -> None:
+        announce, self.announce = self.announce, None
+        if announce is not None:
+            announce(estimate)
+        self._note_growth("about", estimate or 0, growth)
+
+    def _note_growth(self, how: str, size: int, growth: float) -> None:
+        """Once: at the start, or where that doesn't show the size, when the store has become large."""
+        if self._may_advise and (notice := growth_notice(how, size, growth, self.options)):
+            self._may_advise = False
+            ProgressBar.write(f"fastimg: {notice}", sys.stderr)
+
+    def _fitting_forms(self) -> str:
+        """A sentence on the other values of `pixels=` that would fit, judging by the first part."""
+        if self._first_part is None or self._rows is None or not self._has_choice:
+            return ""
+        pieces = [
+            rows.take(spread_rows(len(rows), SAMPLE_ROWS))
+            for rows in itertools.islice(self._first_part.read(), 1)
+        ]
+        sizes = Sample(pieces, self._fields[str(self._first_part.split)], self.options).bytes_per_row()
+        fitting = [
+            f"{as_option(form, self.options)} (about {format_bytes(size * self._rows)})"
+            for form, size in sizes.items()
+            if self._room.fits(size * self._rows)
+        ]
+        return f" It would fit with {' or '.join(fitting)}." if fitting else ""
+
+    def _new_room(self) -> Room:
+        folders = (self.build.scratch, self.build.store) if self._resumed and self.build.is_local else ()
+        kept = sum(sum(folder.sizes().values()) for folder in folders)
+        return Room(
+            self.build.destination,
+            self._shared_folder(),
+            self._rows,
+            self.options.workers,
+            self.options.shuffle is not None,
+            kept,
+            on_estimate=self._tell,
+            sample=None if kept else [],  # a resume decodes other rows than the first
+        )
 
     def _shared_folder(self) -> str | None:
         return self.build.scratch.temporary_folder if self.build.is_local else None

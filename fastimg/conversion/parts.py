@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from fastimg.conversion.room import Room
 from fastimg.errors import SourceError
 from fastimg.format.file_index import file_checksum
 from fastimg.format.folder import Buffer, Folder
@@ -60,6 +61,8 @@ class Summary:
     positions: np.ndarray | None = None
     checksums: dict[str, int] = field(default_factory=dict)
     written_bytes: int = 0
+    file_bytes: int = 0
+    """The size of the image files that it was decoded from."""
     seen: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How often each (column, event) came up while decoding."""
     skipped: list[str] = field(default_factory=list)
@@ -145,8 +148,9 @@ def saved_summary(folder: Folder, number: int) -> Summary | None:
 class PartWriter:
     """Writes one part's scratch files, and builds its `Summary`."""
 
-    def __init__(self, folder: Folder, number: int, split: str) -> None:
+    def __init__(self, folder: Folder, number: int, split: str, room: Room | None = None) -> None:
         self.summary = Summary(number, split)
+        self._room = room
         self._folder = folder
         self._stack = ExitStack()
         self._files: dict[str, tuple[IO[bytes], xxhash.xxh3_64]] = {}
@@ -161,6 +165,12 @@ class PartWriter:
 
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
+
+    def expect_row(self, pixel_bytes: int, file_bytes: int) -> None:
+        """Comes before a row's raw pixels are added."""
+        self.summary.file_bytes += file_bytes
+        if self._room is not None:
+            self._room.foresee(self.summary.number, pixel_bytes, file_bytes)
 
     def add_items(self, file_kind: str, column: int, items: np.ndarray) -> None:
         """Adds `len(items)` items of one shape."""
@@ -222,6 +232,8 @@ class PartWriter:
             self._files[name] = self._stack.enter_context(self._folder.create(name)), xxhash.xxh3_64()
         file, checksum = self._files[name]
         content = as_bytes(content)
+        if self._room is not None:
+            self._room.take(len(content))
         file.write(content)
         checksum.update(content)
         self.summary.written_bytes += len(content)

@@ -1,48 +1,101 @@
-"""Refuses a conversion at its start if the disk can't hold it."""
+"""Stops a conversion that the disk can't hold: at its start where that can be foreseen, and else in time."""
 
+import math
 import shutil
+import statistics
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from fastimg.conversion.parts import Summary
 from fastimg.errors import StoreError
 from fastimg.format import layout
-from fastimg.format.publish import Build
 from fastimg.units import format_bytes
+
+_CHECK_BYTES = 4 << 20
+# A part may decode to gigabytes, so an estimate is made from this much of it.
+_SAMPLE_BYTES = 32 << 20
+_SAMPLE_ROWS = 8
 
 
 class NoRoom(StoreError):
     """The disk is too small for the store."""
 
 
-def check_room(
-    build: Build,
-    estimate: int,
-    first: Summary,
-    workers: int,
-    is_shuffled: bool,
-    other_forms: Callable[[], dict[str, int]],
-) -> None:
-    """`other_forms` gives the store's size with other options, and is asked only if there is no room."""
-    # Packing deletes parts as it goes, unless it has to reorder their rows.
-    reordered = is_shuffled or (first.positions is not None and (np.diff(first.positions) != 1).any())
+@dataclass
+class Room:
+    """The room on the destination's disk. Threads share one, and another process gets a copy with each task."""
 
-    def needed(size: int) -> int:
-        return size + (size if reordered else min(size, workers * layout.SIZING.shard_bytes))
+    destination: str
+    folder: str | None
+    """None for an object store, which is never full."""
+    rows: int | None
+    workers: int
+    is_reordered: bool
+    kept: int = 0
+    """The bytes that earlier runs have left."""
+    written: int = 0
+    on_estimate: Callable[[int, float], None] | None = None
+    """Called with the store's likely size, and how many times its source's that is."""
+    sample: list[tuple[int, int]] | None = field(default_factory=list)
+    """The decoded and the encoded size of the first rows, until there is an estimate."""
+    _refusal: str | None = None
+    _room_then: float | None = None
+    """At the refusal. Half-written parts are removed after it, and would count twice."""
 
-    free = shutil.disk_usage(build.root).free
-    if needed(estimate) > free:  # what is written already needs no further room
-        free += sum(sum(folder.sizes().values()) for folder in (build.scratch, build.store))
-    if needed(estimate) > free:
-        fitting = [
-            f"{form} (about {format_bytes(size)})"
-            for form, size in other_forms().items()
-            if needed(size) <= free
-        ]
-        raise NoRoom(
-            f"{build.destination} would take about {format_bytes(estimate)}, and {format_bytes(needed(estimate))} "
-            f"while it is written, but its disk has {format_bytes(free)} free. "
-            + (f"It would fit with {' or '.join(fitting)}. Or make" if fitting else "Make")
-            + " it smaller with resize= (--resize), or choose another disk."
+    def foresee(self, part: int, size: int, file_size: int) -> None:
+        """Notes a row before it is written."""
+        if (sample := self.sample) is not None and (
+            sample or not part
+        ):  # a later part may be unlike the rest
+            sample.append((size, file_size))
+            if len(sample) >= _SAMPLE_ROWS and self.written >= _SAMPLE_BYTES:
+                self._estimate()
+
+    def take(self, size: int) -> None:
+        """Comes before each write. What is decoded must leave the room to pack it, so the disk never fills."""
+        if self._refusal is not None:
+            raise NoRoom(self._refusal)
+        self.written = written = self.written + size
+        is_due = written // _CHECK_BYTES > (written - size) // _CHECK_BYTES
+        if is_due and size + self._to_pack(written) > self._free():
+            self.written -= size
+            self._estimate()  # which says more, where there is one
+            self._refuse("more than", self.kept + written)
+
+    def fits(self, size: float) -> bool:
+        return size + self._to_pack(size) <= self._available()
+
+    def require(self, size: int) -> None:
+        if not self.fits(size):
+            self._refuse("about", size)
+
+    def _estimate(self) -> None:
+        sample, self.sample = self.sample, None
+        if sample and self.rows is not None:
+            sizes, file_sizes = zip(*sample, strict=True)
+            # The median, so that one panorama among thumbnails causes no refusal.
+            estimate = statistics.median_low(sizes) * self.rows
+            if self.on_estimate is not None:
+                self.on_estimate(estimate, sum(sizes) / sum(file_sizes) if any(file_sizes) else 1)
+            self.require(estimate)
+
+    def _to_pack(self, size: float) -> float:
+        """Packing deletes parts as it goes, unless it has to reorder their rows."""
+        return size if self.is_reordered else min(size, max(self.workers, 1) * layout.SIZING.shard_bytes)
+
+    def _available(self) -> float:
+        if self._room_then is not None:
+            return self._room_then
+        return self._free() + self.kept + self.written
+
+    def _free(self) -> float:
+        return math.inf if self.folder is None else shutil.disk_usage(self.folder).free
+
+    def _refuse(self, how: str, size: int) -> None:
+        self._room_then = self._available()
+        self._refusal = self._refusal or (
+            f"{self.destination} would take {how} {format_bytes(size)}, and "
+            f"{format_bytes(size + self._to_pack(size))} while it is written, but its disk has room for "
+            f"{format_bytes(self._room_then)}. Make it smaller with resize= (--resize) or pixels= (--pixels), or "
+            "choose another disk."
         )
+        raise NoRoom(self._refusal)

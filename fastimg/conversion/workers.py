@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -41,7 +41,9 @@ class ThreadWorkers:
     def count(self) -> int:
         return self._count
 
-    def run(self, tasks: Iterable[TaskT], shared_folder: str | None) -> Iterator[tuple[TaskT, Any]]:
+    def run(
+        self, tasks: Iterable[TaskT], shared_folder: str | None
+    ) -> Generator[tuple[TaskT, Any], None, None]:
         return run_in_order(self._pool.submit, tasks, lambda: self._count + 2)
 
 
@@ -50,7 +52,9 @@ class ProcessWorkers(ThreadWorkers):
 
     are_other_processes = True
 
-    def run(self, tasks: Iterable[TaskT], shared_folder: str | None) -> Iterator[tuple[TaskT, Any]]:
+    def run(
+        self, tasks: Iterable[TaskT], shared_folder: str | None
+    ) -> Generator[tuple[TaskT, Any], None, None]:
         def submit(task: TaskT) -> Future[object]:
             return self._pool.submit(_fastimg_task, task, versions, shared_folder)
 

@@ -7,6 +7,7 @@ import pytest
 from helpers import cli, encode, hf_table, pack, pixels, png, rows_of, tree, write_parquet
 
 import fastimg
+from fastimg.decoding.decoder import Decoder
 
 FILES = {f"{split}/{name}/{n:03}.png": n for split in ("train", "val") for name in "ab" for n in range(50)}
 
@@ -31,6 +32,22 @@ def test_a_dry_run_says_what_a_real_one_does(tmp_path):
         assert part in str(dry)
     with pytest.raises(fastimg.UsageError, match="already exists"):
         fastimg.convert(source, tmp_path / "out", dry_run=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"resize": 12}, {"pixels": "original"}])
+def test_a_dry_run_decodes_few_of_its_large_images(tmp_path, monkeypatch, options):
+    monkeypatch.setattr("fastimg.conversion.sizes._SAMPLE_PIXELS", 5000)
+    shapes = [(40, 50, 3)] * 18 + [(20, 20, 3), (90, 120, 3)]
+    source = pack(
+        tmp_path / "data", {f"{n}.png": encode(pixels(n, own)) for n, own in enumerate(shapes)}, "zip"
+    )
+    real = fastimg.convert(source, tmp_path / "out", progress=False, **options)
+    decoded, decode = set(), Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda *given: decoded.add(given[1]) or decode(*given))
+    dry = fastimg.convert(source, dry_run=True, **options)
+    assert (len(decoded), dry.rows) == (2, 20)
+    assert dry.store_bytes == pytest.approx(real.store_bytes, rel=0.1)
+    assert dry.form_bytes["original"] == pytest.approx(real.source_bytes, rel=0.02)
 
 
 def test_the_flags(tmp_path):

@@ -1,5 +1,6 @@
 """The first step's task: reads one part of a source, and decodes it into scratch files."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ from fastimg.conversion.parts import (
     save_summary,
     saved_summary,
 )
+from fastimg.conversion.room import Room
 from fastimg.decoding.decoder import AS_MASK, BLANK, ROTATED, STRAIGHT_ALPHA, Decoder, unapplied_orientation
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
@@ -60,6 +62,7 @@ class DecodeTask:
     options: Options
     member: int
     session: Session
+    room: Room
     is_identified: bool
     """The source as a whole is known to be unchanged since earlier runs. If not, each part's rows are hashed."""
     may_reuse: bool
@@ -84,7 +87,7 @@ class DecodeTask:
             and (self.options.on_error == "skip" or not saved.skipped)
         ):
             return saved
-        with PartWriter(self.scratch, self.number, str(self.part.split)) as writer:
+        with PartWriter(self.scratch, self.number, str(self.part.split), self.room) as writer:
             writer.summary.member, writer.summary.source_digest = self.member, digest
             for rows in pieces:
                 writer.summary.where = writer.summary.where or (rows.where(0) if len(rows) else rows.origin)
@@ -177,6 +180,12 @@ class RowDecoder:
             ):
                 return False
             stacks[column] = images, stack
+        if self.options.pixels == "raw":
+            size = sum(stack[0].nbytes for _, stack in stacks.values())
+            files = [images for images, _ in stacks.values() if not isinstance(images, np.ndarray)]
+            file_size = sum(sum(map(len, images)) for images in files) // (stop - start)
+            for _ in range(start, stop):
+                self.writer.expect_row(size, file_size)
         for column, (images, stack) in stacks.items():
             are_files = not isinstance(images, np.ndarray)
             if self.options.pixels != "raw":
@@ -206,6 +215,12 @@ class RowDecoder:
             self.kept[row] = False
             self.writer.summary.skipped.append(message)
             return
+        if self.options.pixels == "raw":
+            size = file_size = 0
+            for image in itertools.chain(*decoded.values()):
+                size += image.pixels.nbytes
+                file_size += len(image.original) if image.original else image.pixels.nbytes
+            self.writer.expect_row(size, file_size)
         for column, images in decoded.items():
             field = self.fields[column]
             if field.kind == "images":
@@ -271,7 +286,7 @@ class RowDecoder:
                 original, image = (
                     (cell_image.original, cell_image.pixels)
                     if isinstance(cell_image, WithOriginal)
-                    else [_loaded(cell_image, self.options.max_member_bytes)] * 2
+                    else [loaded(cell_image, self.options.max_member_bytes)] * 2
                 )
                 full_size = self.decoders[column].decode(image, seen)
                 pixels = _resized(full_size, self.decoders[column], self.options, seen)
@@ -334,7 +349,7 @@ def _resized(pixels: np.ndarray, decoder: Decoder, options: Options, seen: list[
     return resized(pixels, size, interpolation, premultiply=decoder.mode is not None)
 
 
-def _loaded(image: object, max_bytes: int) -> object:
+def loaded(image: object, max_bytes: int) -> object:
     """The bytes of an `ImageFile`, and any other image as it is."""
     if image is None:
         raise ValueError("it is null")

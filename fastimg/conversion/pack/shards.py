@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from fastimg.conversion.column_types import ColumnType
-from fastimg.conversion.pack.items import OFFSET, PART, SHAPE, Items
+from fastimg.conversion.pack.items import COUNT, OFFSET, PART, SHAPE, Items
 from fastimg.conversion.parts import CorruptScratch, part_file, sealed, unsealed
 from fastimg.decoding.modes import conform
 from fastimg.format.folder import Folder
@@ -42,6 +42,12 @@ class ShardTask:
     @property
     def name(self) -> str:
         return f"{self.target.path}/{self.first_shard}"
+
+    @property
+    def size(self) -> int:
+        """The bytes of its items, as they are stored."""
+        values = self.runs[:, COUNT] * self.column_type.stored_shapes(self.runs[:, SHAPE:]).prod(axis=1)
+        return int(values.sum()) * np.dtype(self.column_type.dtype).itemsize
 
     @cached_property
     def receipt(self) -> str:
