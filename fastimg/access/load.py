@@ -6,12 +6,12 @@ import shutil
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
 from fastimg.access.channels import shared_modes
-from fastimg.access.shortcuts import Converted, Shortcut
+from fastimg.access.shortcuts import Converted, Shortcut, retire_earlier_lists
 from fastimg.access.store import Store
 from fastimg.access.store import open as open_store
 from fastimg.cache.entries import Entry
@@ -20,6 +20,7 @@ from fastimg.cache.superseded import remove_superseded
 from fastimg.cache_settings import cache_folder
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
+from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, SourceError, UsageError, printable
 from fastimg.format.manifest import digest_of
 from fastimg.format.publish import Build
@@ -35,7 +36,8 @@ from fastimg.sources.detect import (
 )
 from fastimg.sources.files import names_below_top
 from fastimg.sources.huggingface import hub
-from fastimg.sources.identity import content_of, files_under, rows_digest, stamp_of
+from fastimg.sources.identity import content_of, files_under, rows_digest, stamp_of, status_of
+from fastimg.sources.objects.image_list import ImageList, image_field
 from fastimg.sources.remote.session import Session
 from fastimg.sources.rows import Source
 from fastimg.store.files import read_manifest
@@ -58,7 +60,7 @@ def load(source: object, split: str | None = None, **options: Unpack[LoadOptions
         store = fastimg.load("photos", resize=256)
     """
     key = options.pop("key", None)
-    parsed = Options.parse({**options, "split": split})
+    parsed = parse_options({**options, "split": split})
     parsed.check_together()
     if not isinstance(key, str | None):
         raise UsageError(f"key must be a text, not {key!r:.60}")
@@ -127,17 +129,36 @@ def _converted(given: Any, options: Options, holds: ExitStack) -> Converted:
         converted = _from_hub(repo, commit, {}, options, holds)
         modes = shared_modes(repo, options, read_manifest(converted.entry.path))
         return _from_hub(repo, commit, modes, options, holds) if modes else converted
+    if isinstance(given, ImageList):
+        return _from_list(given, options, holds)
     if (address := _address(given)) is None:
-        source = replace(open_source(given, options), is_only_files=False)
-        if source.varies:
-            raise SourceError(source.varies)
-        is_one_table = len(source.splits) == 1 and not holds_splits(given)
-        return _entry_for(source, options, holds)._replace(unnamed=is_one_table)
+        return _from_object(given, options, holds)
     return _remembered(
         Shortcut(address, options),
         lambda: _entry_for(open_source(given, options), options, holds, _arrangement(address)),
         holds,
     )
+
+
+def _from_object(given: Any, options: Options, holds: ExitStack) -> Converted:
+    source = replace(open_source(given, options), is_only_files=False)
+    if source.varies:
+        raise SourceError(source.varies)
+    is_one_table = len(source.splits) == 1 and not holds_splits(given)
+    return _entry_for(source, options, holds)._replace(unnamed=is_one_table)
+
+
+def _from_list(listed: ImageList, options: Options, holds: ExitStack) -> Converted:
+    """Each list of a root's files has its own shortcut."""
+    root = ["image list", os.path.abspath(listed.root), image_field(options).allows_truncated]
+    shortcut = Shortcut([root, digest_of(listed.names())], options)
+
+    def convert() -> Converted:
+        converted = _from_object(listed, options, holds)
+        retire_earlier_lists(shortcut, Shortcut(root, options), listed)
+        return converted
+
+    return _remembered(shortcut, convert, holds, listed.status())
 
 
 def _remembered(
@@ -146,7 +167,10 @@ def _remembered(
     """Follows the shortcut if it is still valid, and otherwise converts and saves it."""
     if converted := shortcut.follow(holds, commit):
         return converted
-    with Build(shortcut.path).locked(wait=True):  # even listing a large archive is worth doing once
+    with ExitStack() as lock:
+        with suppress(OSError):  # a read-only cache may have the store all the same
+            # Even listing a large archive is worth doing once.
+            lock.enter_context(Build(shortcut.path).locked(wait=True))
         return shortcut.follow(holds, commit) or shortcut.save(convert(), commit)
 
 
@@ -172,7 +196,7 @@ def _keyed(given: Any, key: object, options: Options, holds: ExitStack) -> Conve
     is_sized = isinstance(given, Sized) and not is_only_names(given)
     shortcut = Shortcut([key, _address(given) or type(given).__qualname__, is_sized and len(given)], options)
     return _remembered(
-        shortcut, lambda: _converted(given, options, holds)._replace(paths=[], stamp=stamp_of([])), holds
+        shortcut, lambda: _converted(given, options, holds)._replace(paths=[], stamp=status_of([])), holds
     )
 
 
@@ -217,7 +241,7 @@ def _entry_for(source: Source, options: Options, holds: ExitStack, arrangement: 
                 _convert(source, options, build, entry.path)
                 entry.describe(source.name)
         enforce_limit()
-    return Converted(entry, source.unnamed, paths, stamp_of(files))
+    return Converted(entry, source.unnamed, paths, status_of(files))
 
 
 def _convert_once(source: Source, options: Options, holds: ExitStack) -> Entry:

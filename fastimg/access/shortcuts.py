@@ -2,8 +2,12 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple
+
+import xxhash
 
 from fastimg.cache.entries import Entry
 from fastimg.cache.superseded import mark_superseded
@@ -13,7 +17,9 @@ from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import digest_of
 from fastimg.options import Options
 from fastimg.sources.detect import RULES_VERSION
-from fastimg.sources.identity import files_under, stamp_of
+from fastimg.sources.files import File, file_at, walk
+from fastimg.sources.identity import files_under, status_of
+from fastimg.sources.objects.image_list import ImageList
 from fastimg.sources.trees.annotation_files import on_disk
 from fastimg.sources.trees.metadata import given_path
 
@@ -24,7 +30,7 @@ class Converted(NamedTuple):
     """The source has one split, and no name for it."""
     paths: list[str]
     stamp: str | None
-    """A digest of the sizes and times of `paths`, or None if those can't show that the source is unchanged."""
+    """A digest of the sizes, times and inodes of `paths`, or None if those can't show that the source is unchanged."""
 
 
 class Shortcut:
@@ -44,7 +50,7 @@ class Shortcut:
         self.path = os.path.join(cache_folder(), "sources", f"{key}.json")
 
     def follow(self, holds: ExitStack, commit: str | None = None) -> Converted | None:
-        """`commit` is the Hub's current one, or None where there is no Hub or it can't be reached."""
+        """`commit` is the Hub's current one or a list's status. None where there is none, or it can't be had."""
         with (
             suppress(OSError, ValueError, KeyError, TypeError, StoreError, SourceError),
             open(self.path, encoding="utf-8") as file,
@@ -54,7 +60,7 @@ class Shortcut:
                 Entry.named("load", saved["entry"]),
                 [self._signed.get(path, path) for path in saved["paths"]],
             )
-            if commit in (None, saved["revision"]) and stamp_of(files_under(paths)) == saved["stamp"]:
+            if commit in (None, saved["revision"]) and status_of(files_under(paths)) == saved["stamp"]:
                 holds.enter_context(entry.held())
                 return (
                     Converted(entry, bool(saved["unnamed"]), paths, saved["stamp"])
@@ -72,16 +78,46 @@ class Shortcut:
                 "paths": paths,
                 "stamp": converted.stamp,
             }
-            previous_key = converted.entry.key
-            with (
-                suppress(OSError, ValueError, KeyError, TypeError),
-                open(self.path, encoding="utf-8") as file,
-            ):
-                previous_key = str(json.load(file)["entry"])
-            write_atomically(self.path, json.dumps({**saved, "revision": commit, "is_named": self._is_named}))
-            if previous_key != converted.entry.key:
-                mark_superseded(previous_key)
+            previous_key = _entry_key(self.path)
+            with suppress(OSError):  # it only saves time, and the cache may be read-only
+                write_atomically(
+                    self.path, json.dumps({**saved, "revision": commit, "is_named": self._is_named})
+                )
+                if previous_key not in (None, converted.entry.key):
+                    mark_superseded(str(previous_key))
         return converted
+
+
+def retire_earlier_lists(shortcut: Shortcut, group: Shortcut, listed: ImageList) -> None:
+    """Gives up the stores of the lists that `listed` replaces, among those of one root and options: `group`.
+
+    Lists that agree on every file that was there both times differ only because the folder has changed. Those that
+    disagree, as train and validation do, differ on purpose.
+    """
+
+    def hashes(files: Iterable[File]) -> set[int]:
+        return {xxhash.xxh3_64_intdigest(ascii((file.path, file.size)).encode()) for file in files}
+
+    folder, name = Path(group.path).with_suffix(""), os.path.basename(shortcut.path)
+    with suppress(OSError, SourceError):
+        taken = hashes(file_at(os.path.abspath(path)) for path in listed.paths)
+        present = hashes(walk(os.path.abspath(listed.root)))
+        left, state = present - taken, sum(present)
+        write_atomically(str(folder / name), json.dumps([state, list(taken), list(left)]))
+        for record in set(folder.glob("*.json")) - {folder / name}:
+            with suppress(OSError, ValueError, TypeError):
+                was_state, was_taken, was_left = json.loads(record.read_bytes())
+                if state != was_state and taken.isdisjoint(was_left) and left.isdisjoint(was_taken):
+                    if key := _entry_key(earlier := folder.with_name(record.name)):
+                        earlier.unlink()
+                        mark_superseded(key)
+                    record.unlink()
+
+
+def _entry_key(shortcut: str | Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError), open(shortcut, encoding="utf-8") as file:
+        return str(json.load(file)["entry"])
+    return None
 
 
 def _signed_urls(address: object) -> dict[str, str]:

@@ -36,7 +36,8 @@ def remove_superseded() -> None:
 
     for marker in markers:
         if marker.name in wanted or (is_free(marker.name) and remove_with_children(marker.name)):
-            marker.unlink(missing_ok=True)
+            with suppress(OSError):  # the cache may be read-only
+                marker.unlink()
 
 
 def _markers() -> Path:

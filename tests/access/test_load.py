@@ -1,8 +1,10 @@
+import errno
 import gc
 import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hub_server import numbered
 from torch.utils.data import DataLoader
 
 import fastimg
+from fastimg.sources.objects.image_list import ImageList
 
 FILES = {"train/a/1.png": 1, "train/b/2.png": 2, "val/b/3.png": 3}
 
@@ -197,3 +200,81 @@ def test_a_store_that_a_copy_of_the_source_still_gives_is_kept(tmp_path):
     gc.collect()
     assert fastimg.load(numbered_parquet(first, 4), progress=False).path != path
     assert os.path.isdir(path)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_swapped_folders_are_seen_but_new_inodes_convert_nothing(
+    tmp_path, monkeypatch, conversions, is_large
+):
+    def stat(path, **options):
+        """All files were made in one tick of the clock."""
+        real = os.stat(path, **options)
+        return SimpleNamespace(st_size=real.st_size, st_mtime_ns=1, st_ctime_ns=1, st_ino=real.st_ino + mount)
+
+    mount = 0
+    files = {
+        f"{name}/{number}.bmp": encode(np.full((4, 4), value, np.uint8), "BMP")
+        for value, name in enumerate("ab")
+        for number in range(2)
+    }
+    source = pack(tmp_path / "data", files, "folder")
+    monkeypatch.setattr("fastimg.sources.files.os", SimpleNamespace(**vars(os) | {"stat": stat}))
+    if is_large:
+        monkeypatch.setattr("fastimg.sources.identity._MAX_HASHED_BYTES", 3 * len(files["a/0.bmp"]))
+    for mount in (0, 1):  # noqa: B007
+        assert fastimg.load(source)[0]["image"].max() == 0
+    assert conversions() == 1
+    for old, new in ("ac", "ba", "cb"):
+        (source / old).rename(source / new)
+    assert fastimg.load(source)[0]["image"].max() == 1
+
+
+def test_a_read_only_cache_serves_a_touched_source(tmp_path, monkeypatch):
+    def refuse(path, *_, **__):
+        raise OSError(errno.EROFS, "Read-only file system", path)
+
+    source = pack(tmp_path / "data", FILES, "folder")
+    path = fastimg.load(source, "val").path
+    os.utime(source / "val/b/3.png", (1, 1))
+    for name in ("mkdir", "replace", "unlink"):
+        monkeypatch.setattr(os, name, refuse)
+    assert fastimg.load(source, "val").path == path
+    with pytest.raises(fastimg.StoreError, match="Read-only"):
+        fastimg.load(source, "val", mode="L")
+
+
+def listed(root, pattern="*", **options):
+    paths = sorted(map(str, root.glob(f"*/{pattern}.png")))
+    return fastimg.load(ImageList(str(root), paths), **options)
+
+
+@pytest.mark.parametrize("change", ["edit", "add", "remove", "rename"])
+def test_a_list_replaces_its_own_store_and_no_other(tmp_path, conversions, change):
+    root = pack(tmp_path / "data", {"a/t1.png": 1, "a/t2.png": 2, "a/v1.png": 3, "a/.t3.png": 4}, "folder")
+    old = listed(root, "t*")
+    others = [listed(root, pattern).path for pattern in ("v*", "*", "[tv]*")] + [
+        listed(root, "t*", mode="L").path
+    ]
+    assert all(map(os.path.isdir, [path := old.path, *others]))
+    {
+        "edit": lambda: (root / "a/t1.png").write_bytes(png(9) + b"\0"),
+        "add": lambda: (root / "a/t4.png").write_bytes(png(9)),
+        "remove": (root / "a/t1.png").unlink,
+        "rename": lambda: (root / "a").rename(root / "b"),
+    }[change]()
+    assert listed(root, "t*").path != path
+    assert os.path.isdir(path)
+    del old
+    gc.collect()
+    conversions()
+    listed(root, "t*")
+    assert not conversions()
+    assert not os.path.isdir(path)
+    assert all(map(os.path.isdir, others[-1:] if change == "rename" else others))
+
+
+def test_a_second_start_of_a_list_opens_no_file(tmp_path, monkeypatch):
+    root = pack(tmp_path / "data", {"a/1.png": 1}, "folder")
+    path = listed(root).path
+    monkeypatch.setattr("fastimg.access.load.open_source", None)
+    assert listed(root).path == path
