@@ -1,5 +1,6 @@
 """Shifting the hue."""
 
+import platform
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,7 +46,7 @@ class PillowHue(Adjustment):
     """Through HSV in bytes. It rounds where Pillow does, as a tie would move a hue by a whole step."""
 
     def is_exact(self) -> bool:
-        return False
+        return platform.machine() == "x86_64"  # elsewhere, Pillow's compiler may fuse a multiply and an add
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         _shift_hues_as_pillow(
