@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fastimg.cache.entries import Entry
+from fastimg.cache.file_cache import SEGMENT, files_folder, remove_segment, sizes_in
 from fastimg.cache_settings import cache_folder, cache_limit
 from fastimg.errors import StoreError
 from fastimg.format.publish import Build, build_folder
 from fastimg.store.chunk_cache import ChunkCache
 from fastimg.store.holds import Hold
 
-DOWNLOADS = "remote"
+DOWNLOADS, FILES = "remote", "files"
 
 
 @dataclass
@@ -45,6 +46,10 @@ def list_cache() -> list[Listed]:
                     kind, entry.path, size, written, note.get("origin", "unfinished"), note.get("parents", [])
                 )
             )
+    for name, status in sizes_in(files_folder()).items():
+        if name.endswith(SEGMENT):
+            path = os.path.join(files_folder(), name)
+            listed.append(Listed(FILES, path, status.st_blocks * 512, status.st_mtime, "decoded image files"))
     chunks = os.path.join(cache_folder(), DOWNLOADS, "chunks")
     if (measured := _measure(chunks))[0]:
         listed.append(Listed(DOWNLOADS, chunks, *measured, "chunks of remote stores"))
@@ -52,7 +57,7 @@ def list_cache() -> list[Listed]:
 
 
 def prune(*, older_than: float | None = None, max_bytes: int | None = None) -> list[Listed]:
-    """Returns what was removed. An entry stays while it is open, or while a remaining one was made from it."""
+    """Returns what was removed. A store stays while it is open, or while a remaining one was made from it."""
     remaining, removed, in_use = list_cache(), list[Listed](), set[str]()
 
     def is_due(item: Listed) -> bool:
@@ -97,6 +102,8 @@ def remove(item: Listed) -> bool:
     if item.kind == DOWNLOADS:
         ChunkCache(os.path.dirname(item.path), 0).clear()
         return True
+    if item.kind == FILES:
+        return remove_segment(item.path)
     build = Build(item.path)
     try:
         with Hold(item.path, create=True, exclusive=True) as hold:

@@ -3,11 +3,12 @@
 import json
 import re
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import click
 
-from fastimg.cache.pruning import list_cache, prune
+from fastimg.cache.file_cache import files_folder
+from fastimg.cache.pruning import FILES, Listed, list_cache, prune
 from fastimg.cache_settings import cache_folder
 from fastimg.errors import UsageError, printable
 from fastimg.units import format_bytes, parse_bytes
@@ -24,7 +25,7 @@ def run_cache(older_than: str | None, max_size: str | None, as_json: bool) -> No
         click.echo(
             f"Removed {len(removed)}, freeing {format_bytes(sum(item.bytes for item in removed))}", err=True
         )
-    items = list_cache()
+    items = _joining_segments(list_cache())
     if as_json:
         click.echo(json.dumps([asdict(item) for item in items], indent=2))
         return
@@ -32,6 +33,18 @@ def run_cache(older_than: str | None, max_size: str | None, as_json: bool) -> No
     for item in reversed(items):
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_use))
         click.echo(f"  {format_bytes(item.bytes):>10}  {used}  {item.kind:6}  {printable(item.origin)}")
+
+
+def _joining_segments(items: list[Listed]) -> list[Listed]:
+    """The file cache is pruned by segments, and shown as one entry."""
+    if not (segments := [item for item in items if item.kind == FILES]):
+        return items
+    whole = replace(segments[-1], path=files_folder(), bytes=sum(item.bytes for item in segments))
+    return [
+        whole if item is segments[-1] else item
+        for item in items
+        if item.kind != FILES or item is segments[-1]
+    ]
 
 
 def _parse_age(text: str) -> float:

@@ -1,0 +1,340 @@
+"""The file cache on disk: decoded images by key, within a budget, for all of one user's processes.
+
+Each process appends entries to a segment file of its own. An entry is its pixels and then a trailer, so that cutting a
+segment off takes the trailer first. Nothing is synced: a run checks an entry's checksum when it first uses it.
+Whatever goes wrong here is a cache miss.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import secrets
+import shutil
+import stat
+import threading
+import time
+import weakref
+from contextlib import suppress
+from functools import cache, partial
+from struct import Struct
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from fastimg import this_run
+from fastimg.cache import file_index
+from fastimg.cache_settings import cache_folder, cache_limit
+from fastimg.finalizers import OnDrop
+from fastimg.machine import memory_bytes
+from fastimg.units import format_bytes
+
+IS_SUPPORTED = hasattr(os, "preadv")  # Windows decodes as usual
+SEGMENT, INDEX = ".segment", "index-1"
+FULL, UNWRITABLE = "the cache is full", "the cache can't be written"
+_TRAILER = Struct("<QQ16s")  # the pixels' size and checksum, and the key; JSON follows
+_ALIGNMENT = 64
+_SEGMENT_BYTES = 256 << 20
+_MAX_ENTRY_BYTES = 1 << 30
+_MIN_GROWTH, _MAX_GROWTH = 64 << 10, 16 << 20
+_MIN_SHARED_BYTES = 64 << 10  # less is read sooner than it is mapped
+_MIN_PRIVATE_BYTES = 2 << 20  # from here on, copying costs more than the faults of a mapping
+_MAX_PRIVATE_MAPPINGS = 4096  # the system limits a process's mappings, and a script may keep every array
+_TOUCH_SECONDS, _RETRY_SECONDS = 5, 60
+
+
+class Entry(NamedTuple):
+    key: bytes
+    """The one that it was added under, which an alias leads to."""
+    details: list[Any]
+    size: int
+    segment: int
+    stop: int
+    """Where the pixels end, and the trailer starts."""
+    trailer: bytes
+
+
+def files_folder() -> str:
+    return os.path.join(cache_folder(), f"files-{os.geteuid()}" if IS_SUPPORTED else "files")
+
+
+def sizes_in(folder: str) -> dict[str, os.stat_result]:
+    found = {}
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            with suppress(FileNotFoundError):  # another process has just removed it
+                found[name] = os.stat(os.path.join(folder, name))
+    return found
+
+
+def remove_segment(path: str) -> bool:
+    """A run that uses it only decodes those files again. The index goes with the last one."""
+    try:
+        os.unlink(path)
+    except OSError:
+        return False
+    if list(sizes_in(folder := os.path.dirname(path))) == [INDEX]:
+        with suppress(OSError):
+            os.unlink(os.path.join(folder, INDEX))
+    return True
+
+
+def budget(folder: str, used: int) -> int:
+    """Raw pixels that don't fit in memory are slower than their files, so the default follows the memory too."""
+    room, limit = used + shutil.disk_usage(folder).free, cache_limit()
+    return int(min(memory_bytes() / 2, room / 5) if limit is None else min(limit, room * 0.9))
+
+
+class FileCache:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.problem: str | None = None
+        """Why entries aren't being added."""
+        self._index: _Descriptor | None = None
+        self._mappings: dict[int, np.ndarray] = {}
+        self._private: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._touched: set[int] = set()
+        self._existing: set[int] = set()
+        self._next_refresh = self._next_try = 0.0
+        self.forget_writer()
+
+    def forget_writer(self) -> None:
+        """A forked child needs a segment of its own."""
+        self._lock = threading.Lock()
+        self._writer: _Descriptor | None = None
+        self._segment = self._used = self._reserved = 0
+
+    def get(self, key: bytes, is_alias: bool = False) -> Entry | None:
+        """An alias counts only in the run that made it."""
+        now = time.time()
+        try:
+            if now > self._next_refresh or self._index is None:
+                self._refresh(now)
+            if (index := self._index) is None or (slot := file_index.find(index.number, key)) is None:
+                return None
+            is_checked = this_run.started <= slot.checked <= now
+            if (is_alias and not is_checked) or not _TRAILER.size < slot.length < 1 << 16:
+                return None
+            segment = os.open(self._path(slot.segment), os.O_RDONLY)
+            try:
+                trailer = os.pread(segment, slot.length, slot.offset)
+                if slot.segment not in self._touched:
+                    self._touched.add(slot.segment)
+                    with suppress(OSError):
+                        os.utime(segment)  # its last use
+            finally:
+                os.close(segment)
+        except OSError:
+            return None
+        if xxh3_64_intdigest(key + trailer) != slot.proof:
+            return None
+        size, checksum, own_key = _TRAILER.unpack_from(trailer)
+        details = json.loads(trailer[_TRAILER.size :].decode())
+        entry = Entry(own_key, details, size, slot.segment, slot.offset, trailer)
+        if not is_checked:
+            if (pixels := self.view(entry)) is None or xxh3_64_intdigest(pixels.data) != checksum:
+                return None
+            self.link(key, entry)
+        return entry
+
+    def view(self, entry: Entry) -> np.ndarray | None:
+        """The entry's bytes, which must not be written to."""
+        if entry.size >= _MIN_SHARED_BYTES:
+            mapping = self._mappings.get(entry.segment)
+            if mapping is None or len(mapping) < entry.stop:
+                with suppress(OSError):  # mapped beyond its end, as it may still grow
+                    size = max(_SEGMENT_BYTES, entry.stop)
+                    mapping = self._mappings[entry.segment] = _map(self._path(entry.segment), 0, size, False)
+            if mapping is not None and len(mapping) >= entry.stop:
+                return mapping[entry.stop - entry.size : entry.stop]
+        pixels = np.empty(entry.size, np.uint8)
+        return pixels if self.read_into(entry, pixels) else None
+
+    def array(self, entry: Entry, shape: list[int], dtype: str) -> np.ndarray | None:
+        """The caller's own. A large one is mapped copy-on-write, so a patch of it costs only that patch."""
+        if entry.size >= _MIN_PRIVATE_BYTES and len(self._private) < _MAX_PRIVATE_MAPPINGS:
+            before = (start := entry.stop - entry.size) % mmap.ALLOCATIONGRANULARITY
+            with suppress(OSError):
+                mapping = _map(self._path(entry.segment), start - before, before + entry.size, True)
+                self._private[id(mapping)] = mapping
+                return np.ndarray(shape, dtype, mapping, before)
+        array = np.empty(shape, dtype)
+        return array if self.read_into(entry, array) else None
+
+    def read_into(self, entry: Entry, array: np.ndarray) -> bool:
+        try:
+            segment = _Descriptor(self._path(entry.segment), os.O_RDONLY)
+            return os.preadv(segment.number, [array.data], entry.stop - entry.size) == entry.size
+        except OSError:
+            return False
+
+    def link(self, key: bytes, entry: Entry) -> None:
+        """Makes the key lead to an entry that is known to be right."""
+        proof = xxh3_64_intdigest(key + entry.trailer)
+        fields = proof, entry.segment, time.time(), entry.stop, len(entry.trailer)
+        with suppress(OSError):
+            if (index := self._index) is not None:
+                file_index.insert(index.number, key, fields, self._exists)
+
+    @property
+    def is_adding(self) -> bool:
+        return self.problem is None or time.time() > self._next_try
+
+    def put(self, key: bytes, details: list[Any], pixels: memoryview) -> Entry | None:
+        """None if it isn't kept."""
+        if not self.is_adding or pixels.nbytes > _MAX_ENTRY_BYTES:
+            return None
+        trailer = _TRAILER.pack(pixels.nbytes, xxh3_64_intdigest(pixels), key) + json.dumps(details).encode()
+        size = pixels.nbytes + len(trailer)
+        with self._lock:
+            try:
+                if (writer := self._room_for(size + -size % _ALIGNMENT)) is None:
+                    return None
+                if os.pwritev(writer.number, [pixels, trailer], self._used) != size:
+                    raise OSError("its disk is full")
+            except OSError as error:
+                message = (
+                    f"{self.folder} can't be written ({error.strerror or error}), so new files are decoded"
+                )
+                self._stop_adding(UNWRITABLE, f"{message} as usual. FASTIMG_CACHE chooses another folder.")
+                return None
+            entry = Entry(key, details, pixels.nbytes, self._segment, self._used + pixels.nbytes, trailer)
+            self._used, self.problem = self._used + size + -size % _ALIGNMENT, None
+        self.link(key, entry)
+        return entry
+
+    def _path(self, segment: int) -> str:
+        return f"{self.folder}/{segment:016x}{SEGMENT}"
+
+    def _exists(self, segment: int) -> bool:
+        if segment not in self._existing and os.path.exists(self._path(segment)):
+            self._existing.add(segment)
+        return segment in self._existing
+
+    def _refresh(self, now: float, create: bool = False) -> None:
+        """Notices what has been pruned. A mapping would keep a removed segment's room on the disk."""
+        self._next_refresh, self._touched, self._existing = now + _TOUCH_SECONDS, set(), set()
+        self._mappings = {number: own for number, own in list(self._mappings.items()) if self._exists(number)}
+        self._index = None
+        if create:
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+        status, path = os.stat(self.folder), os.path.join(self.folder, INDEX)
+        if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise OSError("it is not private to this user")
+        try:
+            self._index = _Descriptor(path, os.O_RDWR | os.O_CREAT * create)
+        except OSError:
+            if create:
+                raise
+            self._index = _Descriptor(path, os.O_RDONLY)
+
+    def _room_for(self, size: int) -> "_Descriptor | None":
+        """A segment is lengthened before it is written, so processes that count the lengths can't overshoot."""
+        if self._index is None or self._writer is None or not os.fstat(self._index.number).st_nlink:
+            self._refresh(time.time(), create=True)
+        is_gone = self._writer is not None and not os.fstat(self._writer.number).st_nlink
+        if self._writer is not None and not is_gone and self._used + size <= self._reserved:
+            return self._writer
+        files = sizes_in(self.folder)
+        limit = budget(self.folder, sum(status.st_blocks * 512 for status in files.values()))
+        # The segment is the unit of eviction, so a small cache has small ones.
+        if self._writer is None or is_gone or self._used + size > min(_SEGMENT_BYTES, limit // 8):
+            self._end_segment()
+            self._segment = secrets.randbits(64) | 1
+            self._writer = _Descriptor(self._path(self._segment), os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        growth = min(max(self._used, _MIN_GROWTH), _MAX_GROWTH, limit // 32, _SEGMENT_BYTES - self._used)
+        wanted = self._used + max(size, growth)
+        os.ftruncate(self._writer.number, wanted)
+        if size > limit or (excess := self._evict(limit)) > wanted - self._used - size:
+            self._end_segment()
+            self._stop_adding(
+                FULL,
+                "the cache of decoded files is full, so other files are decoded as usual. To raise its limit"
+                f" of {format_bytes(limit)}, set FASTIMG_CACHE_LIMIT to a size such as 100GiB.",
+            )
+            return None
+        self._reserved = wanted - excess
+        os.ftruncate(self._writer.number, self._reserved)
+        return self._writer
+
+    def _evict(self, limit: int) -> int:
+        """Removes segments that nobody has used since this run began, and returns the bytes still over the limit.
+
+        An epoch reads every file once, so evicting what this run uses would only lose hits.
+        """
+        files = sizes_in(self.folder)
+        excess = sum(status.st_size for status in files.values()) - limit
+        for name in sorted(files, key=lambda name: files[name].st_mtime):
+            if excess > 0 and name != INDEX and files[name].st_mtime < this_run.started:
+                with suppress(FileNotFoundError):
+                    os.unlink(os.path.join(self.folder, name))
+                excess, self._next_refresh = excess - files[name].st_size, 0
+        return max(excess, 0)
+
+    def _end_segment(self) -> None:
+        with suppress(OSError):
+            if self._writer is not None and self._used:
+                os.ftruncate(self._writer.number, self._used)
+            elif self._writer is not None:
+                os.unlink(self._path(self._segment))
+        self._writer, self._used, self._reserved = None, 0, 0
+
+    def _stop_adding(self, problem: str, message: str) -> None:
+        self._end_segment()
+        self.problem, self._next_try = problem, time.time() + _RETRY_SECONDS
+        this_run.notice(problem, message)
+
+
+class _Descriptor:
+    """An open file that closes when the last thread has dropped it."""
+
+    __slots__ = ("_closer", "number")
+
+    def __init__(self, path: str, flags: int) -> None:
+        self.number = os.open(path, flags, 0o600)
+        self._closer = OnDrop(partial(os.close, self.number))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    libc.mmap.restype, libc.munmap.argtypes = ctypes.c_ssize_t, (ctypes.c_void_p, ctypes.c_size_t)
+    return libc
+
+
+def _map(path: str, offset: int, size: int, is_private: bool) -> np.ndarray:
+    """Python's own mmap keeps a descriptor open, and can't reach beyond a file's end."""
+    file, libc = _Descriptor(path, os.O_RDONLY), _libc()
+    access = (
+        (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE)
+        if is_private
+        else (mmap.PROT_READ, mmap.MAP_SHARED)
+    )
+    if (address := libc.mmap(None, size, *access, file.number, offset)) == -1:
+        raise OSError(ctypes.get_errno(), "it can't be mapped")
+    interface = {"data": (address, not is_private), "shape": (size,), "typestr": "|u1", "version": 3}
+    unmap = OnDrop(partial(libc.munmap, address, size))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, unmap=unmap))
+
+
+_caches: dict[str | None, FileCache] = {}
+
+
+def file_cache() -> FileCache:
+    """The one that the environment names now."""
+    if (found := _caches.get(named := os.environ.get("FASTIMG_CACHE"))) is None:
+        _caches.clear()
+        found = _caches[named] = FileCache(files_folder())
+    return found
+
+
+def _after_fork_in_child() -> None:
+    for own in _caches.values():
+        own.forget_writer()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,62 @@
+"""The file cache's index: a hash table in one sparse file, which any number of processes use without a lock.
+
+A slot is only a hint. Its reader checks `proof` against what the slot points to, so a torn, lost or outdated slot
+is a cache miss and never a wrong result.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from struct import Struct
+from typing import NamedTuple
+
+_SLOT = Struct("<8sQQdII")
+_TAG_BYTES = 8
+_BUCKET_BYTES = 8 * _SLOT.size
+_EMPTY = bytes(_SLOT.size)
+# A key goes into the first table whose bucket has room. So the file grows with its entries, and nothing ever moves.
+_BUCKETS = [256 * 8**table for table in range(7)]
+_TABLES = [(sum(_BUCKETS[:table]), buckets) for table, buckets in enumerate(_BUCKETS)]
+
+
+class Slot(NamedTuple):
+    tag: bytes
+    """The start of the key."""
+    proof: int
+    """A hash of the whole key and the entry's trailer."""
+    segment: int
+    checked: float
+    """When the entry was last seen to be right."""
+    offset: int
+    length: int
+    """With `offset`, where the trailer lies in the segment."""
+
+
+def _places(key: bytes) -> Iterator[int]:
+    number = int.from_bytes(key[_TAG_BYTES:])
+    return ((first + number % buckets) * _BUCKET_BYTES for first, buckets in _TABLES)
+
+
+def find(index: int, key: bytes) -> Slot | None:
+    """`index` is the file's descriptor."""
+    for place in _places(key):
+        bucket = os.pread(index, _BUCKET_BYTES, place)
+        if (start := bucket.find(key[:_TAG_BYTES])) % _SLOT.size == 0 and start + _SLOT.size <= len(bucket):
+            return Slot(*_SLOT.unpack_from(bucket, start))
+        if len(bucket) < _BUCKET_BYTES or bucket.endswith(_EMPTY):
+            break
+    return None
+
+
+def insert(
+    index: int, key: bytes, fields: tuple[int, int, float, int, int], exists: Callable[[int], bool]
+) -> None:
+    """`fields` follow the tag. It takes the key's own slot, an empty one, or one whose segment has gone."""
+    tag = key[:_TAG_BYTES]
+    for place in _places(key):
+        slots = list(_SLOT.iter_unpack(os.pread(index, _BUCKET_BYTES, place).ljust(_BUCKET_BYTES, b"\0")))
+        own = [number for number, slot in enumerate(slots) if slot[0] == tag]
+        for number in own or (
+            number for number, slot in enumerate(slots) if not slot[2] or not exists(slot[2])
+        ):
+            os.pwrite(index, _SLOT.pack(tag, *fields), place + number * _SLOT.size)
+            return

@@ -1,0 +1,120 @@
+"""An image file as the file cache knows it: by its decoder and content, and more quickly by its stamp."""
+
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from xxhash import xxh3_128, xxh3_128_digest
+
+from fastimg import this_run
+from fastimg.cache.file_cache import Entry, file_cache
+
+Content = bytes | memoryview
+_SETTLING_SECONDS = 2  # a file's times tick this slowly on some filesystems, so a second edit may not show
+
+
+def _stamp(status: os.stat_result) -> bytes | None:
+    if time.time() - max(status.st_mtime, status.st_ctime) < _SETTLING_SECONDS:
+        return None
+    return b"%d %d %d %d %d" % (
+        status.st_dev,
+        status.st_ino,
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+    )
+
+
+def _read_path(path: str | bytes) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def _status_of_path(path: str | bytes) -> os.stat_result:
+    """Through an open file: only then is its permission checked, and only then does NFS ask its server."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class ImageFile:
+    """Its methods raise `OSError` where the file can't be read."""
+
+    __slots__ = ("_content", "_counted_as", "_read", "_stamp", "_status", "cache", "decoder", "key")
+
+    def __init__(
+        self, decoder: bytes, read: Callable[[], Content], status: Callable[[], os.stat_result] | None = None
+    ) -> None:
+        """`decoder` names everything but the file that the result depends on."""
+        self.cache, self.decoder, self._read, self._status = file_cache(), decoder, read, status
+        self._stamp = None if status is None else _stamp(status())
+        self._content: Content | None = None
+        self._counted_as = ""
+        self.key = b""
+        """Known after `find`."""
+
+    @classmethod
+    def at(cls, decoder: bytes, path: object) -> "ImageFile | None":
+        """None for all but a readable, ordinary file. Opening a pipe would disturb it."""
+        with suppress(OSError, ValueError, TypeError):
+            name = os.fspath(path)  # type: ignore[call-overload]
+            if stat.S_ISREG(os.stat(name).st_mode):
+                return cls(decoder, partial(_read_path, name), partial(_status_of_path, name))
+        return None
+
+    def content(self) -> Content:
+        """It is read once, and is what `key` stands for."""
+        if self._content is None:
+            content = self._read()
+            if self._stamp and not self.is_unchanged():
+                raise OSError("it has just been changed")
+            self._content = content
+        return self._content
+
+    def find(self) -> Entry | None:
+        if self._stamp and (entry := self.cache.get(self._alias(), is_alias=True)):
+            self.key = entry.key
+            return entry
+        self.key = self._key_of(self.content())
+        if entry := self.cache.get(self.key):
+            self._add_alias(entry)
+        return entry
+
+    def is_unchanged(self) -> bool:
+        """Whether the file still has the content that `key` stands for."""
+        if self._stamp and self._status:
+            return _stamp(self._status()) == self._stamp
+        return self._status is None or self._key_of(self._read()) == self.key
+
+    def keep(self, details: list[Any], pixels: memoryview, key: bytes | None = None) -> bool:
+        """`key` is for something that was made from its pixels."""
+        if (entry := self.cache.put(key or self.key, details, pixels)) and key is None:
+            self._add_alias(entry)
+        if entry is None and self._counted_as == this_run.ADDED:
+            self.count(is_hit=False)
+        return entry is not None
+
+    def count(self, is_hit: bool) -> None:
+        """A later call corrects an earlier one."""
+        if self._counted_as:
+            this_run.images[self._counted_as] -= 1
+        self._counted_as = this_run.HIT if is_hit else self.cache.problem or this_run.ADDED
+        this_run.images[self._counted_as] += 1
+
+    def _key_of(self, content: Content) -> bytes:
+        digest = xxh3_128(self.decoder)
+        digest.update(content)
+        return digest.digest()
+
+    def _alias(self) -> bytes:
+        return xxh3_128_digest(self.decoder + (self._stamp or b""), 1)
+
+    def _add_alias(self, entry: Entry) -> None:
+        if self._stamp:
+            self.cache.link(self._alias(), entry)
