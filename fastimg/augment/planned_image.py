@@ -4,7 +4,7 @@ This runs several times for every sample, where each Python call counts, so it m
 """
 
 from struct import Struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,8 +29,12 @@ _ONE_KEY = np.zeros(1, np.int64)
 _write_job = Struct("7q").pack_into
 _new = tuple.__new__  # a named tuple's own constructor is a Python function
 
-Source = tuple[np.ndarray, int, int, int, ImageFormat, bool]
-"""An array that holds the pixels, their address, height, width and format, and whether they are a mask's."""
+Source = tuple[Any, int, int, int, ImageFormat, bool]
+"""An array that holds the pixels, their address, height, width and format, and whether they are a mask's.
+
+With an address of 0, the pixels are yet to be fetched. In place of the array is then an object whose `fetch` takes the
+planned image, and returns one with the same result.
+"""
 
 
 class PlannedImage(NamedTuple):
@@ -56,6 +60,8 @@ class PlannedImage(NamedTuple):
 
     def source_pixels(self) -> np.ndarray:
         owner, address, height, width, format, _ = self.source
+        if not address:
+            return owner.fetch(stored_image(self.source)).source_pixels()
         return np.ndarray(format.shape(height, width), format.numpy_dtype, owner, address - owner.ctypes.data)
 
     def words(self) -> np.ndarray:
@@ -119,6 +125,8 @@ class Planner:
         self, image: PlannedImage, memory: np.ndarray, offset: int = 0, bypass_cache: bool = False
     ) -> None:
         """Runs the ops. The result, in the last program's format, goes into those bytes from `offset` on."""
+        if not image.source[1]:
+            image = image.source[0].fetch(image)
         (
             (_, address, height, width, format, _),
             new_height,

@@ -1,5 +1,6 @@
 """Patches of torch's `DataLoader`: where an epoch starts, where a batch is fetched, and where tensors are stacked."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,11 +18,11 @@ Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
 
 
 def patch_loader(
-    start_epoch: Callable[[Any, int], None],
+    start_epoch: Callable[[Any, int, bool], None],
     fetch_batch: Callable[[Any, Sequence[Any], Function], object],
     fetch_otherwise: Callable[[Any, Callable[[], object]], object],
 ) -> None:
-    """`start_epoch` gets the dataset and the number of workers, before those start.
+    """`start_epoch` gets the dataset, the number of workers and whether they persist, before those start.
 
     `fetch_batch` gets the dataset, the indices and the `collate_fn`. For a loader without batches of indices,
     `fetch_otherwise` gets the dataset, and torch's own way to fetch.
@@ -31,7 +32,7 @@ def patch_loader(
         def __init__(
             self: object, loader: dataloader.DataLoader[Any], *rest: object, **options: object
         ) -> None:
-            start_epoch(loader.dataset, loader.num_workers)
+            start_epoch(loader.dataset, loader.num_workers, loader.persistent_workers)
             original(self, loader, *rest, **options)
 
         return __init__
@@ -48,6 +49,25 @@ def patch_loader(
         patch_method(dataloader._BaseDataLoaderIter, "__init__", starting)
         patch_method(_utils.fetch._MapDatasetFetcher, "fetch", partial(fetching, True))
         patch_method(_utils.fetch._IterableDatasetFetcher, "fetch", partial(fetching, False))
+
+
+def patch_loops(start: Callable[[Any, Function], Any], step: Callable[[Any, Function], Any]) -> None:
+    """They stand in for `iter(loader)` and `next(iterator)`, and get that object and torch's own method."""
+
+    def through(own: Callable[[Any, Function], Any], original: Function) -> Function:
+        return lambda self: own(self, original)
+
+    patch_method(dataloader.DataLoader, "__iter__", partial(through, start))
+    patch_method(dataloader._BaseDataLoaderIter, "__next__", partial(through, step))
+
+
+def with_one_forked_worker(loader: Any) -> Any:
+    """A copy that makes batches as the loader's first worker would, or as the loader itself does if it has none."""
+    other = copy.copy(loader)
+    vars(other).update(_iterator=None, persistent_workers=False, pin_memory=False)
+    other.num_workers = min(loader.num_workers, 1)
+    other.multiprocessing_context = "fork" if loader.num_workers else None
+    return other
 
 
 def fetches_as_expected() -> bool:

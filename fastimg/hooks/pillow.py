@@ -1,4 +1,4 @@
-"""Lazy PIL images. One is of Pillow's own class, and holds a plan in place of its pixels.
+"""Lazy PIL images. One is of Pillow's own class, or an opened file's, and holds a plan in place of its pixels.
 
 Pillow keeps the pixels in `_im`, which a lazy image lacks. Reading that runs the plan, so any method gives the right
 result, and the few that are patched here only put that moment off.
@@ -19,6 +19,9 @@ from fastimg.hooks.patching import Function, passes, patch_function, patch_metho
 
 PlanCall = Callable[[str, Function, Image.Image, tuple[Any, ...], dict[str, Any]], Image.Image | None]
 """Takes a call's name, Pillow's function, a lazy image and the other arguments. Gives a lazy result, or None."""
+
+Info = dict[str | tuple[int, int], Any]
+"""The type of a PIL image's `info`."""
 
 MODES = ("L", "LA", "RGB", "RGBA")
 """For one to four channels."""
@@ -56,18 +59,28 @@ def to_pil(pixels: np.ndarray) -> Image.Image:
     return image.copy() if image.readonly else image
 
 
+def pixels_of(planned: PlannedImage) -> np.ndarray:
+    """They must not be written to."""
+    return this_thread.planner.array(planned) if planned.entries else planned.source_pixels()
+
+
 def _real(planned: PlannedImage) -> Image.Image:
-    return to_pil(this_thread.planner.array(planned) if planned.entries else planned.source_pixels())
+    owner, address, *_ = planned.source
+    return to_pil(pixels_of(planned)) if address or planned.entries else owner.real()
 
 
 def lazy_image(
-    planned: PlannedImage, mode: str, palette: ImagePalette.ImagePalette | None = None
+    planned: PlannedImage,
+    mode: str,
+    palette: ImagePalette.ImagePalette | None = None,
+    info: Info | None = None,
 ) -> Image.Image:
     """Where this Pillow can't have lazy images, it is real."""
     if not _Patched.works or len(planned.entries) > _MAX_PLAN_BYTES:
         image = _real(planned)
         if palette is not None:
             image.putpalette(palette)
+        image.info = dict(info or ())
         return image
     image = object.__new__(Image.Image)
     image.__dict__ = {
@@ -75,7 +88,7 @@ def lazy_image(
         "_plan": planned,
         "_mode": mode,
         "_size": (planned.width, planned.height),
-        "info": {},
+        "info": info.copy() if info else {},
     }
     if palette is not None:
         image.palette = palette.copy()
@@ -84,9 +97,48 @@ def lazy_image(
 
 def plan_of(image: object) -> PlannedImage | None:
     """None unless it is a lazy image."""
-    if type(image) is Image.Image and "_im" not in (attributes := image.__dict__):
-        return attributes.get("_plan")
+    if isinstance(image, Image.Image) and "_im" not in (attributes := image.__dict__):
+        return None if attributes.get("tile") else attributes.get("_plan")  # a tile is another frame
     return None
+
+
+def loaded_plan_of(image: object) -> PlannedImage | None:
+    """For a caller that needs the pixels. A file that has only been opened may turn lazy when it is loaded."""
+    if isinstance(image, Image.Image) and image.__dict__.get("_im", image) is None:
+        image.load()
+    return plan_of(image)
+
+
+def make_lazy(image: Image.Image, planned: PlannedImage) -> object:
+    """For an opened file. Returns what its `load` should, or None if this Pillow can't have lazy images."""
+    if not _Patched.works:
+        return None
+    attributes, made = image.__dict__, []  # type: ignore[var-annotated]
+    attributes.update(_plan=planned, _made=made, _access=partial(_PixelAccess, planned, made))
+    del attributes["_im"]
+    return _PixelAccess(planned, made, image)
+
+
+class _PixelAccess:
+    """Stands in for the result of `load`, which nearly every caller drops."""
+
+    __slots__ = ("_image", "_made", "_planned", "_real")
+
+    def __init__(self, planned: PlannedImage, made: list[Any], image: Image.Image) -> None:
+        self._planned, self._made, self._image = planned, made, image
+        self._real: Any = None
+
+    def _access(self) -> Any:
+        if not self._made:  # the image may have been closed since
+            self._made.append(self._image.im if plan_of(self._image) else _real(self._planned).im)
+        self._real = self._made[0].pixel_access(0)
+        return self._real
+
+    def __getitem__(self, place: tuple[int, int]) -> object:
+        return (self._real or self._access())[place]
+
+    def __setitem__(self, place: tuple[int, int], colour: object) -> None:
+        (self._real or self._access())[place] = colour
 
 
 class _Pixels:
@@ -103,7 +155,9 @@ class _Pixels:
             if image.palette:
                 pixels.putpalette(image.palette.mode, *image.palette.getdata())
             attributes.setdefault("_im", pixels)  # another thread may have been faster
+            attributes.pop("_made", []).append(attributes["_im"])
             attributes.pop("_plan", None)
+            attributes.pop("_access", None)
         if "_im" not in attributes:
             raise AttributeError("_im")
         return attributes["_im"]
@@ -121,6 +175,7 @@ def patch_pillow(plan_call: PlanCall, on_pixels: Callable[[Image.Image], None]) 
     _Patched.works = passes(lazy_images_work)
     for name in _METHODS:
         patch_method(Image.Image, name, partial(planning, plan_call, name))
+    patch_method(Image.Image, "tobytes", partial(_bytes_of_plan, on_pixels))
     for name in _FUNCTIONS:
         patch_function(getattr(ImageOps, name, None), partial(planning, plan_call, name))
     for kind in _ENHANCERS:
@@ -140,13 +195,25 @@ def planning(plan_call: PlanCall, name: str, original: Function) -> Function:
     """For a function whose first argument is an image."""
 
     def function(*arguments: Any, **options: Any) -> object:
-        if arguments and plan_of(arguments[0]):
+        if arguments and loaded_plan_of(arguments[0]):
             planned = plan_call(name, original, arguments[0], arguments[1:], options)
             if planned is not None:
                 return planned
         return original(*arguments, **options)
 
     return function
+
+
+def _bytes_of_plan(on_pixels: Callable[[Image.Image], None], original: Function) -> Function:
+    """`np.array` calls this. Going through Pillow's own pixels would convert them twice."""
+
+    def tobytes(self: Image.Image, *arguments: object, **options: object) -> bytes:
+        if arguments or options or (planned := loaded_plan_of(self)) is None:
+            return original(self, *arguments, **options)
+        on_pixels(self)
+        return pixels_of(planned).tobytes()
+
+    return tobytes
 
 
 def _enhanced(plan_call: PlanCall, kind: Any, image: Image.Image, factor: float) -> Image.Image | None:

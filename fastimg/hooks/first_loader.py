@@ -1,0 +1,21 @@
+"""Notices a process's first `DataLoader`. It runs as `import torch` ends, so it imports nothing else."""
+
+from collections.abc import Callable
+
+from torch.utils.data import DataLoader, _utils
+
+from fastimg.hooks.patching import Function, patch_method
+
+
+def before_first_loader(action: Callable[[], object]) -> None:
+    """`action` is called again and again. A spawned worker makes no loader, only its fetcher."""
+
+    def acting(original: Function) -> Function:
+        def method(self: object, *arguments: object, **options: object) -> object:
+            action()
+            return original(self, *arguments, **options)
+
+        return method
+
+    patch_method(DataLoader, "__init__", acting)
+    patch_method(_utils.fetch._BaseDatasetFetcher, "__init__", acting)
