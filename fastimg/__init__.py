@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fastimg.access.store import open as open
     from fastimg.conversion.convert import convert as convert
     from fastimg.conversion.report import Report as Report
+    from fastimg.launch import accelerate as accelerate
     from fastimg.loader import Loader as Loader
     from fastimg.torch.dataset import FastImageDataset as FastImageDataset
     from fastimg.torch.image_folder import ImageFolder as ImageFolder
@@ -21,6 +22,7 @@ __version__ = VERSION
 
 # Loaded on first use, so that importing fastimg costs nothing and needs no torch.
 _LAZY = {
+    "accelerate": "fastimg.launch",
     "convert": "fastimg.conversion.convert",
     "Report": "fastimg.conversion.report",
     "open": "fastimg.access.store",
@@ -42,6 +44,7 @@ __all__ = [
     "Store",
     "StoreError",
     "UsageError",
+    "accelerate",
     "convert",
     "load",
 ]

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import tempfile
+import time
 from importlib.util import find_spec
 
 import pytest
@@ -12,6 +13,7 @@ import pytest
 os.environ.setdefault("CALLERS_HF_ENDPOINT", os.environ.get("HF_ENDPOINT", "https://huggingface.co"))
 _home = tempfile.TemporaryDirectory(prefix="fastimg-tests-")
 os.environ.update(HF_HOME=_home.name, HF_ENDPOINT="http://127.0.0.1:1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 for _name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
 
@@ -21,6 +23,7 @@ os.environ.setdefault(
 )
 
 import fastimg  # noqa: E402
+from fastimg import this_run  # noqa: E402
 from fastimg.format import layout  # noqa: E402
 
 
@@ -42,6 +45,7 @@ SLOW = (
     "test_batches_are_not_copied_and_kept_ones_never_change[True-forkserver]",
     "test_it_is_small_and_runs_to_as_many_pictures_as_it_shows[2-where-the-time-goes]",
     "test_lightning_ddp",
+    *(f"test_launchers_and_trainers[{name}]" for name in ("torchrun", "Accelerate", "Trainer", "Lightning")),
 )
 
 
@@ -80,8 +84,9 @@ class StandIn:
 class SkipAbsent:
     """Skips single tests rather than whole files, as most files use torch or datasets in only a few."""
 
-    OPTIONAL = """accelerate aiohttp dask datasets distributed h5py hatchling huggingface_hub lightning matplotlib moto
-        nbclient nbformat pandas psutil s3fs tensorstore timm torch torchdata torchvision transformers zarr"""
+    OPTIONAL = """accelerate aiohttp albumentations cv2 dask datasets distributed h5py hatchling huggingface_hub
+        lightning matplotlib moto nbclient nbformat pandas psutil s3fs tensorstore timm torch torchdata torchvision
+        transformers webdataset zarr"""
 
     def __init__(self):
         self.absent = {name for name in self.OPTIONAL.split() if find_spec(name) is None}
@@ -130,6 +135,26 @@ def own_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FASTIMG_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def own_run(monkeypatch):
+    """Undoes `fastimg.accelerate()`, whose patches then hand every call on."""
+    fresh = {"is_accelerated": False, "is_checked": False, "started": time.time(), "notices": {}}
+    for name, value in fresh.items():
+        monkeypatch.setattr(this_run, name, value)
+    for name in ("FASTIMG_RUN", "PYTHONPATH"):
+        monkeypatch.setenv(name, before := os.environ.get(name, ""))
+        if not before:
+            monkeypatch.delenv(name)
+    this_run.images.clear()
+
+
+@pytest.fixture(params=["by content", "by stamp"])
+def any_key(request, monkeypatch):
+    """A file that has just been written is known only by its content."""
+    if request.param == "by stamp":
+        monkeypatch.setattr("fastimg.cache.image_files._SETTLING_SECONDS", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ import zlib
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ import pytest
 from PIL import Image
 
 import fastimg
+from fastimg import this_run
 from fastimg.store.opening import connect
 
 REPO = Path(__file__).parents[1]
@@ -232,6 +234,18 @@ def pack(place, files, kind):
     else:
         path.write_bytes(tar_bytes(files, f"w:{kind[4:]}"))
     return path
+
+
+@contextmanager
+def unaccelerated():
+    with mock.patch.object(this_run, "is_accelerated", False):
+        yield
+
+
+def counted_images(work):
+    """Its result, and where its images came from."""
+    this_run.images.clear()
+    return work(), dict(+this_run.images)
 
 
 def mapped_slots():

@@ -81,6 +81,23 @@ def main() -> None:
     """Decode an image dataset once, then train from it at the speed of memory."""
 
 
+@main.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.option(
+    "--check", is_flag=True, help="Compare each loader's first batches and speed with plain Python's."
+)
+@click.argument(
+    "arguments", nargs=-1, required=True, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]..."
+)
+def run(arguments: tuple[str, ...], check: bool) -> None:
+    """Run a training script as python would, and give it the same batches sooner.
+
+    Each image file is decoded once, into a cache, and the steps of torchvision and timm run fused.
+    """
+    from fastimg.launch import run
+
+    run(list(arguments), check)
+
+
 @main.command()
 @click.argument("paths", nargs=-1, required=True, metavar="SOURCE... DEST")
 @click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing.")
@@ -214,7 +231,7 @@ def export(store: str, dest: str, split: str | None) -> None:
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def cache(older_than: str | None, max_size: str | None, as_json: bool) -> None:
-    """List the cache, or prune it. What is in use always stays."""
+    """List the cache, or prune it. A store that is in use always stays."""
     from fastimg.cli.cache import run_cache
 
     run_cache(older_than, max_size, as_json)

@@ -108,7 +108,7 @@ def stored_format(column: Column) -> ImageFormat | None:
     spec = column.spec
     if not spec.is_pixels or spec.starts is not None or spec.dtype not in ITEM_SIZES:
         return None
-    return ImageFormat(spec.dtype, spec.channels, planar=False)
+    return ImageFormat(spec.dtype, spec.channels, planar=column.is_planar)
 
 
 def gather(column: Column, rows: np.ndarray, resources: Resources) -> Values:

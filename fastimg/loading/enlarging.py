@@ -17,7 +17,7 @@ _SAMPLE_ROWS = 16
 
 
 def warn_if_enlarged(column: Column, program: Program) -> None:
-    options = column.files.options
+    options = column.files.options if column.files else {}
     resize, max_size = options.get("resize"), options.get("max_size")
     if not (resize or max_size) or options.get("shrunk") is False:
         return

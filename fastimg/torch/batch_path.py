@@ -1,9 +1,10 @@
 """The batch path, for a dataset of fastimg's with only library steps: plan all samples, then run the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ from fastimg.torch.pipeline import Pipeline
 from fastimg.torch.report import BATCH_PATH, Report
 from fastimg.torch.segment import Segment
 from fastimg.torch.stored_targets import StoredTargets
+from fastimg.torch.unstored_columns import FolderImages, LoadedColumn, Unstored
 
 _MAX_ROW_BYTES = 4096  # batches of larger rows gain more from recycled memory
 
@@ -102,6 +104,27 @@ class Batcher:
         return self._batch({image.name: made, target: labels}, rows).collate()  # which says why it can't
 
 
+class Served:
+    """A dataset of fastimg's own."""
+
+    _report: Report
+
+    def _description(self) -> Description | None:
+        raise NotImplementedError
+
+    def _batcher(self) -> Batcher | None:
+        """None if its batches take the sample path."""
+        raise NotImplementedError
+
+    def _note_rows(self, rows: np.ndarray) -> None:
+        """Hears which rows a `DataLoader` has asked for."""
+        raise NotImplementedError
+
+    def _samples_together(self, indices: Sequence[Any]) -> list[Any] | None:
+        """None unless it makes a batch's samples in one call."""
+        raise NotImplementedError
+
+
 def _stored_pairs(images: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> list[torch.Tensor]:
     return [torch.from_numpy(images.take(rows, 0)), torch.from_numpy(labels.take(rows, 0))]
 
@@ -113,8 +136,11 @@ def batcher_for(description: Description, pipeline: Pipeline) -> Batcher | None:
         return None
     if keeps_tv_types():
         return None
+    # Samples that are still PIL images would lack what the files or arrays give them, such as `info`.
+    image = description.image
+    needs_tensors = image is not None and isinstance(image.column, Unstored)
     if not steps.flat:
-        return Batcher(description, pipeline, None)
+        return None if needs_tensors else Batcher(description, pipeline, None)
     parts = description.stored_parts()
     if (
         parts is None
@@ -126,8 +152,15 @@ def batcher_for(description: Description, pipeline: Pipeline) -> Batcher | None:
     if (
         isinstance(segment, Segment)
         and segment.stop == len(steps.flat)
-        and segment.outputs.container != NUMPY
+        and segment.outputs.container not in ((NUMPY, PIL) if needs_tensors else (NUMPY,))
     ):
+        if image is not None and isinstance(image.column, FolderImages):
+            if (column := image.column.before(segment.program)) is None:
+                return None
+            image = LoadedColumn(column)
+            description = replace(
+                description, image=image, columns={**description.columns, image.name: image}
+            )
         with suppress(UsageError):
             return Batcher(description, pipeline, segment)
     return None

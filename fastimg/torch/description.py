@@ -185,6 +185,10 @@ class Description:
         return image, target
 
 
+def no_store() -> Store:
+    raise UsageError("this dataset's rows are not in a store")
+
+
 def _is_v2s_own(step: Transform) -> bool:
     return is_v2(step) and type(step).__module__.startswith("torchvision.")
 

@@ -1,28 +1,60 @@
-"""A store seen through `ImageFolder.samples`. Scripts edit that list at any time, so it is read for each batch."""
+"""`ImageFolder`'s two loaders, and a store seen through `samples`, a list that scripts edit at any time."""
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
 
+from fastimg import this_run
 from fastimg.access.load import load
 from fastimg.access.store import Store
 from fastimg.conversion.decode.task import decode_and_resize, decoder_for
 from fastimg.decoding.decoder import unapplied_orientation
-from fastimg.errors import DataWarning, UsageError
+from fastimg.errors import DataWarning, UsageError, printable
+from fastimg.hooks.decoders import patch_opencv, patch_torchvision, scope
+from fastimg.hooks.importing import when_imported
+from fastimg.hooks.pillow import Info
+from fastimg.hooks.pillow_files import MARK, patch_pillow_files
 from fastimg.options import Options
 from fastimg.sources.files import read_file, reading
 from fastimg.sources.objects.image_list import IMAGE, LABEL, ORIENTATION, POSITION, ImageList, image_field
 from fastimg.store.columns.base import Column, Found
 from fastimg.torch.images import to_pil
+from fastimg.torch.unstored_columns import PathsAndLabels
 
-PathsAndLabels = Sequence[Sequence[Any]]
-Info = dict[str | tuple[int, int], Any]
-"""The type of a PIL image's `info`."""
+
+class CachingLoader:
+    """Any loader, with the file cache behind the decoders that it calls."""
+
+    def __init__(self, loader: Callable[[Any], Any]) -> None:
+        self.__wrapped__ = loader
+        patch_pillow_files()
+        when_imported("cv2", patch_opencv)
+        when_imported("torchvision.io.image", patch_torchvision)
+
+    def __call__(self, path: object) -> Any:
+        before, scope.is_cached = scope.is_cached, True
+        try:
+            image = self.__wrapped__(path)
+        except Exception as error:
+            error.add_note(printable(f"fastimg: while loading {path}"))
+            raise
+        finally:
+            scope.is_cached = before
+        if isinstance(image, Image.Image) and vars(image).get("_im", image) is None:
+            vars(image)[MARK] = True  # a transform will load it
+        return image
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CachingLoader, (self.__wrapped__,), (os.getpid(), this_run.started)
+
+    def __setstate__(self, state: tuple[int, float]) -> None:
+        if state[0] == os.getppid():  # a spawned worker is part of its parent's run
+            this_run.started = state[1]
 
 
 class StoreLoader:
@@ -93,35 +125,16 @@ def _exif_with(orientation: int) -> bytes:
     return exif.tobytes()
 
 
-class _ListedColumn(Column):
-    def __init__(self, base: Column, samples: PathsAndLabels) -> None:
-        super().__init__(base.files, base.spec, len(samples))
-        self.base = base
-        self.samples = samples
+class ListedImages(Column):
+    def __init__(self, loader: StoreLoader, samples: PathsAndLabels) -> None:
+        super().__init__(loader.images.files, loader.images.spec, len(samples))
+        self.base, self.samples, self._loader = loader.images, samples, loader
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, row: int) -> Any:
+    def __getitem__(self, row: int) -> np.ndarray:
         return self.item(row)
-
-
-class ListedLabels(_ListedColumn):
-    def __init__(self, loader: StoreLoader, samples: PathsAndLabels) -> None:
-        super().__init__(loader.store[LABEL], samples)
-
-    def item(self, row: int) -> Any:
-        return self.samples[row][1]
-
-    def take(self, rows: np.ndarray) -> np.ndarray | list[Any]:
-        labels = [self.samples[row][1] for row in rows.tolist()]
-        return np.array(labels, np.int64) if set(map(type, labels)) == {int} else labels
-
-
-class ListedImages(_ListedColumn):
-    def __init__(self, loader: StoreLoader, samples: PathsAndLabels) -> None:
-        super().__init__(loader.images, samples)
-        self._loader = loader
 
     def item(self, row: int) -> np.ndarray:
         path = self.samples[row][0]

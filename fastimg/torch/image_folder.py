@@ -1,7 +1,8 @@
-"""`fastimg.ImageFolder`: torchvision's class, with its pixels served from a store."""
+"""`fastimg.ImageFolder`: torchvision's class, with its pixels served from the file cache or from a store."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, Unpack
 
@@ -10,31 +11,34 @@ from torchvision.datasets import folder
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from fastimg.errors import UsageError
-from fastimg.hooks.patching import is_foreign
 from fastimg.option_hints import ImageOptions, shows_options
 from fastimg.options import Options
+from fastimg.torch.adopted import is_pil_loader
 from fastimg.torch.columns import SampleColumn
-from fastimg.torch.description import Description
-from fastimg.torch.folder_samples import ListedImages, ListedLabels, StoreLoader
+from fastimg.torch.description import Description, no_store
+from fastimg.torch.folder_samples import CachingLoader, ListedImages, StoreLoader
 from fastimg.torch.images import PIL
 from fastimg.torch.steps import Transform
 from fastimg.torch.store_dataset import StoreDataset
+from fastimg.torch.unstored_columns import FolderImages, Labels, LoadedColumn
 from fastimg.units import listing
 
 _TRANSFORMS = ("transform", "target_transform")
+_NEED_NO_STORE = ("classes", "workers", "progress")
 _LAYOUT_OPTIONS = ("split", "columns", "metadata", "masks", "config", "revision", "token")
 
 
 class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
-    """torchvision's `ImageFolder`, with the files decoded once, into the cache, and the transform fused.
+    """torchvision's `ImageFolder`, with each file decoded once, into the file cache, and the transform fused.
 
-    The pixels are those of `Image.open(path).convert("RGB")`. The files are decoded again when one changes.
+    The pixels are the loader's own. A file that changes is decoded again, and so are those that the cache has no
+    room for. With an option of `fastimg.convert`, such as `pixels="raw"`, all the files go into a store at the start.
 
     Args:
         root: A folder with one folder of images for each class.
         transform: Takes and returns one image. Steps that can't be fused run sample by sample.
         target_transform: Takes and returns one label.
-        loader: Only torchvision's `default_loader` or `pil_loader`, whose results the cache holds.
+        loader: From a path to its image. A store holds only what torchvision's own loader gives.
         is_valid_file: Takes a path, and says whether to list that file. Default: by its extension.
         allow_empty: Accept class folders that have no images.
         channels_last: Fused batches are in that memory format.
@@ -65,7 +69,8 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
     )
     _DESCRIBED += ("_module.ImageFolder.__getitem__", "_module.pil_loader")  # which scripts patch
     _module = folder
-    _has_default_loader = False
+    _given_loader: Callable[[str], Any] = pil_loader
+    __options: Mapping[str, Any] = {"exif": False}
     loader: Any
     classes: list[str]
     class_to_idx: dict[str, int]
@@ -92,25 +97,42 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
                 f"ImageFolder takes a folder of class folders as it is, so {listing(refused)} can't apply. "
                 "Give it that folder, or use FastImageDataset, which takes every option."
             )
-        options = {**options, "exif": bool(options.get("exif"))}
         classes = Options.parse(dict(options)).classes
-        _check_loader(loader)
-        super().__init__(root, transform, target_transform, default_loader, is_valid_file, allow_empty)
-        self._has_default_loader = loader is default_loader
+        self.__options = {**options, "exif": bool(options.get("exif")), "classes": None}
+        needs_store = any(
+            value is not None and value is not False and name not in _NEED_NO_STORE
+            for name, value in options.items()
+        )
+        if needs_store:
+            _check_loader(loader)
+        super().__init__(root, transform, target_transform, loader, is_valid_file, allow_empty)
         self.channels_last, self.fuse, self.batched = channels_last, fuse, batched
         if classes is not None:
             self.__renumber(list(classes))
+        if needs_store:
+            self.__convert()
+
+    def __convert(self) -> None:
         paths = [os.fspath(sample[0]) for sample in self.samples]
-        self.loader = StoreLoader(os.fspath(self.root), paths, {**options, "classes": None})
-        if len(self.loader.rows) < len(paths):  # on_error="skip" has left some out
+        self.loader = StoreLoader(os.fspath(self.root), paths, dict(self.__options))
+        if len(self.loader.rows) < len(set(paths)):  # on_error="skip" has left some out
             self.samples[:] = [sample for sample in self.samples if os.fspath(sample[0]) in self.loader.rows]
             self.targets = [sample[1] for sample in self.samples]
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name == "loader" and isinstance(current := vars(self).get("loader"), StoreLoader):
-            _check_loader(value)
-            value = value if isinstance(value, StoreLoader) else current  # it gives what torchvision's would
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "loader" and callable(value) and not isinstance(value, StoreLoader | CachingLoader):
+            if isinstance(current := vars(self).get("loader"), StoreLoader):
+                _check_loader(value)
+            self._given_loader = value
+            value = current if isinstance(current, StoreLoader) else CachingLoader(value)
         super().__setattr__(name, value)
+
+    def _describe_for_loading(self, by_chunks: bool) -> Description | None:
+        """A chunked shuffle reads a store in order, so it makes one."""
+        if by_chunks and self._description() is not None and isinstance(self.loader, CachingLoader):
+            _check_loader(self.loader.__wrapped__)
+            self.__convert()
+        return super()._describe_for_loading(by_chunks)
 
     def _description(self) -> Description | None:
         # A property may draw a transform each time that it is read, so only torchvision's code may read it.
@@ -123,15 +145,20 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
         is_torchvisions = (
             inherited is not None and inherited.co_filename == default_loader.__code__.co_filename
         )
-        if not is_torchvisions or not isinstance(getattr(self, "loader", None), StoreLoader):
+        loader, image = getattr(self, "loader", None), None
+        if is_torchvisions and isinstance(loader, StoreLoader):
+            _check_loader(self._given_loader)
+            listed = ListedImages(loader, self.samples)
+            image, path, store = SampleColumn(listed, PIL), loader.store.path, listed.as_store
+        elif is_torchvisions and isinstance(loader, CachingLoader):
+            files = FolderImages(self.samples, loader, is_pil_loader(loader.__wrapped__))
+            image, path, store = LoadedColumn(files), "", no_store
+        if image is None:
             return None
-        if self._has_default_loader:
-            _check_loader(default_loader)
-        listed = ListedImages(self.loader, self.samples)
-        image, target = SampleColumn(listed, PIL), SampleColumn(ListedLabels(self.loader, self.samples), PIL)
+        target = SampleColumn(Labels(self.samples, itemgetter(1)), PIL)
         return Description(
-            self.loader.store.path,
-            listed.as_store,
+            path,
+            store,
             {image.name: image, target.name: target},
             image,
             target,
@@ -154,17 +181,13 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
 
 
 def _check_loader(loader: object) -> None:
-    if loader is default_loader and torchvision.get_image_backend() == "PIL":
-        loader = folder.pil_loader  # which it calls, patched or not
-    if not ((loader is pil_loader and not is_foreign(loader)) or isinstance(loader, StoreLoader)):
-        name = (
-            "the accimage backend"
-            if loader is default_loader
-            else getattr(loader, "__qualname__", repr(loader))
-        )
+    """A store holds only what torchvision's own loader gives."""
+    if not is_pil_loader(loader):
+        if loader is default_loader:
+            loader = folder.pil_loader if torchvision.get_image_backend() == "PIL" else "the accimage backend"
         raise UsageError(
-            f"fastimg can't stand in for {name} as the loader: it stores what Image.open(path).convert('RGB') gives. "
-            'If yours does no more, leave out loader=. For grey images pass mode="L", for EXIF rotation exif=True, '
-            'and for broken files on_error="skip". For anything else, store what your loader returns: '
+            f"a store can't stand in for {getattr(loader, '__qualname__', loader)} as the loader: it holds what "
+            "Image.open(path).convert('RGB') gives. The file cache takes any loader, so leave out the options that "
+            "need a store, and any chunked shuffle. Or store what your loader returns: "
             "FastImageDataset(torchvision.datasets.ImageFolder(root, loader=loader), transform=transform)"
         )

@@ -17,7 +17,7 @@ from fastimg.loading.generators import batch_seed, seeded
 from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
 from fastimg.store.indexing import index_array
 from fastimg.torch import serving
-from fastimg.torch.batch_path import Batcher
+from fastimg.torch.batch_path import Batcher, Served
 from fastimg.torch.store_dataset import StoreDataset
 
 
@@ -46,11 +46,13 @@ class DatasetSource:
     def job(self, task: Task, resources: Resources) -> BatchJob:
         if self._source is None or (batcher := self._source._batcher()) is None:
             return partial(self._by_samples, task, resources)
-        request = task.request._replace(rows=serving.rows_under(self._dataset, task.request.rows))
+        request = task.request._replace(
+            rows=serving.rows_under(self._dataset, task.request.rows, len(batcher.description))
+        )
         return partial(self._by_batch, self._source, batcher, task, request, resources)
 
     def _by_batch(
-        self, source: serving.Served, batcher: Batcher, task: Task, request: Request, resources: Resources
+        self, source: Served, batcher: Batcher, task: Task, request: Request, resources: Resources
     ) -> list[Callable[[], object]]:
         try:
             batch = batcher.make(request, resources)

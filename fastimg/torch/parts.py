@@ -11,7 +11,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.hooks.loaders import without_subclasses
-from fastimg.hooks.pillow import MODES, plan_of
+from fastimg.hooks.pillow import MODES, loaded_plan_of, plan_of
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, dtype_name
 
 XYXY = "XYXY"
@@ -109,6 +109,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _parts_of_image(image: Any) -> Parts | str:
     if isinstance(image, Image.Image):
+        loaded_plan_of(image)  # loading a file may change its mode
         return PIL_PARTS.get(image.mode) or f"no kernel takes a PIL image of mode {image.mode}"
     if type(image) is np.ndarray:
         if image.dtype == np.uint8 and image.ndim >= 2 and image.shape[2:] in ((), (1,), (2,), (3,), (4,)):

@@ -6,14 +6,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from PIL import Image
+from torch.utils.data import get_worker_info
 
+from fastimg import this_run
 from fastimg.augment.builder import Builder, Configured, DependsOnStrides
 from fastimg.augment.formats import Backend, ImageFormat
+from fastimg.augment.op import require
 from fastimg.augment.program import Program
+from fastimg.augment.tree import leaves
 from fastimg.errors import UsageError
+from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.hooks.pillow import MODES
 from fastimg.hooks.transforms import interference, library_state
 from fastimg.torch import probe, report
@@ -90,7 +96,10 @@ class Pipeline:
         while translators:  # if they disagree, the steps before the culprit still agree
             steps = self.steps.flat[start : start + len(translators)]
             try:
-                segment = probe.checked(_segment(translators.pop(), start + len(steps)), steps, parts)
+                segment = _segment(translators.pop(), start + len(steps))
+                require(_is_close_enough(segment.program), "its kernel rounds differently")
+                segment = probe.checked(segment, steps, parts)
+                _share(None, segment.program)
                 return replace(segment, lines=report.fused_steps(steps))
             except Exception as error:
                 reason = _reason(error)
@@ -108,6 +117,30 @@ def translate(steps: list[Transform], parts: Parts) -> tuple[list[Translator], s
         except Exception as error:  # another version may lack any attribute
             return translators[1:], _reason(error)
     return translators[1:], ""
+
+
+def _is_close_enough(program: Program) -> bool:
+    """A script that nobody has edited must get the very same batches."""
+    ops = (op for leaf in leaves(program.tree) for op in (leaf.op, leaf.mask_op) if op)
+    return not this_run.is_accelerated or all(op.is_exact() for op in ops)
+
+
+def _share(key: tuple[Any, ...] | None, program: Program) -> None:
+    """Has the parent load a worker's kernels, so that the workers which it forks for later epochs have them."""
+    if Workers.are_forked_again and get_worker_info() is not None:
+        local_resources()
+        tell_parent(partial(_load, key, program))
+
+
+def _load(key: tuple[Any, ...] | None, program: Program) -> None:
+    with _lock:
+        if program.table and key is not None and len(_programs) < _MAX_CACHED:
+            _programs.setdefault(key, program)
+
+
+class Workers:
+    are_forked_again = False
+    """Set before they start, so that only forked ones see it."""
 
 
 def _reason(error: Exception) -> str:
@@ -137,7 +170,8 @@ def pipeline_of(transform: Transform | None) -> Pipeline:
 def cached_program(key: tuple[Any, ...], make: Callable[[], Program | None]) -> Program | None:
     """None where the library has to do the work, as it does once too many different calls have been made."""
     if key not in _programs and len(_programs) < _MAX_CACHED:
-        _programs[key] = None if interference() else make()
+        program = None if interference() else make()
+        _programs[key] = program if program and _is_close_enough(program) else None
     return _programs.get(key)
 
 
@@ -163,6 +197,8 @@ def program_for_pillow(
     if any(unchecked):  # these arguments don't fit the image, but the next call's may
         del _programs[key]
         return None
+    if program is not None:
+        _share(key, program)
     return program
 
 
@@ -187,7 +223,10 @@ class _Libraries:
 
 def notice_patches(are_ours: bool = False) -> None:
     """Forgets every translation if a library's code has been replaced since the last call."""
-    earlier, _Libraries.state = _Libraries.state, library_state(translated_classes())
+    earlier, _Libraries.state = (
+        _Libraries.state,
+        [*library_state(translated_classes()), this_run.is_accelerated],
+    )
     if earlier != _Libraries.state and not are_ours:
         _Libraries.generation += 1
         pipelines.clear()

@@ -43,22 +43,24 @@ def checked(segment: Segment, steps: Sequence[Transform], parts: Parts) -> Segme
         warnings.simplefilter("ignore")
         compare = partial(_trials, replace(segment, may_alias=False), steps, parts)
         try:
-            planar = without_listener(partial(compare, _SIZE))
+            planar, knows_info = without_listener(partial(compare, _SIZE))
         except _Fails:  # a crop, a blur or a reflection may need more room
             numbers = [value for leaf in leaves(segment.program.tree) for value in astuple(leaf.op)]
             room = min(max([0, *(value for value in numbers if isinstance(value, int))]), _MAX_SIDE)
-            planar = without_listener(partial(compare, (_SIZE[0] + room, _SIZE[1] + room)))
-    program = segment.program
-    return replace(segment, program=replace(program, result=program.result._replace(planar=planar)))
+            planar, knows_info = without_listener(partial(compare, (_SIZE[0] + room, _SIZE[1] + room)))
+    program = replace(segment.program, result=segment.program.result._replace(planar=planar))
+    return replace(segment, program=program, knows_info=knows_info)
 
 
 class _Fails(Unsupported):
     """One of the two can't transform the probe."""
 
 
-def _trials(segment: Segment, steps: Sequence[Transform], parts: Parts, size: tuple[int, int]) -> bool:
-    """Returns whether the library's result is mostly planar."""
-    make, planar = partial(_made_up, parts, noise(size, parts.image.channels)), []
+def _trials(
+    segment: Segment, steps: Sequence[Transform], parts: Parts, size: tuple[int, int]
+) -> tuple[bool, bool]:
+    """Returns whether the library's result is mostly planar, and whether a PIL image gets the same `info`."""
+    make, planar, knows_info = partial(_made_up, parts, noise(size, parts.image.channels)), [], True
     sample = take_apart(make())
     assert isinstance(sample, Sample)
     for seed, ops in _seeds(segment.program, sample):
@@ -79,11 +81,12 @@ def _trials(segment: Segment, steps: Sequence[Transform], parts: Parts, size: tu
         if segment.outputs.container == PIL:
             is_alike &= (ours[0] is sample.image) == (theirs[0] is tree_flatten(given)[0][0])
         require(is_alike, "on a probe, the library gives another result")
+        knows_info &= segment.outputs.container != PIL or ours[0].info == theirs[0].info
         strides = theirs[0].stride() if isinstance(theirs[0], torch.Tensor) else None
         planar.append(strides is not None and (len(theirs[0]) == 1 or strides[0] >= strides[2]))
     if not planar:
         raise _Fails("it fails on a probe")
-    return 2 * sum(planar) >= len(planar)
+    return 2 * sum(planar) >= len(planar), knows_info
 
 
 def _seeds(program: Program, sample: Sample) -> Iterator[tuple[int, list[Leaf]]]:
@@ -126,7 +129,7 @@ def _made_up(parts: Parts, pixels: np.ndarray) -> Any:
     """The image comes first among its leaves."""
     size, format, image = pixels.shape[:2], parts.image, pixels.copy()
     if parts.container == PIL:
-        image = to_pil(pixels)  # type: ignore[assignment]
+        (image := to_pil(pixels)).info["comment"] = b"probe"  # type: ignore[assignment, attr-defined]
     elif parts.container != NUMPY:
         tensor = as_tensor(image, format._replace(dtype="uint8", planar=False))
         tensor = (tensor / 255 if "float" in format.dtype else tensor).to(getattr(torch, format.dtype))

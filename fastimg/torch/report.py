@@ -4,22 +4,26 @@ import itertools
 import linecache
 import logging
 import os
+import site
 import sys
+import sysconfig
 import traceback
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
+from types import FrameType
 
 from torch.utils.data import get_worker_info
 
-from fastimg.hooks.pickling import tell_parent
+from fastimg import this_run
+from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.torch.steps import Transform, enclosed, identify, label
 
 FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))
 BATCH_PATH, SAMPLE_PATH = "the batch path", "the sample path"
 ADVICE = "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
-_LIBRARIES = ("fastimg", "PIL", "torch", "torchvision", "timm", "transformers", "numpy")
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), "<frozen")
 _reports: "weakref.WeakValueDictionary[tuple[int, int], Report]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _told: set[str] = set()
@@ -57,6 +61,10 @@ class Report:
         if get_worker_info() is not None:
             tell_parent(partial(_receive, self._name, dict(self.counts), self.loss))
             self.counts.clear()
+            if this_run.images:
+                local_resources()  # which makes tensors carry news
+                tell_parent(partial(_receive_files, dict(this_run.images), this_run.notices.copy()))
+                this_run.images.clear()
         elif self.loss is not None and not self._is_told:
             self._is_told = True
             if self.loss not in _told:
@@ -88,6 +96,16 @@ class Report:
         yield f"{title}: {' and '.join(paths) or 'none'}."
         if self.loss is not None and not self._had_workers:
             yield ADVICE
+
+
+run_report = Report((0, 0), is_trial=True)
+"""For the datasets of an accelerated run. It shows at the end, and so sends no message of its own."""
+
+
+def _receive_files(images: dict[str, int], notices: dict[str, str]) -> None:
+    this_run.images.update(images)
+    for topic, message in notices.items():
+        this_run.notice(topic, message)
 
 
 def _named(name: tuple[int, int]) -> Report:
@@ -128,11 +146,24 @@ def _outline(step: Transform) -> list[str]:
 def user_line() -> str:
     """The innermost line of user code within this fetch, for a message. Empty if only libraries have run."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
-        if module == "fastimg.torch.serving":
+        if frame.f_globals.get("__name__") == "fastimg.torch.serving":
             break
-        if module.partition(".")[0] not in _LIBRARIES or module == "fastimg.torch.recipes":
-            return f"{os.path.basename(file)}, line {line}: {linecache.getline(file, line).strip()}".rstrip(
-                ": "
-            )
+        if is_users(frame):
+            return quoted(frame.f_code.co_filename, line)
     return ""
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether it runs code that isn't installed, or that is in the package which `python -m` has started."""
+    module = str(frame.f_globals.get("__name__"))
+    if (package := module.partition(".")[0]) == "fastimg":
+        return module == "fastimg.torch.recipes"
+    started = getattr(sys.modules.get("__main__"), "__package__", None) or "__main__"
+    return not frame.f_code.co_filename.startswith(_INSTALLED) or package in (
+        "__main__",
+        started.partition(".")[0],
+    )
+
+
+def quoted(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}, line {line}: {linecache.getline(file, line).strip()}".rstrip(": ")

@@ -1,28 +1,31 @@
 """The sample path: a dataset is asked for one sample at a time, as torch asks, and its code runs as it always did.
 
-Meanwhile an image from a store is a lazy PIL image. A library's step that gets one is planned at the call, with the
-library's own draws, and a step that returns a tensor runs the kernels there and then.
+Meanwhile an image from a store or a file is a lazy PIL image. A library's step that gets one is planned at the call,
+with the library's own draws, and a step that returns a tensor runs the kernels there and then.
 """
 
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from threading import get_ident
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
+from fastimg import this_run
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Resources
+from fastimg.augment.tree import leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.loaders import Stacking
 from fastimg.hooks.patching import Function
-from fastimg.hooks.pillow import MODES, lazy_image, patch_pillow, plan_of
+from fastimg.hooks.pillow import MODES, lazy_image, loaded_plan_of, patch_pillow, plan_of
 from fastimg.hooks.transforms import PROCESSORS, listeners, patch_transforms, without_listener
 from fastimg.torch.images import PIL, as_tensor
 from fastimg.torch.parts import take_apart
@@ -35,7 +38,8 @@ from fastimg.torch.pipeline import (
     pipelines,
     program_for_pillow,
 )
-from fastimg.torch.report import FUSED, LIBRARY, OWN, SAMPLE_PATH, UNFUSED, Report, user_line
+from fastimg.torch.report import FUSED, LIBRARY, OWN, SAMPLE_PATH, UNFUSED, Report, run_report, user_line
+from fastimg.torch.segment import drops_info
 from fastimg.torch.stacking import BatchMemory
 from fastimg.torch.steps import Transform
 from fastimg.torch.translating import pillow_calls, processors
@@ -43,6 +47,7 @@ from fastimg.torch.translating.translator import translated_classes, why_no_tran
 
 # Translating takes as long as hundreds of samples do, so code that makes or edits a step for each must not cause it.
 _FREE_TRANSLATIONS, _SAMPLES_PER_TRANSLATION = 64, 1024
+_SECONDS_BETWEEN_TIMINGS = 1
 _MIN_STACKED_BYTES = 1 << 20  # below this, catching `torch.stack` costs a collate_fn more than it saves
 
 
@@ -53,10 +58,19 @@ class History:
         self.output_bytes: dict[Hashable, int] = {}
         self.translations: Counter[type] = Counter()
         self.samples = 0
+        self._batches = 0
+        self._next_timing = 0.0
+
+    def is_due_for_timing(self) -> bool:
+        """Now and then, and never for a process's first batch, which loads and checks kernels."""
+        self._batches += 1
+        if is_due := self._batches > 1 and time.monotonic() > self._next_timing:
+            self._next_timing = time.monotonic() + _SECONDS_BETWEEN_TIMINGS
+        return is_due
 
 
 class Fetch:
-    """One batch. It does nothing to a sample until a dataset of fastimg's has been asked for an image."""
+    """One batch. Unless the run is accelerated, it leaves a sample alone until a dataset of fastimg's joins in."""
 
     def __init__(self, history: History, resources: Callable[[], Resources], samples: int) -> None:
         self.is_fusing = False
@@ -64,7 +78,6 @@ class Fetch:
         """Of the datasets that have been asked."""
         self._history, self._resources, self._samples = history, resources, max(samples, 1)
         self._report: Report
-        self.memory: BatchMemory
         self._outputs: int | None = None
         """The tensors that this sample has been given, or None where all samples are made in one call."""
         self._declined: object = None
@@ -73,8 +86,21 @@ class Fetch:
         self._own_step = "a library"
         """The last step that ran as it is written, for a message where that has no line, as `np.array` hasn't."""
         history.samples += samples
+        self._is_accelerated = this_run.is_accelerated
+        if self._is_accelerated:
+            self._listen(run_report, samples)
+
+    @cached_property
+    def memory(self) -> BatchMemory:
+        """Batches that have no images do without it, and travel as torch sends them."""
+        return BatchMemory(self._resources(), self._history.output_bytes, self._samples)
+
+    @property
+    def has_images(self) -> bool:
+        return "memory" in self.__dict__ or this_run.images.total() > self._images_before
 
     def __enter__(self) -> "Fetch":
+        self._images_before = this_run.images.total()
         self._outer, listeners[get_ident()] = listeners.get(get_ident()), self
         return self
 
@@ -88,25 +114,27 @@ class Fetch:
     def each(self, dataset: Any, indices: Sequence[Any]) -> list[Any]:
         samples = []
         for index in indices:
-            self.is_fusing, self._outputs = False, 0
+            self.is_fusing, self._outputs = self._is_accelerated, 0
             samples.append(dataset[index])
         return samples
 
     def join(self, report: Report, channels_last: bool, samples: int = 1) -> None:
         """A dataset of fastimg's calls it before it makes samples."""
+        self.memory.channels_last |= channels_last
+        self._listen(report, samples)
+
+    def _listen(self, report: Report, samples: int) -> None:
         if report not in self.reports:
             if not self.reports:
                 install_patches(len(sys.modules))
-                self.memory = BatchMemory(self._resources(), self._history.output_bytes, self._samples)
                 self._planner = this_thread.planner
             self.reports.append(report)
-            self.memory.channels_last |= channels_last
         self.is_fusing, self._report = True, report
         report.counts[SAMPLE_PATH] += samples
 
     def batch(self, make_samples: Callable[[], list[Any]], collate_fn: Function) -> object:
         samples = make_samples()
-        if not self.reports:
+        if not (self.reports and self.has_images):
             return collate_fn(samples)
         size = self.memory.end_samples()
         if collate_fn is not torch.utils.data.default_collate:
@@ -140,14 +168,14 @@ class Fetch:
         while position < len(steps):
             # The usual case, a lazy image that a known segment takes, is `Segment.apply` with its checks left out.
             before = plan_of(value)
-            if before and (segment := pipeline.for_lazy[position].get(value.mode)) and not value.info:
+            if before and (segment := pipeline.for_lazy[position].get(value.mode)) and segment.knows_info:
                 program, container = segment.program, segment.outputs.container
                 if after := self._planner.plan(before, program):
                     self._report.counts[segment.lines] += 1
                     if container != PIL:
                         value = as_tensor(self._write(after), program.result, container)
                     elif after.entries != before.entries:
-                        value = lazy_image(after, MODES[program.result.channels - 1])
+                        value = segment.lazy_result(value, before, after)
                     position = segment.stop
                     continue
             reason, kind = None, pipeline.kinds[position]
@@ -195,7 +223,7 @@ class Fetch:
             [],
         )
         for image in images if options.keys() <= {"return_tensors"} else ():
-            if (planned := plan_of(image)) is None or image.mode not in ("L", "RGB"):
+            if (planned := loaded_plan_of(image)) is None or image.mode not in ("L", "RGB"):
                 return None
             check = partial(processors.checked_program, processor, len(image.mode), original)
             program = cached_program(
@@ -308,7 +336,7 @@ def current_fetch() -> Fetch | None:
 
 def stack_for_collation(tensors: Any) -> torch.Tensor | None:
     fetch = current_fetch()
-    return fetch.memory.stack(tensors) if fetch is not None and hasattr(fetch, "memory") else None
+    return fetch.memory.stack(tensors) if fetch is not None and fetch.reports and fetch.has_images else None
 
 
 def _frozen(value: object) -> object:
@@ -327,12 +355,16 @@ def _plan_call(
     name: str, original: Function, image: Image.Image, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> Image.Image | None:
     """A lazy image for a call to Pillow on a lazy image, or None if Pillow has to run it."""
-    planned, mode, call = plan_of(image), image.mode, None
+    planned, mode, call, info = plan_of(image), image.mode, None, image.info
     is_copy = name == "copy" or (name == "convert" and (*arguments, *options.values()) == (mode,))
     if name == "exif_transpose":
-        is_copy = not (arguments or options or image.getexif())
+        is_copy = not (arguments or options) and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
     if not is_copy:
-        if image.info or not (mode in ("L", "RGB") or (mode == "P" and name in pillow_calls.WITH_PALETTE)):
+        if not (mode in ("L", "RGB") or (mode == "P" and name in pillow_calls.WITH_PALETTE)):
+            return None
+        if (
+            "transparency" in info and name not in pillow_calls.WITH_PALETTE
+        ):  # a colour, which `convert` converts
             return None
         program = None
         # Rare arguments, or wrong ones that Pillow will name.
@@ -346,12 +378,12 @@ def _plan_call(
         if (planned := this_thread.planner.plan(planned, program)) is None:
             return None
         mode = mode if mode == "P" else MODES[program.result.channels - 1]
+        if info and name != "convert" and any(map(drops_info, leaves(program.tree))):
+            info = {}
         if (fetch := listeners.get(get_ident())) is not None and fetch.is_fusing:
             fetch.note_fused(call[0])
     assert planned is not None
-    result = lazy_image(planned, mode, image.palette)
-    result.info.update(image.info)
-    return result
+    return lazy_image(planned, mode, image.palette, info)
 
 
 def _on_pixels(image: Image.Image) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils._pytree import tree_unflatten
 
 from fastimg.augment.formats import ImageFormat
@@ -14,6 +15,7 @@ from fastimg.augment.objects import Geometry
 from fastimg.augment.op import Writes
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Program
+from fastimg.augment.tree import Leaf, leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import MODES, lazy_image
 from fastimg.torch.images import PIL, as_tensor
@@ -34,6 +36,7 @@ from fastimg.torch.steps import Transform
 Write = Callable[[PlannedImage], np.ndarray]
 """Runs an image's plan, and decides where in memory the result goes."""
 
+_MAKE_NEW_IMAGES = ("Padding", "Brightness", "Contrast", "PillowHue", "Convolve", "ShuffleChannels")
 _PLANE = ImageFormat("uint8", 1, planar=True)
 
 
@@ -50,11 +53,13 @@ class Segment:
     """If it drops boxes, torchvision's function that finds the values which go with them."""
     lines: str = ""
     """What a report says of it."""
+    knows_info: bool = True
+    """False if the library doesn't pass on a PIL image's `info` as `lazy_result` does."""
 
     def apply(self, sample: Sample, write: Write) -> Any:
         """What the steps return, with their draws made. None, with nothing drawn, if the library has to run them."""
         program, container, image = self.program, self.outputs.container, sample.image
-        if container == PIL and image.info:  # some steps keep that, and others don't
+        if container == PIL and image.info and not self.knows_info:
             return None
         geometry = _geometry(sample) if sample.roles and sample.parts.has_geometry else None
         labels = self._labels(sample) if self.find_labels else ()
@@ -66,8 +71,19 @@ class Segment:
         if container != PIL:
             image = as_tensor(write(after), program.result, container)
         elif after.entries != before.entries:  # with nothing to do, the library returns the same image
-            image = lazy_image(after, MODES[program.result.channels - 1])
+            image = self.lazy_result(image, before, after)
         return self._put_together(sample, image, before, after, geometry, labels) if sample.roles else image
+
+    def lazy_result(self, image: Image.Image, before: PlannedImage, after: PlannedImage) -> Image.Image:
+        info = image.info
+        if info and self._drops_info:
+            ops = self.program.table.leaves_of(after.words()[len(before.words()) :])
+            info = {} if any(map(drops_info, ops)) else info
+        return lazy_image(after, MODES[self.program.result.channels - 1], None, info)
+
+    @cached_property
+    def _drops_info(self) -> bool:
+        return any(map(drops_info, leaves(self.program.tree)))
 
     def _makes_new_pixels(self, planned: PlannedImage) -> bool:
         ops = self.program.table.leaves_of(planned.words())
@@ -98,7 +114,7 @@ class Segment:
         labels: tuple[torch.Tensor, ...],
     ) -> Any:
         assert sample.leaves and sample.roles and sample.spec
-        size, parts, leaves = (after.height, after.width), self.outputs, []
+        size, parts, results = (after.height, after.width), self.outputs, []
         kept = geometry.is_kept if geometry and not geometry.is_kept.all() else None
         ops = self.program.table.leaves_of(after.words()[len(before.words()) :])
         is_still = parts._replace(container=sample.parts.container, image=sample.parts.image) == sample.parts
@@ -122,8 +138,14 @@ class Segment:
                 leaf = as_keypoints(geometry.points.reshape(_array(leaf).shape), size, parts)
             elif role == VALUES and kept is not None and any(leaf is label for label in labels):
                 leaf = leaf[torch.from_numpy(kept)]
-            leaves.append(leaf)
-        return tree_unflatten(leaves, sample.spec)
+            results.append(leaf)
+        return tree_unflatten(results, sample.spec)
+
+
+def drops_info(leaf: Leaf) -> bool:
+    """Whether the library makes this op's result as a new PIL image, which has none of the first one's `info`."""
+    names = {kind.__name__ for kind in type(leaf.op).__mro__}
+    return not names.isdisjoint(_MAKE_NEW_IMAGES) or ("Grey" in names and leaf.channels > 1)
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

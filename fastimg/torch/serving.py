@@ -1,7 +1,8 @@
 """Sends each batch that a loader fetches down one of the two paths: the batch path if it can, else the sample path."""
 
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate
 
+from fastimg import this_run
 from fastimg.augment.plan import Request
 from fastimg.augment.program import CannotPlan, Resources, kernels
 from fastimg.hooks.generators import this_thread
@@ -16,49 +18,30 @@ from fastimg.hooks.loaders import patch_collation, patch_loader
 from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import local_resources
 from fastimg.store.indexing import checked_rows, index_array, plain_rows
+from fastimg.torch.adopted import adopt
 from fastimg.torch.assemble import Batch
-from fastimg.torch.batch_path import Batcher
-from fastimg.torch.description import Description
+from fastimg.torch.batch_path import Served
 from fastimg.torch.images import to_tensor
-from fastimg.torch.pipeline import notice_patches, preload
-from fastimg.torch.report import Report
-from fastimg.torch.sample_path import Fetch, History, stack_for_collation
+from fastimg.torch.parts import PIL_PARTS
+from fastimg.torch.pipeline import Workers, notice_patches, preload
+from fastimg.torch.sample_path import Fetch, History, install_patches, stack_for_collation
 from fastimg.torch.steps import is_v2, reachable, steps_within
+from fastimg.torch.timing import LineTimer
 
+_UNTIMED = nullcontext()
 _MAX_HISTORIES = 16
 _histories: dict[int, History] = {}
 """By the dataset's id. A history only saves work, so one that has outlived its dataset does no harm."""
 
 
-class Served:
-    """A dataset of fastimg's own."""
-
-    _report: Report
-
-    def _description(self) -> Description | None:
-        raise NotImplementedError
-
-    def _batcher(self) -> Batcher | None:
-        """None if its batches take the sample path."""
-        raise NotImplementedError
-
-    def _note_rows(self, rows: np.ndarray) -> None:
-        """Hears which rows a `DataLoader` has asked for."""
-        raise NotImplementedError
-
-    def _samples_together(self, indices: Sequence[Any]) -> list[Any] | None:
-        """None unless it makes a batch's samples in one call."""
-        raise NotImplementedError
-
-
 def fetch_batch(dataset: Any, indices: Sequence[Any], collate_fn: Function) -> object:
     """What torch's fetcher does for a `DataLoader`, with the library's own draws."""
-    source = dataset if isinstance(dataset, Served) else served_under(dataset)
+    source = dataset if isinstance(dataset, Served) else served_under(dataset) or _adopted_under(dataset)
     if source is None or (batcher := source._batcher()) is None or not len(indices):
         return by_samples(dataset, indices, collate_fn, history_of(dataset), local_resources)
-    rows = plain_rows(indices, len(batcher.description)) if source is dataset else None
-    if rows is None:
-        rows = rows_under(dataset, index_array(list(indices)))
+    length = len(batcher.description)
+    if _is_plain_subset(dataset) or (rows := plain_rows(indices, length)) is None:
+        rows = rows_under(dataset, index_array(list(indices)), length)
     source._note_rows(rows)
     is_default, batch = collate_fn is default_collate, None
     collated: object = None
@@ -85,7 +68,7 @@ def by_samples(
 ) -> object:
     while _is_plain_subset(dataset):
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    with Fetch(history, resources, len(indices)) as fetch:
+    with Fetch(history, resources, len(indices)) as fetch, _timing_lines(history):
         return fetch.batch(partial(_samples, fetch, dataset, indices), collate_fn)
 
 
@@ -108,8 +91,12 @@ def collate_with(
 
 
 def _fetch_otherwise(dataset: object, fetch_with_torch: Callable[[], object]) -> object:
-    with Fetch(history_of(dataset), local_resources, 1):
+    with Fetch(history := history_of(dataset), local_resources, 1), _timing_lines(history):
         return fetch_with_torch()
+
+
+def _timing_lines(history: History) -> AbstractContextManager[object]:
+    return LineTimer() if this_run.is_accelerated and history.is_due_for_timing() else _UNTIMED
 
 
 def history_of(dataset: object) -> History:
@@ -127,15 +114,21 @@ def served_under(dataset: Any) -> Served | None:
     return dataset if isinstance(dataset, Served) else None
 
 
-def rows_under(dataset: Any, indices: np.ndarray) -> np.ndarray:
-    """The checked rows of `served_under(dataset)`."""
+def _adopted_under(dataset: Any) -> Served | None:
+    while _is_plain_subset(dataset):
+        dataset = dataset.dataset
+    return adopt(dataset) if this_run.is_accelerated else None
+
+
+def rows_under(dataset: Any, indices: np.ndarray, length: int) -> np.ndarray:
+    """The checked rows of the dataset that it is, or that it is a `Subset` of. That has `length` rows."""
     while _is_plain_subset(dataset):
         rows, chosen, dataset = checked_rows(indices, len(dataset)), dataset.indices, dataset.dataset
         if isinstance(chosen, np.ndarray | torch.Tensor) and chosen.ndim == 1:
             indices = index_array(chosen[rows.copy()].tolist())
         else:
             indices = index_array(list(map(chosen.__getitem__, rows.tolist())))
-    return checked_rows(indices, len(dataset._description()))
+    return checked_rows(indices, length)
 
 
 def _is_plain_subset(dataset: object) -> bool:
@@ -148,10 +141,17 @@ def _is_plain_subset(dataset: object) -> bool:
     )
 
 
-def start_epoch(dataset: object, workers: int) -> None:
+def start_epoch(dataset: object, workers: int, are_persistent: bool = True) -> None:
     """Translates the steps that workers will probably call, so that forked ones don't each do that again."""
     notice_patches()
     history_of(dataset).translations.clear()
+    Workers.are_forked_again = not are_persistent
+    if this_run.is_accelerated:
+        install_patches(len(sys.modules))
+        adopted = _adopted_under(dataset)
+        if workers and not (adopted and adopted._batcher()):
+            for step in steps_within(dataset):
+                preload(step, PIL_PARTS["RGB"])
     for source in reachable(dataset, lambda value: issubclass(type(value), Served)):
         description = source._description()  # which also notices a patch of the dataset
         if (

@@ -16,12 +16,12 @@ from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.enlarging import warn_if_enlarged
 from fastimg.loading.generators import seeded
 from fastimg.store.indexing import checked_rows, index_array, resolve
-from fastimg.torch.batch_path import Batcher, batcher_for
+from fastimg.torch.batch_path import Batcher, Served, batcher_for
 from fastimg.torch.description import Description
 from fastimg.torch.left_behind import warn_of_what_stays
 from fastimg.torch.pipeline import Pipeline, pipeline_of, translate
 from fastimg.torch.report import Explanation, Report
-from fastimg.torch.serving import Served, fetch_batch, start_epoch
+from fastimg.torch.serving import fetch_batch, start_epoch
 from fastimg.torch.steps import Steps, Transform, steps_within
 from fastimg.torch.translating.translator import has_translation
 

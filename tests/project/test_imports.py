@@ -8,7 +8,7 @@ from helpers import REPO
 # A part may import only from itself and from the lines above it.
 LAYERS = [
     {"errors", "version"},
-    {"units", "finalizers", "machine", "locks", "in_order"},
+    {"units", "finalizers", "machine", "locks", "in_order", "this_run"},
     {"options", "option_hints", "cache_settings", "progress"},
     {"format", "network"},
     {"decoding"},
@@ -22,7 +22,7 @@ LAYERS = [
     {"loading"},
     {"hooks"},
     {"torch"},
-    {"loader"},
+    {"loader", "launch"},
     {"cli"},
     {"__init__", "__main__"},
 ]

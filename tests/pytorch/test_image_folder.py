@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import assert_same, deep_png, encode, pack, pixels, shared
+from helpers import assert_same, counted_images, deep_png, encode, pack, pixels, shared
 from parity import Passing, difference, fetched, from_seed
 from PIL import Image, ImageFile, ImageOps
 from torch.utils.data import DataLoader, Subset
@@ -23,6 +23,7 @@ import fastimg
 from fastimg.torch.folder_samples import ListedImages
 
 STEPS = T.Compose([T.Resize((5, 4)), T.ToTensor()])
+RAW = {"pixels": "raw"}
 KINDS = fastimg.ImageFolder, torchvision.datasets.ImageFolder
 
 
@@ -112,8 +113,9 @@ def every_kind(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
-def test_every_kind_of_file_has_pillows_pixels(every_kind):
-    assert_alike(*(kind(every_kind) for kind in KINDS))
+@pytest.mark.parametrize("options", [{}, RAW])
+def test_every_kind_of_file_has_pillows_pixels(every_kind, options):
+    assert_alike(fastimg.ImageFolder(every_kind, **options), KINDS[1](every_kind))
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
@@ -131,7 +133,7 @@ def test_torchvisions_as_a_source_keeps_its_pixels(every_kind, form):
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
-@pytest.mark.parametrize("options", [{}, {"exif": True}, {"pixels": "original", "shuffle": 1}])
+@pytest.mark.parametrize("options", [RAW, {"exif": True}, {"pixels": "original", "shuffle": 1}])
 def test_a_loaded_image_is_turned_upright_once(every_kind, options):
     ours = pickle.loads(pickle.dumps(fastimg.ImageFolder(every_kind, **options)))
     for path, _ in ours.samples:
@@ -211,12 +213,15 @@ def respelled(dataset):
     ],
 )
 def test_samples_decides_what_is_served(root, edit):
+    """A chunked shuffle makes a store, so this ends on one."""
     ours, theirs = (kind(root) for kind in KINDS)
     assert_alike(ours, theirs)
     untouched = copy.deepcopy(ours)
     edit(ours), edit(theirs)
     assert_alike(ours, theirs)
     assert_alike(untouched, KINDS[1](root))
+    fastimg.ChunkShuffleSampler(untouched), edit(untouched)
+    assert_alike(untouched, theirs)
     for loader in (
         DataLoader(ours, 3, sampler=fastimg.ChunkShuffleSampler(ours)),
         fastimg.Loader(ours, 3, "chunks"),
@@ -229,7 +234,7 @@ def test_samples_decides_what_is_served(root, edit):
 
 def test_files_from_elsewhere_are_decoded_with_a_warning(root, tmp_path):
     other = pack(tmp_path / "other", {"x/1.jpg": photo(50)}, "folder")
-    ours, theirs = (kind(root) for kind in KINDS)
+    ours, theirs = fastimg.ImageFolder(root, **RAW), KINDS[1](root)
     for dataset in (ours, theirs):
         dataset.samples += KINDS[1](other).samples
     with pytest.warns(fastimg.DataWarning, match=r"1\.jpg was not listed.*\+"):
@@ -317,12 +322,14 @@ def test_a_getitem_that_is_patched_later_is_followed(root, monkeypatch, kind, wr
     assert {label for _, label in fetched(dataset)} == {99}
 
 
-def test_a_patched_pil_loader_is_refused(root, monkeypatch):
-    fetched(earlier := fastimg.ImageFolder(root))
+def test_a_patched_pil_loader_is_followed_unless_there_is_a_store(root, monkeypatch):
+    fetched(cached := fastimg.ImageFolder(root, STEPS))
+    fetched(stored := fastimg.ImageFolder(root, **RAW))
     monkeypatch.setattr(
         "torchvision.datasets.folder.pil_loader", lambda path: ImageOps.invert(pil_loader(path))
     )
-    for use in (lambda: fastimg.ImageFolder(root), lambda: fetched(earlier)):
+    assert difference(fetched(cached), list(KINDS[1](root, STEPS))) == 0
+    for use in (lambda: fastimg.ImageFolder(root, **RAW), lambda: fetched(stored)):
         with pytest.raises(fastimg.UsageError, match=r"stand in for .*lambda"):
             use()
 
@@ -339,19 +346,37 @@ def test_a_transform_that_is_picked_anew_for_each_sample(root):
     assert difference(ours, theirs) == 0 and states == their_states
 
 
-def test_files_are_decoded_once_and_again_when_they_change(root, tmp_path, capsys):
-    fastimg.ImageFolder(root)
+def test_only_new_and_changed_files_are_decoded(root, tmp_path, own_cache, any_key):
+    def sources(folder):
+        ours, theirs = (kind(folder, STEPS) for kind in KINDS)
+        samples, counts = counted_images(lambda: fetched(ours))
+        assert difference(samples, list(theirs)) == 0 and "on the batch path" in ours.explain()
+        return counts
+
+    assert (sources(root), sources(root)) == ({"added": 12}, {"hit": 12})
+    assert sources(moved := shutil.copytree(root, tmp_path / "moved")) == {"hit": 12}
+    (moved / "cat" / "1.jpg").write_bytes(photo(99))
+    (moved / "cat" / "new.jpg").write_bytes(photo(98))
+    (moved / "cat" / "4.jpg").rename(moved / "dog" / "4.jpg")
+    (moved / "ant" / "2.jpg").unlink()
+    assert sources(moved) == {"added": 2, "hit": 10}
+    assert [path.name[:6] for path in own_cache.iterdir()] == ["files-"]
+
+
+def test_what_the_cache_has_no_room_for_comes_from_the_files(root, monkeypatch, caplog):
+    monkeypatch.setenv("FASTIMG_CACHE_LIMIT", "1KB")
+    assert_alike(*(kind(root) for kind in KINDS))
+    assert caplog.text.count("FASTIMG_CACHE_LIMIT") == 1
+
+
+def test_a_store_is_made_once_and_again_when_a_file_changes(root, tmp_path, capsys):
+    fastimg.ImageFolder(root, **RAW)
     assert "converting" in capsys.readouterr().err
     moved = shutil.copytree(root, tmp_path / "moved")
-    assert_alike(*(kind(moved) for kind in KINDS))
+    assert_alike(fastimg.ImageFolder(moved, **RAW), KINDS[1](moved))
     assert "converting" not in capsys.readouterr().err
-    for change in (
-        lambda: (moved / "cat" / "1.jpg").write_bytes(photo(99)),
-        lambda: (moved / "cat" / "4.jpg").rename(moved / "dog" / "4.jpg"),
-        lambda: (moved / "ant" / "2.jpg").unlink(),
-    ):
-        change()
-        assert_alike(*(kind(moved) for kind in KINDS))
+    (moved / "cat" / "1.jpg").write_bytes(photo(99))
+    assert_alike(fastimg.ImageFolder(moved, **RAW), KINDS[1](moved))
 
 
 def test_options(root):
@@ -380,7 +405,11 @@ def test_broken_files(root, monkeypatch):
     cut = encode(pixels(0, (64, 64, 3)), "JPEG")[:-900]
     (root / "cat" / "cut.jpg").write_bytes(cut)
     with pytest.raises(fastimg.SourceError, match=r"cut\.jpg.*truncated.*skip"):
-        fastimg.ImageFolder(root)
+        fastimg.ImageFolder(root, **RAW)
+    for use in (list, fetched):
+        with pytest.raises(OSError, match="truncated") as caught:
+            use(fastimg.ImageFolder(root, STEPS))
+        assert "cut.jpg" in caught.value.__notes__[0]
     with pytest.warns(fastimg.DataWarning, match="skipped"):
         assert_alike(fastimg.ImageFolder(root, on_error="skip"), whole)
     with pytest.warns(fastimg.DataWarning, match="skipped"):
@@ -400,13 +429,34 @@ def test_empty_folders(tmp_path):
     assert_alike(*(kind(tmp_path, allow_empty=True) for kind in KINDS))
 
 
-def test_other_loaders_are_refused_with_a_remedy_that_works(root):
-    def halving(path):
-        return default_loader(path).reduce(2)
+def halving(path):
+    return default_loader(path).reduce(2)
 
-    with pytest.raises(fastimg.UsageError, match=r"halving.*leave out loader=.*FastImageDataset\("):
-        fastimg.ImageFolder(root, loader=halving)
+
+def with_opencv(path):
+    import cv2
+
+    return Image.fromarray(cv2.imread(path))
+
+
+@pytest.mark.parametrize("loader", [halving, with_opencv, Image.open])
+def test_any_loader_gets_the_cache(root, loader):
+    ours, theirs = (kind(root, STEPS, loader=loader) for kind in KINDS)
+    (assigned := fastimg.ImageFolder(root, STEPS)).loader = loader
+    expected = list(theirs)
+    for dataset, sources in ((ours, "added"), (assigned, "hit"), (pickle.loads(pickle.dumps(ours)), "hit")):
+        samples, counts = counted_images(lambda dataset=dataset: fetched(dataset))
+        assert difference(samples, expected) == 0 and counts == {sources: 12}
+        assert "fused       ToTensor" in dataset.explain()
+    assert counted_images(lambda: list(theirs))[1] == {}
+
+
+def test_a_store_refuses_other_loaders_with_a_remedy_that_works(root):
+    with pytest.raises(fastimg.UsageError, match=r"halving.*leave out the options.*FastImageDataset\("):
+        fastimg.ImageFolder(root, loader=halving, resize=4)
     with pytest.raises(fastimg.UsageError, match="halving"):
-        fastimg.ImageFolder(root).loader = halving
+        fastimg.ImageFolder(root, **RAW).loader = halving
+    with pytest.raises(fastimg.UsageError, match="halving"):
+        fastimg.ChunkShuffleSampler(fastimg.ImageFolder(root, loader=halving))
     theirs = KINDS[1](root, loader=halving)
     assert_same_items(fastimg.FastImageDataset(theirs), theirs)

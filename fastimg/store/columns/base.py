@@ -34,6 +34,9 @@ class Found(NamedTuple):
 class Column(ABC):
     """Indexed like a `Store`. The methods below `read` take rows that `resolve` has checked."""
 
+    is_planar = False
+    """`find` gives images whose channels lie one after the other. No store's do."""
+
     def __init__(self, files: Files, spec: ColumnSpec, length: int) -> None:
         self.files = files
         self.spec = spec

@@ -1,0 +1,120 @@
+"""The batch path for torchvision's own `MNIST`, `CIFAR10` and `ImageFolder`, in an accelerated run."""
+
+import operator
+import sys
+import weakref
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastimg.hooks.patching import is_foreign
+from fastimg.torch.batch_path import Batcher, Served, batcher_for
+from fastimg.torch.columns import SampleColumn
+from fastimg.torch.description import Description, no_store
+from fastimg.torch.images import PIL
+from fastimg.torch.pipeline import Pipeline, pipeline_of
+from fastimg.torch.report import run_report
+from fastimg.torch.unstored_columns import ArrayImages, FolderImages, Labels, LoadedColumn, WholeLabels
+
+_MNIST, _CIFAR, _FOLDER = (
+    f"torchvision.datasets.{name}.__getitem__"
+    for name in ("mnist.MNIST", "cifar.CIFAR10", "folder.DatasetFolder")
+)
+# What each `__getitem__` reads besides the transforms. FashionMNIST, CIFAR100 and others inherit these methods.
+_READS = {_MNIST: ("data", "targets"), _CIFAR: ("data", "targets"), _FOLDER: ("samples", "loader")}
+_adopted: dict[int, "Adopted"] = {}
+
+
+def is_pil_loader(loader: object) -> bool:
+    """Whether it gives `Image.open(path).convert("RGB")`."""
+    torchvision = sys.modules["torchvision"]
+    folder = torchvision.datasets.folder
+    if (
+        loader is folder.default_loader
+        and not is_foreign(loader)
+        and torchvision.get_image_backend() == "PIL"
+    ):
+        loader = folder.pil_loader  # which it calls, patched or not
+    return (
+        getattr(loader, "__qualname__", "") == "pil_loader"
+        and loader is folder.pil_loader
+        and not is_foreign(loader)
+    )
+
+
+class Adopted(Served):
+    """It holds what the dataset holds, and not the dataset, so that it can go when that does."""
+
+    _report = run_report
+
+    def __init__(self, method: str, settings: list[Any]) -> None:
+        self.settings = settings
+        self._made: Batcher | None = None
+        self._pipeline: Pipeline | None = None
+        image, target = _columns(method, *settings[:2]) or (None, None)
+        self._described = image and target and Description(
+            "", no_store, {image.name: image, target.name: target}, image, target, settings[2]
+        )  # fmt: skip
+
+    def _description(self) -> Description | None:
+        return self._described
+
+    def _batcher(self) -> Batcher | None:
+        if self._described is not None and (self._pipeline is None or not self._pipeline.is_current()):
+            self._pipeline = pipeline_of(self._described.transform)
+            self._made = batcher_for(self._described, self._pipeline)
+        return self._made
+
+    def _note_rows(self, rows: np.ndarray) -> None:
+        """Only a store cares in which order it is read."""
+
+    def _samples_together(self, indices: Sequence[Any]) -> None:
+        return None
+
+
+def _columns(method: str, images: Any, other: Any) -> tuple[SampleColumn, SampleColumn] | None:
+    if method == _FOLDER:
+        labels = Labels(images, operator.itemgetter(1))
+        return LoadedColumn(FolderImages(images, other)), SampleColumn(labels, PIL)
+    if method == _MNIST:
+        images = images.numpy() if _is_plain(images, torch.uint8, 3) else None
+        is_whole = _is_plain(other, torch.int64, 1)
+        target = WholeLabels(other.numpy()) if is_whole else Labels(other, int)
+    else:
+        target = Labels(other)
+    shape_fits = type(images) is np.ndarray and images.ndim >= 3 and images.shape[3:] in ((), (3,))
+    if shape_fits and images.dtype == np.uint8 and images.size and len(images) == len(target):
+        return SampleColumn(ArrayImages(images), PIL), SampleColumn(target, PIL)
+    return None
+
+
+def _is_plain(tensor: Any, dtype: torch.dtype, axes: int) -> bool:
+    return type(tensor) is torch.Tensor and (tensor.dtype, tensor.ndim, tensor.is_cpu) == (dtype, axes, True)
+
+
+def adopt(dataset: object) -> Adopted | None:
+    """None unless torchvision's own method makes its samples, from ordinary attributes."""
+    kind = type(dataset)
+    function = getattr(kind, "__getitem__", None)
+    if type(function) is not FunctionType:
+        return None
+    method = f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+    if method not in _READS or hasattr(dataset, "__getitems__"):
+        return None
+    names, attributes = (*_READS[method], "transform", "target_transform"), vars(dataset)
+    if any(name not in attributes or hasattr(getattr(kind, name, None), "__set__") for name in names):
+        return None
+    settings = [attributes[name] for name in names]
+    if settings[3] is not None or (method == _FOLDER and not is_pil_loader(settings[1])):
+        return None
+    # `share_memory_` and `set_` move a tensor's values.
+    places = [(value.data_ptr(), value.shape) for value in settings[:2] if isinstance(value, torch.Tensor)]
+    found = _adopted.get(id(dataset))
+    if found is None or not all(map(operator.is_, settings, found.settings)) or places != found.settings[4]:
+        if found is None:
+            weakref.finalize(dataset, _adopted.pop, id(dataset), None)
+        found = _adopted[id(dataset)] = Adopted(method, [*settings, places])
+    return found

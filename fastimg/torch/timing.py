@@ -1,0 +1,87 @@
+"""Where an accelerated run's time goes: to waiting for batches, and within those to which lines of the script."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from fastimg import this_run
+from fastimg.hooks.pickling import tell_parent
+from fastimg.torch.report import is_users
+
+Line = tuple[str, int] | None
+"""A file and a line number, or None for time outside the script's code."""
+
+_MAX_EVENTS = 200  # a few samples are enough, and tracing slows them down
+line_shares: dict[Line, float] = Counter()
+
+
+class Loops:
+    waiting = total = 0.0
+    _counted_until = 0.0
+
+    @classmethod
+    def timed(cls, owner: Any, work: Callable[[Any], Any]) -> Any:
+        """For `iter(loader)` and `next(iterator)`. The time since the iterator's last batch is the loop's own."""
+        started, iterator = perf_counter(), owner
+        try:
+            result = work(owner)
+            iterator = owner if hasattr(owner, "__next__") else result
+            return result
+        finally:
+            now = perf_counter()
+            # A loop within another, such as validation, must not count twice.
+            cls.total += now - max(getattr(owner, "_fastimg_time", started), cls._counted_until)
+            cls.waiting += now - max(started, cls._counted_until)
+            cls._counted_until = now
+            if hasattr(iterator, "__next__") and hasattr(iterator, "__dict__"):
+                iterator._fastimg_time = now
+
+
+class LineTimer:
+    """Within it, each of the script's lines is timed, with the libraries that it calls."""
+
+    def __enter__(self) -> None:
+        self._seconds: dict[Line, float] = Counter()
+        self._lines: list[Line] = [None]
+        self._added, self._events = this_run.images[this_run.ADDED], 0
+        self._is_tracing = sys.gettrace() is None  # else a debugger is at work
+        if self._is_tracing:
+            self._since = perf_counter()
+            sys.settrace(self._trace)
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+        total = sum(self._seconds.values())
+        if total and this_run.images[this_run.ADDED] == self._added:  # filling the cache is slow only once
+            add = partial(_add_shares, {line: seconds / total for line, seconds in self._seconds.items()})
+            add() if get_worker_info() is None else tell_parent(add)
+
+    def _stop(self) -> None:
+        if self._is_tracing and sys.gettrace() == self._trace:
+            sys.settrace(None)
+            self._seconds[self._lines[-1]] += perf_counter() - self._since
+        self._is_tracing = False
+
+    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "call" and not is_users(frame):
+            return None
+        self._seconds[self._lines[-1]] += perf_counter() - self._since
+        if event == "return":
+            self._lines.pop()
+        else:
+            self._lines[len(self._lines) - (event != "call") :] = [(frame.f_code.co_filename, frame.f_lineno)]
+        self._events, self._since = self._events + 1, perf_counter()
+        if self._events > _MAX_EVENTS and (len(self._lines) == 1 or self._events > 10 * _MAX_EVENTS):
+            self._stop()
+        return self._trace
+
+
+def _add_shares(shares: dict[Line, float]) -> None:
+    for line, share in shares.items():
+        line_shares[line] += share

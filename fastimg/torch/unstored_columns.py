@@ -1,0 +1,182 @@
+"""Columns for the batch path whose rows aren't in a store: listed files, and arrays and lists in memory."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fastimg.augment.planned_image import PlannedImage, stored_image
+from fastimg.augment.program import Program
+from fastimg.augment.tree import Chain, Leaf
+from fastimg.cache.image_files import ImageFile
+from fastimg.errors import SourceError
+from fastimg.format.layout import ArraySpec
+from fastimg.format.manifest import ColumnSpec
+from fastimg.hooks.decoders import scope
+from fastimg.hooks.generators import this_thread
+from fastimg.hooks.pillow import pixels_of, plan_of
+from fastimg.hooks.pillow_files import Decoded, decoder_name
+from fastimg.store.columns.base import Addresses, Column, Found
+from fastimg.torch.columns import SampleColumn
+from fastimg.torch.file_images import planned_file
+from fastimg.torch.images import PIL
+from fastimg.torch.parts import PIL_PARTS
+
+PathsAndLabels = Sequence[Sequence[Any]]
+_RGB = PIL_PARTS["RGB"].image
+
+
+class Unstored(Column):
+    """Its rows are read when they are wanted, as scripts edit them at any time."""
+
+    def __init__(self, rows: Any, image_shape: tuple[int | None, ...] = ()) -> None:
+        name, kind, dtype = ("image", "image", "uint8") if image_shape else ("label", "array", "int64")
+        spec = ColumnSpec(name, kind, "", ArraySpec("", dtype, (0,), 1, 1, ""), image_shape)
+        super().__init__(None, spec, len(rows))  # type: ignore[arg-type]
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.item(row)
+
+    def item(self, row: int) -> Any:
+        return self.rows[row]
+
+
+class Labels(Unstored):
+    def __init__(self, rows: Any, read: Callable[[Any], Any] = lambda label: label) -> None:
+        super().__init__(rows)
+        self._read = read
+
+    def item(self, row: int) -> Any:
+        return self._read(self.rows[row])
+
+    def take(self, rows: np.ndarray) -> np.ndarray | list[Any]:
+        labels = list(map(self._read, map(self.rows.__getitem__, rows.tolist())))
+        return np.array(labels, np.int64) if set(map(type, labels)) == {int} else labels
+
+
+class WholeLabels(Unstored):
+    def whole(self) -> np.ndarray:
+        return self.rows
+
+
+class ArrayImages(Unstored):
+    def __init__(self, images: np.ndarray) -> None:
+        super().__init__(images, images.shape[1:])
+        self.is_planar = (
+            images.ndim == 4 and images.transpose(0, 3, 1, 2).flags.c_contiguous
+        )  # as CIFAR's are
+        self._in_order = images.transpose(0, 3, 1, 2) if self.is_planar else images
+        self._sizes = np.array([images.shape[1:3]], np.int64)
+
+    def find(self, rows: np.ndarray) -> Found:
+        images = self._in_order
+        if not images.flags.c_contiguous:
+            images, rows = np.ascontiguousarray(images[rows]), np.arange(len(rows))
+        return Found(self._sizes, lambda: (images.ctypes.data + rows * images[:1].nbytes, images))
+
+
+class FolderImages(Unstored):
+    """The images of `ImageFolder.samples`, as a loader that uses the file cache gives them."""
+
+    def __init__(
+        self,
+        samples: PathsAndLabels,
+        loader: Callable[[Any], Any],
+        is_rgb: bool = True,
+        resize: Program | None = None,
+    ) -> None:
+        """`find` needs `is_rgb`: torchvision's own loader. It gives the images after `resize`, if that shrinks."""
+        super().__init__(samples, (None, None, 3))
+        self.loader, self._is_rgb, self._resize = loader, is_rgb, resize
+
+    def item(self, row: int) -> Any:
+        return self.loader(self.rows[row][0])
+
+    def before(self, program: Program) -> "FolderImages | None":
+        """For a program, which skips its resize of an image that has that size. None if it might not."""
+        from fastimg.augment.ops.resize import Resizing, Rule  # which imports Numba
+
+        if not self._is_rgb:
+            return None
+        first = program.tree
+        while isinstance(first, Chain) and first.children:
+            first = first.children[0]
+        if not (isinstance(first, Leaf) and isinstance(first.op, Resizing) and first.op.rule == Rule.FIXED):
+            return self
+        resize = Program(Chain((first,)), _RGB, _RGB)
+        return None if first.op.max_longer else FolderImages(self.rows, self.loader, True, resize)
+
+    def find(self, rows: np.ndarray) -> Found:
+        paths, decoder = [self.rows[row][0] for row in rows.tolist()], decoder_name()
+        cached = [self._cached(path, decoder) for path in paths]
+        shapes = [
+            self._size(path) if own is None else own[2:] for path, own in zip(paths, cached, strict=True)
+        ]
+        sizes = np.array(shapes, np.int64)
+
+        def decode(start: int, stop: int, _: np.ndarray) -> Iterator[Addresses]:
+            """One at a time, as a batch of large photos may not fit in memory."""
+            for place in range(start, stop):
+                pixels, address, *size = cached[place] or self._decoded(paths[place])
+                if size != sizes[place].tolist():
+                    raise SourceError(f"{os.fspath(paths[place])} changed its size while it was read")
+                yield np.array([address], np.int64), pixels
+
+        def read() -> Addresses:
+            return np.array([own[1] for own in cached if own], np.int64), cached
+
+        return Found(sizes, read, None if all(cached) else decode)
+
+    def _shrunk(self, image: PlannedImage) -> PlannedImage:
+        after = self._resize and this_thread.planner.plan(image, self._resize)
+        return after if after and after.height * after.width < image.height * image.width else image
+
+    def _cached(self, path: object, decoder: bytes) -> tuple[np.ndarray, int, int, int] | None:
+        """Without Pillow, whose reading of a header takes as long as all the rest of a sample."""
+        with suppress(OSError):
+            file = ImageFile.at(decoder, path)
+            if file and (entry := file.find()) and entry.details[0] == "RGB":
+                (width, height), decoded = entry.details[1], Decoded(file, entry.details, _not_cached)
+                if width * height <= (Image.MAX_IMAGE_PIXELS or np.inf) and decoded.take(entry, False):
+                    image = self._shrunk(planned_file(decoded))
+                    source = image.source[0].fetch(image).source
+                    file.count(is_hit=True)
+                    return source[:4]
+        return None
+
+    def _size(self, path: Any) -> tuple[int, int]:
+        try:
+            with Image.open(path) as opened:
+                width, height = opened.size
+        except Exception:
+            width, height = self.loader(path).size  # which raises the error that the script expects
+        image = self._shrunk(stored_image((None, 0, height, width, _RGB, False)))
+        return image.height, image.width
+
+    def _decoded(self, path: object) -> tuple[np.ndarray, int, int, int]:
+        scope.is_lazy = True
+        try:
+            image = self.loader(path)
+        finally:
+            scope.is_lazy = False
+        pixels = pixels_of(self._shrunk(plan_of(image) or PlannedImage.of(np.asarray(image), _RGB)))
+        return pixels, pixels.ctypes.data, *pixels.shape[:2]
+
+
+def _not_cached() -> Image.Image:
+    raise FileNotFoundError("its pixels aren't cached")
+
+
+class LoadedColumn(SampleColumn):
+    """A sample gets whatever the folder's loader returns."""
+
+    def __init__(self, column: FolderImages) -> None:
+        super().__init__(column, PIL)
+        self.mode, self.wrap = None, lambda image: image
