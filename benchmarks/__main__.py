@@ -11,6 +11,7 @@ IDX, PHOTOS = ("idx",), ("photos", "count")
 # Each section's module, and the options that it takes from here.
 SECTIONS = {
     "mnist": IDX,
+    "launcher": (*IDX, *PHOTOS),
     "recipes": PHOTOS,
     "augmenters": (*PHOTOS, "python"),
     "detection": PHOTOS,
