@@ -17,9 +17,10 @@ from fastimg.store.indexing import as_array, resolve_rows
 from fastimg.store.opening import is_store_at
 from fastimg.store.roles import image_column, target_column
 from fastimg.store.slices import split_names
+from fastimg.torch.albumenting import is_albumentations
 from fastimg.torch.columns import EditedColumn, SampleColumn
 from fastimg.torch.description import Description
-from fastimg.torch.images import IMAGE_TYPES, TENSOR
+from fastimg.torch.images import IMAGE_TYPES, NUMPY, TENSOR
 from fastimg.torch.pixel_array import PixelArray
 from fastimg.torch.steps import Transform, takes_tv_tensors
 from fastimg.torch.store_dataset import StoreDataset
@@ -41,7 +42,8 @@ class FastImageDataset(StoreDataset):
         source: A `Store`, a store's path or URL, or anything else that `fastimg.load` takes, such as a folder or
             a Hub id. What is not a store is converted once, into the cache.
         split: A split such as "train", or a slice such as "train[:10%]". It replaces torchvision's `train=`.
-        transform: Takes and returns one image. Steps that can't be fused run sample by sample.
+        transform: Takes and returns one image. Steps that can't be fused run sample by sample. It may be an
+            Albumentations `Compose`, which also moves the masks and boxes.
         target_transform: Takes and returns one target.
         transforms: Takes and returns `(image, target)`, in place of the two above. Under a torchvision v2
             transform, masks, boxes and keypoints follow the image.
@@ -225,11 +227,13 @@ class FastImageDataset(StoreDataset):
         image = self._image
         if image is None and (not as_dict or self.transform or self.target_transform or self.transforms):
             image = image_column(store)
-        columns = {}
+        transform, transforms, columns = self.transform, self.transforms, {}
+        if is_albumentations(transform) and transforms is None:  # it takes the image and the target together
+            transform, transforms = None, transform
         for name in store.columns if as_dict else filter(None, (image, self._target)):
             is_edited = name == self._target and self._edited_targets is not None
             column = EditedColumn(store[name], self._edited_targets) if is_edited else store[name]
-            image_type = self._image_type
+            image_type = NUMPY if is_albumentations(transforms) else self._image_type
             if column.spec.objects is not None:
                 # v2 would take arrays for images.
                 image_type = TENSOR if takes_tv_tensors(self.transforms) else image_type
@@ -241,9 +245,9 @@ class FastImageDataset(StoreDataset):
             columns,
             columns.get(image or ""),
             columns.get(self._target or ""),
-            self.transform,
+            transform,
             self.target_transform,
-            self.transforms,
+            transforms,
             self.batch_transform,
             as_dict=as_dict,
             fuse=self.fuse,

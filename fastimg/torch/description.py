@@ -11,6 +11,7 @@ from fastimg.access.store import Store
 from fastimg.errors import UsageError
 from fastimg.loading.batches import stored_format
 from fastimg.store.indexing import out_of_range
+from fastimg.torch.albumenting import augment, is_albumentations
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.images import NUMPY, TENSOR
 from fastimg.torch.parts import XYXY, Parts
@@ -43,7 +44,7 @@ class Description:
     channels_last: bool = False
     has_transforms: bool = field(init=False)
     followers: tuple[SampleColumn, ...] = field(init=False)
-    """The masks and objects that `transforms` gets as `tv_tensors`, and so moves with the image."""
+    """The masks and objects that `transforms` moves with the image. A v2 transform gets them as `tv_tensors`."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).column)
@@ -58,6 +59,8 @@ class Description:
         if image is None or self.transforms is None:
             return ()
         own = [column for column in self.columns.values() if column is not image and column.can_follow(image)]
+        if is_albumentations(self.transforms):
+            return tuple(own)
         if not own or not takes_tv_tensors(self.transforms):
             return ()
         # User code takes an image and a target, so other columns can only go inside a target that is a dict.
@@ -165,6 +168,11 @@ class Description:
 
     def _jointly(self, row: int, image: Any, target: Any, sample: dict[str, Any]) -> tuple[Any, Any]:
         assert self.transforms is not None
+        if is_albumentations(self.transforms):
+            given = {column.name: column.writable(column.stored[row]) for column in self.followers}
+            image, moved = augment(self.transforms, image, given)
+            sample.update(moved)
+            return image, moved.get(self.target.name, target) if self.target else target
         others = {}
         for column in self.followers:
             if column is not self.target:
