@@ -28,8 +28,8 @@ def lines(most: int, has_files: bool) -> Iterator[str]:
     """For the summary."""
     counts = Counter(run_report.counts)
     if not has_files:
-        is_fused = any(text.startswith(FUSED) for text in counts)
-        yield f"fastimg: no batch came from image files, and {'library steps ran' if is_fused else 'no step was'} fused."
+        steps = "library steps ran" if any(text.startswith(FUSED) for text in counts) else "no step was"
+        yield f"fastimg: no batch came from image files, and {steps} fused."
     yield f"  Waiting for data took {Loops.waiting / Loops.total:.0%} of the loop's {Loops.total:,.1f} s."
     total = sum(line_shares.values())
     for line, share in Counter(line_shares).most_common(most):

@@ -54,10 +54,10 @@ class Adopted(Served):
         self.settings = settings
         self._made: Batcher | None = None
         self._pipeline: Pipeline | None = None
-        image, target = _columns(method, *settings[:2]) or (None, None)
-        self._described = image and target and Description(
-            "", no_store, {image.name: image, target.name: target}, image, target, settings[2]
-        )  # fmt: skip
+        self._described: Description | None = None
+        if columns := _columns(method, *settings[:2]):
+            named = {column.name: column for column in columns}
+            self._described = Description("", no_store, named, *columns, settings[2])
 
     def _description(self) -> Description | None:
         return self._described

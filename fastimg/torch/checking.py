@@ -134,7 +134,7 @@ def _difference(first: Values, second: Values) -> tuple[float, str]:
     """The largest, and its place. Values of another shape or type differ infinitely."""
     gaps = [(0.0 if len(first) == len(second) else math.inf, "the number of values")]
     for (place, one), (other_place, other) in zip(first, second, strict=False):
-        if place != other_place or np.shape(one) != np.shape(other):  # type: ignore[arg-type]
+        if place != other_place or np.shape(one) != np.shape(other):  # type: ignore[call-overload]
             return math.inf, place
         if not isinstance(one, np.ndarray) or not isinstance(other, np.ndarray):
             gaps.append((0 if one == other else math.inf, place))

@@ -1,7 +1,7 @@
 """Where an accelerated run's time goes: to waiting for batches, and within those to which lines of the script."""
 
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -18,7 +18,7 @@ Line = tuple[str, int] | None
 """A file and a line number, or None for time outside the script's code."""
 
 _MAX_EVENTS = 200  # a few samples are enough, and tracing slows them down
-line_shares: dict[Line, float] = Counter()
+line_shares: dict[Line, float] = defaultdict(float)
 
 
 class Loops:
@@ -47,7 +47,7 @@ class LineTimer:
     """Within it, each of the script's lines is timed, with the libraries that it calls."""
 
     def __enter__(self) -> None:
-        self._seconds: dict[Line, float] = Counter()
+        self._seconds: dict[Line, float] = defaultdict(float)
         self._lines: list[Line] = [None]
         self._added, self._events = this_run.images[this_run.ADDED], 0
         self._is_tracing = sys.gettrace() is None  # else a debugger is at work

@@ -146,9 +146,9 @@ class FolderImages(Unstored):
                 (width, height), decoded = entry.details[1], Decoded(file, entry.details, _not_cached)
                 if width * height <= (Image.MAX_IMAGE_PIXELS or np.inf) and decoded.take(entry, False):
                     image = self._shrunk(planned_file(decoded))
-                    source = image.source[0].fetch(image).source
+                    pixels, address, height, width, *_ = image.source[0].fetch(image).source
                     file.count(is_hit=True)
-                    return source[:4]
+                    return pixels, address, height, width
         return None
 
     def _size(self, path: Any) -> tuple[int, int]:

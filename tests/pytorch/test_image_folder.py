@@ -354,7 +354,8 @@ def test_only_new_and_changed_files_are_decoded(root, tmp_path, own_cache, any_k
         return counts
 
     assert (sources(root), sources(root)) == ({"added": 12}, {"hit": 12})
-    assert sources(moved := shutil.copytree(root, tmp_path / "moved")) == {"hit": 12}
+    moved = shutil.copytree(root, tmp_path / "moved")
+    assert sources(moved) == {"hit": 12}
     (moved / "cat" / "1.jpg").write_bytes(photo(99))
     (moved / "cat" / "new.jpg").write_bytes(photo(98))
     (moved / "cat" / "4.jpg").rename(moved / "dog" / "4.jpg")
