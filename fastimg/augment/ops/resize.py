@@ -84,12 +84,12 @@ class Resize(Step):
         builder.sources |= (size.rule not in (Rule.FIXED, Rule.GIVEN)) << TORCH
         as_pillow = builder.backend is Backend.PILLOW
         if self.interpolation in ("nearest", "nearest-exact"):
-            is_exact = self.interpolation == "nearest-exact"
-            if is_exact and not as_pillow and builder.channels == 4:
+            is_centred = self.interpolation == "nearest-exact"
+            if is_centred and not as_pillow and builder.channels == 4:
                 raise DependsOnStrides(
                     "torch's nearest-exact on four channels depends on the tensor's strides"
                 )
-            builder.add(ResizeNearest(*size, as_pillow, is_exact))
+            builder.add(ResizeNearest(*size, as_pillow, is_centred))
             return
 
         require(self.interpolation in FILTERS, f"no kernel resizes with {self.interpolation!r}")
@@ -222,18 +222,19 @@ class ResizeFloats(Resizing):
 @dataclass(frozen=True)
 class ResizeNearest(Resizing):
     as_pillow: bool
-    is_exact: bool
+    is_centred: bool
+    """As torch's "nearest-exact" is."""
 
     def run(self, image: Parameters, target: View, source: View, context: Context) -> bool:
         is_small = image.height + image.width <= _TORCH_SMALL_SIDES
-        ys = _nearest(source.height, image.height, self.as_pillow, self.is_exact, is_small)
-        xs = _nearest(source.width, image.width, self.as_pillow, self.is_exact, is_small)
+        ys = _nearest(source.height, image.height, self.as_pillow, self.is_centred, is_small)
+        xs = _nearest(source.width, image.width, self.as_pillow, self.is_centred, is_small)
         pick_pixels(target, source, context.down, context.across, ys, xs)
         return True
 
 
 @part
-def _nearest(old: int, new: int, as_pillow: bool, is_exact: bool, is_small: bool) -> np.ndarray:
+def _nearest(old: int, new: int, as_pillow: bool, is_centred: bool, is_small: bool) -> np.ndarray:
     """The source pixel of each resized one. Where it lies between two, each library's rounding decides."""
     places, half = np.empty(new, np.int64), np.float32(0.5)
     step, single_step = old / new, np.float32(old) / np.float32(new)
@@ -241,10 +242,10 @@ def _nearest(old: int, new: int, as_pillow: bool, is_exact: bool, is_small: bool
     for n in range(new):
         if as_pillow:  # Pillow adds up its steps, rounding errors and all
             index, place = int(place), place + step
-        elif is_exact and not is_small:
+        elif is_centred and not is_small:
             index = int(max(multiply_add(single_step, np.float32(n + 0.5), -half), np.float32(0)) + half)
         else:
-            index = int(np.float32(n + (0.5 if is_exact else 0.0)) * single_step)
+            index = int(np.float32(n + (0.5 if is_centred else 0.0)) * single_step)
         places[n] = min(index, old - 1)
     return places
 
