@@ -42,7 +42,9 @@ _MIN_GROWTH, _MAX_GROWTH = 64 << 10, 16 << 20
 _MIN_SHARED_BYTES = 64 << 10  # less is read sooner than it is mapped
 _MIN_PRIVATE_BYTES = 2 << 20  # from here on, copying costs more than the faults of a mapping
 _MAX_PRIVATE_MAPPINGS = 4096  # the system limits a process's mappings, and a script may keep every array
+_MAX_OPENED = 32  # and its open files
 _TOUCH_SECONDS, _RETRY_SECONDS = 5, 60
+_parse_json = json.JSONDecoder().raw_decode
 
 
 class Entry(NamedTuple):
@@ -95,6 +97,7 @@ class FileCache:
         self._index: _Descriptor | None = None
         self._mappings: dict[int, np.ndarray] = {}
         self._private: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._opened: dict[int, _Descriptor] = {}
         self._touched: set[int] = set()
         self._existing: set[int] = set()
         self._next_refresh = self._next_try = 0.0
@@ -117,21 +120,14 @@ class FileCache:
             is_checked = this_run.started <= slot.checked <= now
             if (is_alias and not is_checked) or not _TRAILER.size < slot.length < 1 << 16:
                 return None
-            segment = os.open(self._path(slot.segment), os.O_RDONLY)
-            try:
-                trailer = os.pread(segment, slot.length, slot.offset)
-                if slot.segment not in self._touched:
-                    self._touched.add(slot.segment)
-                    with suppress(OSError):
-                        os.utime(segment)  # its last use
-            finally:
-                os.close(segment)
+            segment = self._opened.get(slot.segment) or self._open(slot.segment)
+            trailer = os.pread(segment.number, slot.length, slot.offset)
         except OSError:
             return None
         if xxh3_64_intdigest(key + trailer) != slot.proof:
             return None
         size, checksum, own_key = _TRAILER.unpack_from(trailer)
-        details = json.loads(trailer[_TRAILER.size :].decode())
+        details = _parse_json(trailer[_TRAILER.size :].decode())[0]
         entry = Entry(own_key, details, size, slot.segment, slot.offset, trailer)
         if not is_checked:
             if (pixels := self.view(entry)) is None or xxh3_64_intdigest(pixels.data) != checksum:
@@ -165,7 +161,7 @@ class FileCache:
 
     def read_into(self, entry: Entry, array: np.ndarray) -> bool:
         try:
-            segment = _Descriptor(self._path(entry.segment), os.O_RDONLY)
+            segment = self._opened.get(entry.segment) or self._open(entry.segment)
             return os.preadv(segment.number, [array.data], entry.stop - entry.size) == entry.size
         except OSError:
             return False
@@ -208,6 +204,16 @@ class FileCache:
     def _path(self, segment: int) -> str:
         return f"{self.folder}/{segment:016x}{SEGMENT}"
 
+    def _open(self, segment: int) -> "_Descriptor":
+        file = _Descriptor(self._path(segment), os.O_RDONLY)
+        if segment not in self._touched:
+            self._touched.add(segment)
+            with suppress(OSError):
+                os.utime(file.number)  # its last use
+        if len(self._opened) < _MAX_OPENED:
+            self._opened[segment] = file
+        return file
+
     def _exists(self, segment: int) -> bool:
         if segment not in self._existing and os.path.exists(self._path(segment)):
             self._existing.add(segment)
@@ -217,7 +223,7 @@ class FileCache:
         """Notices what has been pruned. A mapping would keep a removed segment's room on the disk."""
         self._next_refresh, self._touched, self._existing = now + _TOUCH_SECONDS, set(), set()
         self._mappings = {number: own for number, own in list(self._mappings.items()) if self._exists(number)}
-        self._index = None
+        self._index, self._opened = None, {}
         if create:
             os.makedirs(self.folder, 0o700, exist_ok=True)
         status, path = os.stat(self.folder), os.path.join(self.folder, INDEX)

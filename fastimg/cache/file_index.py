@@ -5,7 +5,7 @@ is a cache miss and never a wrong result.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from struct import Struct
 from typing import NamedTuple
 
@@ -31,16 +31,12 @@ class Slot(NamedTuple):
     """With `offset`, where the trailer lies in the segment."""
 
 
-def _places(key: bytes) -> Iterator[int]:
-    number = int.from_bytes(key[_TAG_BYTES:])
-    return ((first + number % buckets) * _BUCKET_BYTES for first, buckets in _TABLES)
-
-
 def find(index: int, key: bytes) -> Slot | None:
     """`index` is the file's descriptor."""
-    for place in _places(key):
-        bucket = os.pread(index, _BUCKET_BYTES, place)
-        if (start := bucket.find(key[:_TAG_BYTES])) % _SLOT.size == 0 and start + _SLOT.size <= len(bucket):
+    tag, hashed = key[:_TAG_BYTES], int.from_bytes(key[_TAG_BYTES:])
+    for first, buckets in _TABLES:
+        bucket = os.pread(index, _BUCKET_BYTES, (first + hashed % buckets) * _BUCKET_BYTES)
+        if (start := bucket.find(tag)) % _SLOT.size == 0 and start + _SLOT.size <= len(bucket):
             return Slot(*_SLOT.unpack_from(bucket, start))
         if len(bucket) < _BUCKET_BYTES or bucket.endswith(_EMPTY):
             break
@@ -51,8 +47,9 @@ def insert(
     index: int, key: bytes, fields: tuple[int, int, float, int, int], exists: Callable[[int], bool]
 ) -> None:
     """`fields` follow the tag. It takes the key's own slot, an empty one, or one whose segment has gone."""
-    tag = key[:_TAG_BYTES]
-    for place in _places(key):
+    tag, hashed = key[:_TAG_BYTES], int.from_bytes(key[_TAG_BYTES:])
+    for first, buckets in _TABLES:
+        place = (first + hashed % buckets) * _BUCKET_BYTES
         slots = list(_SLOT.iter_unpack(os.pread(index, _BUCKET_BYTES, place).ljust(_BUCKET_BYTES, b"\0")))
         own = [number for number, slot in enumerate(slots) if slot[0] == tag]
         for number in own or (

@@ -77,10 +77,12 @@ class ImageFile:
             self._content = content
         return self._content
 
-    def find(self) -> Entry | None:
+    def find(self, may_read: bool = True) -> Entry | None:
         if self._stamp and (entry := self.cache.get(self._alias(), is_alias=True)):
             self.key = entry.key
             return entry
+        if self._status and not may_read:
+            return None
         self.key = self._key_of(self.content())
         if entry := self.cache.get(self.key):
             self._add_alias(entry)
@@ -92,13 +94,12 @@ class ImageFile:
             return _stamp(self._status()) == self._stamp
         return self._status is None or self._key_of(self._read()) == self.key
 
-    def keep(self, details: list[Any], pixels: memoryview, key: bytes | None = None) -> bool:
+    def keep(self, details: list[Any], pixels: memoryview, key: bytes | None = None) -> None:
         """`key` is for something that was made from its pixels."""
         if (entry := self.cache.put(key or self.key, details, pixels)) and key is None:
             self._add_alias(entry)
         if entry is None and self._counted_as == this_run.ADDED:
             self.count(is_hit=False)
-        return entry is not None
 
     def count(self, is_hit: bool) -> None:
         """A later call corrects an earlier one."""

@@ -1,6 +1,6 @@
-"""Patches of Pillow's `load`, which take an opened file's pixels from the file cache.
+"""Patches of Pillow's `open` and `load`, which take a file's pixels from the file cache.
 
-`Image.open` is left alone. It reads only the header, so the image's class, metadata and errors are Pillow's own.
+The image's class, metadata and errors are Pillow's own: it reads the header, or for a JPEG has read it before.
 Whether the pixels were cached or have just been decoded, they enter the script's image in the same way.
 """
 
@@ -10,6 +10,7 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from PIL import ImageFile as pillow
 from fastimg import this_run
 from fastimg.cache.file_cache import Entry
 from fastimg.cache.image_files import ImageFile
+from fastimg.hooks import jpeg_headers
 from fastimg.hooks.decoders import is_serving, uncached
 from fastimg.hooks.importing import when_imported
-from fastimg.hooks.patching import Function, patch_method
+from fastimg.hooks.patching import Function, patch_function, patch_method
 
 # The classes whose `load` is known, with the format that opens them.
 _FORMATS = {
@@ -32,6 +34,8 @@ _FORMATS = {
 _UNREAD, _WEBP_FRAME = "_PngImageFile__idat", "_WebPImageFile__loaded"
 _DRAFT = ("_mode", "_size", "tile", "decoderconfig")
 _ORIENTATION = 0x112
+_JPEG_ENDINGS = (".jpg", ".jpeg", ".JPG", ".JPEG")
+_FOUND = "_found"  # the attribute in which `open` leaves `load` the entry that it has found
 MARK = "_is_cached"
 """The attribute of an image that uses the cache in any run, as it came from a `fastimg.ImageFolder`."""
 
@@ -50,20 +54,21 @@ class Decoded:
         self.file, self.details, self._decode = file, details, decode
         self.image: Image.Image | None = None
         """As Pillow has just decoded it."""
-        self._is_listed = False
         self._pixels: np.ndarray | None = None
 
     def take(self, entry: Entry, may_need_file: bool = True) -> bool:
         """False if the file has to be decoded after all."""
         cache = self.file.cache
-        if not entry.size:  # only a smaller copy was kept, unless the whole has been added since
+        if not entry.size:  # its pixels may have been added since, under another name
             entry = cache.get(entry.key) or entry
         if entry.size:
             self._pixels = cache.view(entry)
-            self._is_listed = self._pixels is not None
-        else:
-            self._is_listed = not may_need_file or bool(self.file.content())
-        return self._is_listed
+            return self._pixels is not None
+        return not may_need_file or bool(self.file.content())
+
+    @property
+    def is_cached(self) -> bool:
+        return self._pixels is not None
 
     def pixels(self, keep: bool = True) -> np.ndarray:
         """The bytes of `Image.tobytes`."""
@@ -71,18 +76,9 @@ class Decoded:
             return self._pixels
         pixels = np.frombuffer(self._decoded().tobytes(), np.uint8)
         if keep:
-            self._is_listed, self._pixels, self.image = (
-                self.file.keep(self.details, pixels.data),
-                pixels,
-                None,
-            )
-        else:
-            self.note_that_it_decodes()
+            self.file.keep(self.details, pixels.data)
+            self._pixels, self.image = pixels, None
         return pixels
-
-    def note_that_it_decodes(self) -> None:
-        """With an entry that has no pixels, so that the next `load` needn't find that out."""
-        self._is_listed = self._is_listed or self.file.keep(self.details, memoryview(b""))
 
     def real(self) -> Image.Image:
         """An image of the caller's own."""
@@ -103,6 +99,7 @@ class Decoded:
 
 def patch_pillow_files(_: object = None) -> None:
     patch_method(pillow.ImageFile, "load", _loading)
+    patch_function(Image.open, _opening)
     for name in ("WebP", "Tiff"):  # these decode before they get to their parent's method, if they do
         when_imported(f"PIL.{name}ImagePlugin", partial(_patch_plugin, f"{name}ImageFile"))
 
@@ -121,6 +118,48 @@ def _versions() -> str:
     return f"Pillow {PIL.__version__} {[codec for codec in codecs if isinstance(codec[1], str)]}"
 
 
+def _opening(original: Function) -> Function:
+    def open(*arguments: Any, **options: Any) -> object:
+        image = _cached_jpeg(arguments[0]) if len(arguments) == 1 and not options and is_serving() else None
+        return original(*arguments, **options) if image is None else image
+
+    return open
+
+
+def _cached_jpeg(source: Any) -> object:
+    """None leaves the file to Pillow, with whatever is wrong with it."""
+    name, stream, image = os.fspath(source) if isinstance(source, (str, PurePath)) else "", source, None
+    try:
+        if not (_looks_like_jpeg(source, name) and jpeg_headers.is_pillows_own()):
+            return None
+        if name:
+            stream = open(name, "rb", io.DEFAULT_BUFFER_SIZE)  # noqa: SIM115
+        file = _file_of(stream, decoder_name())
+        if (entry := file.find(may_read=False)) and (header := entry.details[4]):
+            image = jpeg_headers.opened(header, tuple(entry.details[1]), stream, name)
+            vars(image)[_FOUND] = file, entry, _what_loads(image)
+    except (OSError, ValueError):
+        pass
+    finally:
+        if image is None and stream is not source:
+            stream.close()
+    return image
+
+
+def _looks_like_jpeg(source: Any, name: str) -> bool:
+    if name:
+        return name.endswith(_JPEG_ENDINGS) and os.path.isfile(name)  # opening a pipe would disturb it
+    if type(source) is io.BytesIO:
+        return source.getvalue().startswith(b"\xff\xd8")
+    return type(source) is io.BufferedReader and str(getattr(source, "name", "")).endswith(_JPEG_ENDINGS)
+
+
+def _what_loads(image: Any) -> tuple[object, ...]:
+    """A script may change any of this between `open` and `load`."""
+    source = image.fp.getvalue() if type(image.fp) is io.BytesIO else image.fp
+    return source, image._mode, image._size, *image.tile, image.decoderconfig, pillow.LOAD_TRUNCATED_IMAGES
+
+
 def _loading(original: Function) -> Function:
     def load(self: Any) -> object:
         attributes = self.__dict__
@@ -134,7 +173,7 @@ def _loading(original: Function) -> Function:
             decoded = _decoded(self)
         if decoded is None:
             return uncached(partial(original, self))
-        uncached(partial(_finish, self, decoded.details[3]))
+        _finish(self, decoded.details[3])
         access = None
         # A GIF's next frame is drawn on this one, by code that has changed the palette by then.
         for make in lazy_makers if self.format != "GIF" else ():
@@ -149,24 +188,28 @@ def _loading(original: Function) -> Function:
 
 
 def _decoded(image: Any) -> Decoded | None:
-    kind = type(image)
-    format = _FORMATS.get(f"{kind.__module__}.{kind.__name__}")
-    if format is None or not _is_plain(image, format):
+    kind, (file, entry, as_opened) = type(image), vars(image).pop(_FOUND, (None, None, None))
+    if file and as_opened == _what_loads(image) and file.is_unchanged():
+        format, draft, header = "JPEG", {}, entry.details[:3]
+    elif (format := _FORMATS.get(f"{kind.__module__}.{kind.__name__}", "")) and _is_plain(image, format):
+        draft = {name: getattr(image, name) for name in _DRAFT} if image.decoderconfig else {}
+        file, header = _file_of(image.fp, decoder_name(draft or "")), _header(image)
+        entry = file.find()
+    else:
         this_run.images[f"such {image.format} files aren't cached"] += 1
         return None
-    draft = {name: getattr(image, name) for name in _DRAFT} if image.decoderconfig else {}
-    file, header = _file_of(image.fp, decoder_name(draft or "")), _header(image)
     decode = partial(_decode, format, file, draft, header, later := [])  # type: ignore[var-annotated]
-    entry = file.find()
     if entry is not None and entry.details[:3] == header:
         decoded = Decoded(file, entry.details, decode)
         if decoded.take(entry):
             file.count(is_hit=True)
             return decoded
     twin = decode()
-    decoded = Decoded(file, [*header, later[0]], decode)
+    decoded = Decoded(file, [*header, *later], decode)
     decoded.image = twin
     file.count(is_hit=False)
+    # Its pixels may never be wanted whole. An entry without them tells the next `load` that the file decodes.
+    file.keep(decoded.details, memoryview(b""))
     return decoded
 
 
@@ -212,8 +255,12 @@ def _file_of(stream: Any, decoder: bytes) -> ImageFile:
 
 
 def _decode(format: str, file: ImageFile, draft: dict[str, Any], header: list[Any], later: list[Any]) -> Any:
-    """A twin of the script's image, decoded from the very bytes that name its entry. `later` is for `_finish`."""
+    """A twin of the script's image, decoded from the very bytes that name its entry.
+
+    `later` gets what `_finish` needs, and then what `open` does.
+    """
     twin: Any = Image.OPEN[format][0](stream := io.BytesIO(file.content()), "")
+    jpeg_header = jpeg_headers.header_of(twin)
     vars(twin).update(draft, **({"tile": list(draft["tile"])} if draft else {}))
     if _header(twin) != header:
         raise OSError("it is not the image that was opened")
@@ -231,15 +278,25 @@ def _decode(format: str, file: ImageFile, draft: dict[str, Any], header: list[An
         del twin.load_end
     if _header(twin)[:2] != header[:2] or (format == "WEBP" and _WEBP_FRAME not in vars(twin)):
         raise OSError("loading it does more than is known here")
-    later.append(
-        {name: twin.info[name] for name in ("timestamp", "duration")} if format == "WEBP" else ending
-    )
+    timing = {name: twin.info[name] for name in ("timestamp", "duration")} if format == "WEBP" else None
+    later += timing or ending, jpeg_header
     return twin
 
 
 def _finish(image: Any, later: Any) -> None:
-    """All that `load` does besides decoding. The plugin's own code does most of it, on a stand-in for the pixels."""
-    image.im, image.map = Image.core.new(image.mode, (1, 1)), None
+    """All that `load` does besides decoding."""
+    if image.format != "JPEG":
+        uncached(partial(_finish_in_plugin, image, later))
+    image.tile, image.readonly, image.map = [], 0, None
+    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
+        image.fp.close()
+    if image._exclusive_fp or not getattr(image, "use_load_libtiff", False):
+        image.fp = None
+
+
+def _finish_in_plugin(image: Any, later: Any) -> None:
+    """Its own code does most of it, on a stand-in for the pixels."""
+    image.im = Image.core.new(image.mode, (1, 1))
     if image.format == "WEBP":
         vars(image)[_WEBP_FRAME] = 0
         image.info.update(later)
@@ -250,8 +307,8 @@ def _finish(image: Any, later: Any) -> None:
         image.fp.seek(later)
     image.tile, image.readonly = [], 0
     image.load_end()
-    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
-        image.fp.close()
-    if image._exclusive_fp or not getattr(image, "use_load_libtiff", False):
-        image.fp = None
     Image.Image.load(image)
+
+
+if this_run.is_accelerated:
+    patch_pillow_files()

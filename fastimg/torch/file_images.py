@@ -2,6 +2,7 @@
 
 from collections import deque
 from struct import Struct
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -24,7 +25,8 @@ from fastimg.version import VERSION
 
 _FORMATS = {mode: parts.image for mode, parts in PIL_PARTS.items()} | {"P": PIL_PARTS["L"].image}
 _first_entry = Struct("3q").unpack_from
-_recent_sides: deque[set[int]] = deque(maxlen=4)
+_recent_sides: deque[set[int]] = deque(maxlen=8)
+"""The heights and widths that the last calls of `Image.resize` have shrunk files to."""
 
 
 class FilePixels:
@@ -34,20 +36,18 @@ class FilePixels:
     def fetch(self, image: PlannedImage) -> PlannedImage:
         """The same result from pixels that are in memory. Its plan lacks a first op whose result is cached."""
         _, _, height, width, format, is_mask = image.source
-        if (op := _fixed_shrinking(image)) is None:
+        if (op := self._fixed_shrinking(image)) is None:
             pixels, entries = self._decoded.pixels(), image.entries
         else:
             _, height, width = _first_entry(image.entries)
             pixels, entries = self._shrunk(image, op, height, width), image.entries[ENTRY_BYTES:]
-        return image._replace(
-            source=(pixels, pixels.ctypes.data, height, width, format, is_mask), entries=entries
-        )
+        source = pixels, pixels.ctypes.data, height, width, format, is_mask
+        return PlannedImage(source, image.height, image.width, entries, *image[4:])
 
     def _shrunk(self, image: PlannedImage, op: Op, height: int, width: int) -> np.ndarray:
         file = self._decoded.file
         key = xxh3_128_digest(file.key + f"{VERSION} {op} {height} {width}".encode())
         if (entry := file.cache.get(key)) and (pixels := file.cache.view(entry)) is not None:
-            self._decoded.note_that_it_decodes()
             return pixels
         whole, format = self._decoded.pixels(keep=False), image.source[4]
         source = whole, whole.ctypes.data, *image.source[2:]
@@ -58,9 +58,22 @@ class FilePixels:
         file.keep([], pixels.data, key)
         return pixels
 
+    def _fixed_shrinking(self, image: PlannedImage) -> Op | None:
+        """The first op, if that is what it does. A call of `Image.resize` is fixed while one side stays the same."""
+        if (op := _first_shrinking(image)) is None:
+            return None
+        from fastimg.augment.ops.resize import Rule  # which imports Numba
 
-def _fixed_shrinking(image: PlannedImage) -> Op | None:
-    """The first op, if that is what it does."""
+        if op.rule != Rule.GIVEN:
+            return op if op.rule == Rule.FIXED else None
+        _recent_sides.append(set(_first_entry(image.entries)[1:]))
+        # A new worker has seen few calls. It guesses "fixed" only where it would have to decode the file anyway.
+        is_enough = len(_recent_sides) == _recent_sides.maxlen or not self._decoded.is_cached
+        return op if is_enough and set.intersection(*_recent_sides) else None
+
+
+def _first_shrinking(image: PlannedImage) -> Any:
+    """The first op, if it is a resize that shrinks."""
     if not image.entries:
         return None
     row, height, width = _first_entry(image.entries)
@@ -70,14 +83,7 @@ def _fixed_shrinking(image: PlannedImage) -> Op | None:
         image = earlier
     table = image.program.table  # type: ignore[union-attr]
     leaf = table.nodes[(row - table.address) // ROW_BYTES]
-    if not isinstance(leaf, Leaf) or (rule := getattr(leaf.op, "rule", None)) is None:
-        return None
-    from fastimg.augment.ops.resize import Rule  # which imports Numba
-
-    if rule == Rule.GIVEN:  # a call of `Image.resize` counts as fixed while one side stays the same
-        _recent_sides.append({height, width})
-        return leaf.op if set.intersection(*_recent_sides) and len(_recent_sides) > 1 else None
-    return leaf.op if rule == Rule.FIXED else None
+    return leaf.op if isinstance(leaf, Leaf) and hasattr(leaf.op, "rule") else None
 
 
 def planned_file(decoded: Decoded) -> PlannedImage:

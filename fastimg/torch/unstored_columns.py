@@ -146,9 +146,9 @@ class FolderImages(Unstored):
                 (width, height), decoded = entry.details[1], Decoded(file, entry.details, _not_cached)
                 if width * height <= (Image.MAX_IMAGE_PIXELS or np.inf) and decoded.take(entry, False):
                     image = self._shrunk(planned_file(decoded))
-                    pixels, address, height, width, *_ = image.source[0].fetch(image).source
+                    fetched: PlannedImage = image.source[0].fetch(image)
                     file.count(is_hit=True)
-                    return pixels, address, height, width
+                    return fetched.source[:4]
         return None
 
     def _size(self, path: Any) -> tuple[int, int]:
@@ -167,7 +167,7 @@ class FolderImages(Unstored):
         finally:
             scope.is_lazy = False
         pixels = pixels_of(self._shrunk(plan_of(image) or PlannedImage.of(np.asarray(image), _RGB)))
-        return pixels, pixels.ctypes.data, *pixels.shape[:2]
+        return pixels, pixels.ctypes.data, pixels.shape[0], pixels.shape[1]
 
 
 def _not_cached() -> Image.Image:

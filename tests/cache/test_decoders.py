@@ -16,7 +16,7 @@ import torch
 import torchvision
 from helpers import assert_same, counted_images, encode, pixels, shared, tar_bytes, unaccelerated
 from image_kinds import LEFT, SERVED, seen, seen_in
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, JpegImagePlugin
 
 import fastimg
 
@@ -101,6 +101,32 @@ def test_every_kind_of_stream_shares_one_entry(tmp_path, any_key):
             partial(tar.extractfile, "a"),
         ):
             assert sources_of(partial(through, opener)) == [HIT, HIT]
+
+
+@pytest.mark.parametrize("name", [name for name in SERVED if name.endswith(".jpg")])
+def test_a_jpegs_header_is_read_once(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("fastimg.cache.image_files._SETTLING_SECONDS", 0)
+    seen(path := written(tmp_path, name, SERVED[name]))
+
+    def state(source):
+        with Image.open(source) as image:
+            found = {key: repr(value) for key, value in vars(image).items() if key not in ("fp", "_found")}
+            (
+                image.info.clear(),
+                image.quantization[0].clear(),
+                image.layer.clear(),
+            )  # the next must not see that
+            return type(image), found, image.fp.tell()
+
+    with open(path, "rb") as file:
+        sources = path, tmp_path / name, file, io.BytesIO(SERVED[name])
+        with unaccelerated():
+            expected = list(map(state, sources))
+        monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "_open", None)
+        assert list(map(state, sources)) == expected and not file.closed
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 9)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(path)
 
 
 def test_a_draft_and_a_thumbnail_have_entries_of_their_own():
