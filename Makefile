@@ -7,7 +7,7 @@ OLDEST_PYTHON ?= python3.11
 TORCH_TESTS := tests/pytorch/test_dataset.py tests/pytorch/test_fusion.py tests/loading/test_loader.py tests/pytorch/test_user_code.py \
 	tests/pytorch/test_composition.py tests/pytorch/test_image_folder.py tests/pytorch/test_workers.py \
 	tests/pytorch/test_colour_and_warps.py tests/pytorch/test_lazy_images.py tests/pytorch/test_same_batches.py \
-	tests/pytorch/test_probe.py tests/pytorch/test_hooks.py
+	tests/pytorch/test_probe.py tests/pytorch/test_hooks.py tests/cache/test_decoders.py tests/pytorch/test_accelerated.py
 
 .PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch test-conda package notebooks faults lint bench
 
@@ -40,7 +40,7 @@ test-oldest-core:
 
 # Downloads several GB.
 test-oldest-torch:
-	$(call oldest,oldest-torch,torch,timm)
+	$(call oldest,oldest-torch,torch,timm opencv-python-headless albumentations datasets webdataset)
 	$(ENVS)/oldest-torch/bin/pytest -q $(TORCH_TESTS) $(ARGS)
 
 # conda's Python lacks os.memfd_create, on which workers rely. make test-conda PYTHON=$CONDA_PREFIX/bin/python
@@ -56,7 +56,7 @@ notebooks: .venv/.test
 	$(BIN)/python notebooks/run.py
 
 faults: .venv/.test
-	FASTIMG_ALL_FAULTS=1 $(BIN)/pytest -q -n auto tests/conversion/test_crashes.py
+	FASTIMG_ALL_FAULTS=1 $(BIN)/pytest -q -n auto tests/conversion/test_crashes.py tests/cache/test_file_cache.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -7,8 +7,8 @@ import atexit
 import os
 import sys
 import time
+from functools import partial
 from importlib import import_module
-from types import ModuleType
 from typing import NoReturn
 
 from fastimg import this_run
@@ -68,16 +68,18 @@ def join_run() -> None:
         return
     first, started, check = os.environ[_VARIABLE].split()
     this_run.is_accelerated, this_run.started, this_run.is_checked = True, float(started), check == "1"
-    for library, (module, function) in _PATCHES.items():
-        when_imported(library, lambda found, name=module, own=function: getattr(_own(name), own)(found))  # type: ignore[misc]
+    for library, patch in _PATCHES.items():
+        when_imported(library, partial(_call, *patch))
     when_imported("torch", _patch_torch)
     atexit.register(Summary().show, int(first))
 
 
-def _own(module: str) -> ModuleType:
-    return import_module(f"fastimg.{module}")
+def _call(module: str, function: str, *arguments: object) -> None:
+    """Does nothing if that module's own import has led here. It then patches the library when it has loaded."""
+    if found := getattr(import_module(f"fastimg.{module}"), function, None):
+        found(*arguments)
 
 
 def _patch_torch(_: object) -> None:
     """The rest of fastimg takes a while to import, and a process that has no loader does without it."""
-    _own("hooks.first_loader").before_first_loader(lambda: _own("torch.accelerated"))
+    _call("hooks.first_loader", "before_first_loader", partial(_call, "torch.accelerated", "tune_worker"))

@@ -17,13 +17,20 @@ from types import FrameType
 from torch.utils.data import get_worker_info
 
 from fastimg import this_run
+from fastimg.hooks import patching
 from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.torch.steps import Transform, enclosed, identify, label
 
 FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))
 BATCH_PATH, SAMPLE_PATH = "the batch path", "the sample path"
 ADVICE = "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), "<frozen")
+_INSTALLED = (
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+    "<string>",
+)
 _reports: "weakref.WeakValueDictionary[tuple[int, int], Report]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _told: set[str] = set()
@@ -156,7 +163,8 @@ def user_line() -> str:
 def is_users(frame: FrameType) -> bool:
     """Whether it runs code that isn't installed, or that is in the package which `python -m` has started."""
     module = str(frame.f_globals.get("__name__"))
-    if (package := module.partition(".")[0]) == "fastimg":
+    # A patched function runs fastimg's code with its library's globals.
+    if (package := module.partition(".")[0]) == "fastimg" or frame.f_code.co_filename == patching.__file__:
         return module == "fastimg.torch.recipes"
     started = getattr(sys.modules.get("__main__"), "__package__", None) or "__main__"
     return not frame.f_code.co_filename.startswith(_INSTALLED) or package in (

@@ -10,7 +10,7 @@ import torch
 
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.plan import Images, Request
-from fastimg.augment.program import MAX_CACHED_BYTES, Resources
+from fastimg.augment.program import MAX_CACHED_BYTES, Resources, kernels
 from fastimg.hooks.loaders import keeps_tv_types, without_subclasses
 from fastimg.loading.batches import copy_program
 from fastimg.torch.images import dtype_name
@@ -97,7 +97,10 @@ class BatchMemory:
             has_kernel = (
                 is_interleaved and not wants_interleaved and first.dtype in (torch.uint8, torch.float32)
             )
-            if has_kernel and all(tensor.stride() == first.stride() for tensor in tensors):
+            is_loaded = (
+                kernels.cache_info().currsize
+            )  # loading them for this alone would cost more than it saves
+            if has_kernel and is_loaded and all(tensor.stride() == first.stride() for tensor in tensors):
                 return self._transposed(tensors)
             memory = self._resources.allocate(len(tensors) * first.nbytes)
             return torch.stack(list(tensors), out=_batch_in(memory, first, len(tensors), wants_interleaved))
@@ -131,7 +134,7 @@ class BatchMemory:
         return None
 
     def _transposed(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """torch takes several times as long as the kernels to move the channels to the front."""
+        """torch takes about twice as long as the kernels to move the channels to the front."""
         channels, height, width = tensors[0].shape
         program = copy_program(ImageFormat(dtype_name(tensors[0].dtype), channels, False), True)
         addresses = np.array([tensor.data_ptr() for tensor in tensors], np.int64)

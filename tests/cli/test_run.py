@@ -164,3 +164,11 @@ def test_launchers_and_trainers(tmp_path, name):
     assert plain == ours != []
     (share,) = re.findall(r"fastimg: (\d+)% of \d+ images came from the cache", done.stderr)
     assert int(share) >= 50 and "Waiting for data took" in done.stderr and "Not fused" not in done.stderr
+
+
+def test_a_script_may_import_fastimg_before_its_libraries(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encode(pixels(0), "JPEG"))
+    (tmp_path / "a.py").write_text(
+        "import fastimg.hooks.pillow_files, PIL.Image\nfor _ in 'ab': PIL.Image.open('a.jpg').load()"
+    )
+    assert "50% of 2 images came from the cache" in started(tmp_path, *RUN, "a.py").stderr

@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import random
+import resource
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +27,7 @@ import fastimg
 from fastimg import this_run
 from fastimg.cache.file_cache import FULL, files_folder
 from fastimg.hooks.pillow import plan_of
-from fastimg.torch import checking, timing
+from fastimg.torch import checking, file_images, timing
 from fastimg.torch.report import BATCH_PATH, FUSED, UNFUSED, run_report
 
 pytestmark = pytest.mark.filterwarnings("ignore:Palette images", "ignore:.*deprecated")
@@ -38,6 +39,7 @@ SHAPES = [(160 + 7 * (number % 3), 170, 3) for number in range(8)]
 @pytest.fixture(autouse=True)
 def summary(monkeypatch):
     run_report.counts.clear(), timing.line_shares.clear(), checking.checked.clear()
+    file_images._recent_sides.clear()
     monkeypatch.setattr(timing.Loops, "total", 0.0), monkeypatch.setattr(timing.Loops, "waiting", 0.0)
     return fastimg.accelerate()
 
@@ -125,7 +127,8 @@ READERS = {
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_class_of_the_scripts_own(root, name, workers, any_key):
     first, second = loaded(Files(root, READERS[name]), shuffle=True, num_workers=workers)
-    assert first["added"] >= 8 and list(second) == ["hit"] and is_fused()
+    assert first["added"] >= 8 and second["hit"] >= 8 and is_fused()
+    assert list(second) == ["hit"] or name == "joint"  # whose first random size passes for a fixed one
 
 
 def test_every_kind_of_file_under_a_loader(tmp_path):
@@ -244,9 +247,31 @@ def test_only_the_result_of_a_first_resize_is_kept(root, make, any_key):
     assert loaded(dataset) == [{"hit": 8}] * 2
 
 
-def test_a_resize_by_pillow_counts_as_fixed_once_it_repeats(root):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resize_by_pillow_counts_as_fixed_while_it_repeats(root, workers):
     dataset = Files(root, lambda path: np.array(rgb(path).resize((9, 7))))
-    assert loaded(dataset)[1] == {"hit": 8} and cached_bytes() < 4.5 * 170 * 174 * 3
+    assert loaded(dataset, num_workers=workers) == [{"added": 8}, {"hit": 8}] and cached_bytes() < 40_000
+
+
+def test_a_resize_to_a_random_size_keeps_the_whole_image(root):
+    dataset = Files(root, joint)
+    for _ in range(2):
+        list(DataLoader(dataset, 4))
+    assert counted_images(lambda: list(DataLoader(dataset, 4)))[1] == {"hit": 16}
+    assert loaded(dataset) == [{"hit": 16}] * 2 and run_report.counts[FUSED + "resize"] == 16
+
+
+def test_an_image_that_is_loaded_and_dropped_is_decoded_once(root):
+    assert loaded(Files(root, lambda path: rgb(path).size)) == [{"added": 8}, {"hit": 8}]
+
+
+def test_a_worker_keeps_the_memory_that_a_batch_has_freed(root):
+    def faults(_):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        len([bytes([number]) * 500_000 for number in range(200)])
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    assert list(DataLoader(Files(root, faults), 4, num_workers=1))[1].max() < 1000
 
 
 def test_a_full_cache_gives_the_same_batches_and_one_message(root, monkeypatch, caplog, summary):
@@ -381,6 +406,7 @@ def test_the_summary_names_the_slow_line(root, summary):
     assert lines[2].endswith(
         f"line {read.__code__.co_firstlineno + 2}: image = image.filter(ImageFilter.MedianFilter(7))"
     )
+    assert lines[-2] == "  Fused: RandomResizedCrop, RandomHorizontalFlip, ToTensor, Normalize"
     assert "Not fused: test_accelerated.py" in lines[-1] and "it needs the pixels" in lines[-1]
 
 
