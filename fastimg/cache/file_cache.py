@@ -22,7 +22,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from fastimg import this_run
 from fastimg.cache import file_index
@@ -200,6 +200,27 @@ class FileCache:
             self._used, self.problem = self._used + size + -size % _ALIGNMENT, None
         self.link(key, entry)
         return entry
+
+    def note_version(self, place: bytes, version: int, entry: Entry | None) -> None:
+        """Call it before a path's `version` is put, and afterwards with the entry. `place` is the path's key.
+
+        A segment goes once half of it is replaced versions. Part of one can't go, as it may be mapped.
+        """
+        with suppress(OSError):
+            if (index := self._index) is None:
+                return
+            # These slots are only tallies, with a size for their offset.
+            if entry is not None:
+                file_index.insert(
+                    index.number, place, (version, entry.segment, 0, entry.size, 0), self._exists
+                )
+            elif (old := file_index.find(index.number, place)) and old.proof != version:
+                tally = file_index.find(index.number, key := xxh3_128_digest(b"%d" % old.segment))
+                replaced = old.offset + (tally.offset if tally else 0)
+                file_index.insert(index.number, key, (0, old.segment, 0, replaced, 0), self._exists)
+                if 2 * replaced >= os.stat(path := self._path(old.segment)).st_blocks * 512:
+                    os.unlink(path)
+                    self._next_refresh = 0
 
     def _path(self, segment: int) -> str:
         return f"{self.folder}/{segment:016x}{SEGMENT}"

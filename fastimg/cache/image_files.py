@@ -46,16 +46,20 @@ def _status_of_path(path: str | bytes) -> os.stat_result:
 class ImageFile:
     """Its methods raise `OSError` where the file can't be read."""
 
-    __slots__ = ("_content", "_counted_as", "_read", "_stamp", "_status", "cache", "decoder", "key")
+    __slots__ = ("_content", "_counted_as", "_path", "_read", "_stamp", "_status", "cache", "decoder", "key")
 
     def __init__(
-        self, decoder: bytes, read: Callable[[], Content], status: Callable[[], os.stat_result] | None = None
+        self,
+        decoder: bytes,
+        read: Callable[[], Content],
+        status: Callable[[], os.stat_result] | None = None,
+        path: str | bytes = "",
     ) -> None:
         """`decoder` names everything but the file that the result depends on."""
         self.cache, self.decoder, self._read, self._status = file_cache(), decoder, read, status
         self._stamp = None if status is None else _stamp(status())
         self._content: Content | None = None
-        self._counted_as = ""
+        self._counted_as, self._path = "", path
         self.key = b""
         """Known after `find`."""
 
@@ -65,7 +69,7 @@ class ImageFile:
         with suppress(OSError, ValueError, TypeError):
             name = os.fspath(path)  # type: ignore[call-overload]
             if stat.S_ISREG(os.stat(name).st_mode):
-                return cls(decoder, partial(_read_path, name), partial(_status_of_path, name))
+                return cls(decoder, partial(_read_path, name), partial(_status_of_path, name), name)
         return None
 
     def content(self) -> Content:
@@ -96,8 +100,14 @@ class ImageFile:
 
     def keep(self, details: list[Any], pixels: memoryview, key: bytes | None = None) -> None:
         """`key` is for something that was made from its pixels."""
+        path = self._path and self.cache.is_adding and os.path.abspath(os.fsencode(self._path))
+        place, version = path and xxh3_128_digest(self.decoder + path, 2), int.from_bytes(self.key[:8])
+        if place:
+            self.cache.note_version(place, version, None)
         if (entry := self.cache.put(key or self.key, details, pixels)) and key is None:
             self._add_alias(entry)
+        if entry and place:
+            self.cache.note_version(place, version, entry)
         if entry is None and self._counted_as == this_run.ADDED:
             self.count(is_hit=False)
 

@@ -251,7 +251,8 @@ def _file_of(stream: Any, decoder: bytes) -> ImageFile:
             raise OSError("it is no ordinary file")
         return found
 
-    return ImageFile(decoder, lambda: os.pread(raw.fileno(), status().st_size, 0), status)
+    path = "" if isinstance(raw.name, int) else os.fspath(raw.name)
+    return ImageFile(decoder, lambda: os.pread(raw.fileno(), status().st_size, 0), status, path)
 
 
 def _decode(format: str, file: ImageFile, draft: dict[str, Any], header: list[Any], later: list[Any]) -> Any:

@@ -17,6 +17,7 @@ import pytest
 from click.testing import CliRunner
 from faults import KILLED, forked
 from helpers import assert_same, counted_images, encode, pillow, pixels
+from PIL import Image
 
 import fastimg
 from fastimg import cli, this_run
@@ -82,6 +83,19 @@ def test_what_no_run_has_used_lately_makes_room(monkeypatch):
     assert epoch(range(4)) == {"hit": 4}
     assert epoch(range(20, 26)) == {"added": 6}
     assert epoch([*range(4), *range(20, 26)]) == {"hit": 10} and used_bytes() <= 1e6
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_files_that_are_written_anew_leave_no_pile_of_old_versions(tmp_path, count):
+    paths = [tmp_path / f"{number}.bmp" for number in range(count)]
+    for version in range(5):
+        for number, path in enumerate(paths, version * count):
+            path.write_bytes(FILES[number])
+            assert_same(np.array(Image.open(path)), pixels(number, SHAPE))
+        assert sum(path.stat().st_blocks * 512 for path in segments()) < 2 * count * len(FILES[0])
+    for _ in range(2):
+        counts = counted_images(lambda: [np.array(Image.open(path)) for path in paths])[1]
+    assert counts == {"hit": count}
 
 
 @pytest.mark.parametrize(
