@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,12 @@ SCRIPTS = {
     "image_folder": ("torchvision's `ImageFolder`, with a crop and a flip", "photos", None),
 }
 LEAST_WHILE_MISSING = 0.85
+CASES = {
+    "Speed": ("python", "fastimg"),
+    "First epoch": ("python, first", "first"),
+    "Cache full": ("python", "full"),
+}
+RUN = ["-m", "fastimg", "run"]
 
 
 def mosaic(photos, size, rng):
@@ -95,6 +102,27 @@ def epochs(launcher, name, root, count, flags, **variables):
     return json.loads(done.stdout)
 
 
+def measure(name, root, rounds, flags):
+    """Seconds for a sample, in each round. Persistent workers change only the later epochs, so only those count."""
+    epochs(RUN, name, root, 1, flags)  # compiles the kernels, and brings the files into memory
+    times = defaultdict(list)
+    for _ in range(rounds):
+        plain, fast = epochs([], name, root, 2, flags), epochs(RUN, name, root, 6, flags)
+        full = plain if flags else epochs(RUN, name, root, 2, flags, FASTIMG_CACHE_LIMIT="1MB")
+        if not plain["digests"] == fast["digests"][:2] == full["digests"]:
+            sys.exit(f"{name}: the batches differ")
+        measured = {
+            "python, first": plain["seconds"][0],
+            "python": plain["seconds"][1],
+            "first": fast["seconds"][0],
+            "fastimg": statistics.mean(fast["seconds"][1:]),
+            "full": full["seconds"][1],
+        }
+        for side, seconds in measured.items():
+            times[side].append(seconds / plain["samples"])
+    return times
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     mnist_data.add_data_option(parser)
@@ -108,40 +136,21 @@ def main():
         photo_data.corpus(arguments.photos, arguments.count),
         ["persistent"] * arguments.persistent,
     )
-    run, rows, targets = ["-m", "fastimg", "run"], [], []
+    cases, rows, targets = dict(list(CASES.items())[: 1 if flags else None]), [], []
     for name in arguments.scripts:
         title, kind, least = SCRIPTS[name]
-        root = data(kind, corpus, arguments)
-        epochs(run, name, root, 1, flags)  # compiles the kernels, and brings the files into memory
-        times = {side: [] for side in ("python", "python, first", "fastimg", "first", "full")}
-        for _ in range(arguments.rounds):
-            plain, fast = epochs([], name, root, 2, flags), epochs(run, name, root, 6, flags)
-            full = epochs(run, name, root, 2, flags, FASTIMG_CACHE_LIMIT="1MB")
-            if not plain["digests"] == fast["digests"][:2] == full["digests"]:
-                sys.exit(f"{title}: the batches differ")
-            measured = (
-                *plain["seconds"][::-1],
-                statistics.mean(fast["seconds"][1:]),
-                fast["seconds"][0],
-                full["seconds"][1],
-            )
-            for own, seconds in zip(times.values(), measured, strict=True):
-                own.append(seconds / plain["samples"])
-        pairs = ("python", "fastimg"), ("python, first", "first"), ("python", "full")
-        rows.append(
-            [
-                title,
-                *(tables.rate(times[side]) for side in pairs[0]),
-                *(tables.speed(times, *own) for own in pairs),
-            ]
-        )
+        times = measure(name, data(kind, corpus, arguments), arguments.rounds, flags)
+        rates = [tables.rate(times[side]) for side in ("python", "fastimg")]
+        rows.append([title, *rates, *(tables.speed(times, *sides) for sides in cases.values())])
         print(*rows[-1], sep=" | ", file=sys.stderr)
-        goals = zip(
-            ("", ", first epoch", ", full cache"), pairs, (least, *[LEAST_WHILE_MISSING] * 2), strict=True
-        )
-        targets += [(title + case, ratio(times, *pair)[0], goal) for case, pair, goal in goals if goal]
-    head = ["Script", "`python`, samples/s", "`fastimg run`, samples/s", "Speed", "First epoch", "Cache full"]
-    tables.show("launcher-persistent" if flags else "launcher", head, rows)
+        for case, sides in cases.items():
+            if goal := least if case == "Speed" else LEAST_WHILE_MISSING:
+                targets.append((f"{title}: {case.lower()}", ratio(times, *sides)[0], goal))
+    head = ["Script", "`python`, samples/s", "`fastimg run`, samples/s", *cases]
+    if flags:
+        tables.show("launcher-persistent", head, rows)
+    else:
+        tables.show("launcher", head, rows)
     for title, speed, least in targets:
         print_target(title, speed, least=least)
 

@@ -63,7 +63,7 @@ def photos(corpus, work, rounds):
     subclass = WithIndex(work / "photos.zarr", transform=PHOTO_STEPS)
     joined = plain.select(slice(0, None, 2)) + plain.select(slice(1, None, 2))
     folder = fastimg.ImageFolder(corpus, PHOTO_STEPS, resize=photo_data.SHORTER_SIDE, progress=False)
-    full_size = fastimg.ImageFolder(corpus, PHOTO_STEPS, progress=False)
+    full_size = fastimg.ImageFolder(corpus, PHOTO_STEPS, pixels="raw", progress=False)
     loader = partial(DataLoader, batch_size=64, shuffle=True)
     loaders = {
         PLAIN: loader(plain),
@@ -79,7 +79,7 @@ def photos(corpus, work, rounds):
             plain, collate_fn=stacking, **workers(2)
         ),
         "`fastimg.ImageFolder` with `resize=256`, 2 persistent workers": loader(folder, **workers(2)),
-        "`fastimg.ImageFolder` at full size, 2 persistent workers": loader(full_size, **workers(2)),
+        "`fastimg.ImageFolder` stored at full size, 2 persistent workers": loader(full_size, **workers(2)),
     }
     times = time_epochs(loaders, rounds)
     rows = [[name, tables.speed(times, PLAIN, name)] for name in loaders if name != PLAIN]

@@ -109,7 +109,7 @@ def main():
         write_masks(corpus, masks)
         sides = {
             "fastimg": scripts(
-                lambda steps: fastimg.ImageFolder(corpus, steps, progress=False),
+                lambda steps: fastimg.ImageFolder(corpus, steps, pixels="raw", progress=False),
                 fastimg.ImageFolder(masks, mode="L", progress=False),
             ),
             "torchvision": scripts(
