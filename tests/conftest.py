@@ -45,7 +45,11 @@ SLOW = (
     "test_batches_are_not_copied_and_kept_ones_never_change[True-forkserver]",
     "test_it_is_small_and_runs_to_as_many_pictures_as_it_shows[2-where-the-time-goes]",
     "test_lightning_ddp",
-    *(f"test_launchers_and_trainers[{name}]" for name in ("torchrun", "Accelerate", "Trainer", "Lightning")),
+    "test_real_processes[lightning()-16]",
+    *(
+        f"test_launchers_and_trainers[{name}]"
+        for name in ("forkserver", "torchrun", "Accelerate", "Trainer", "Lightning")
+    ),
 )
 
 

@@ -50,10 +50,13 @@ torch.manual_seed(0)
 """
 # Each goes through all 16 photos twice, or through its rank's half of them.
 LAUNCHES = {
-    "spawn and forkserver": """
-    ways = "spawn", "forkserver"
-    record(0, [digest(DataLoader(Photos(), 4, num_workers=1, multiprocessing_context=way)) for way in ways])
-    """,
+    **{
+        way: f"""
+    loader = DataLoader(Photos(), 4, num_workers=1, multiprocessing_context="{way}", persistent_workers=True)
+    record(0, [digest(loader), digest(loader)])
+    """
+        for way in ("spawn", "forkserver")
+    },
     "torchrun": """
     torch.distributed.init_process_group("gloo")
     loader = DataLoader(Photos(), 4, sampler=torch.utils.data.DistributedSampler(Photos()), num_workers=1)

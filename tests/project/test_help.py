@@ -114,9 +114,8 @@ def test_every_option_is_in_the_signatures_and_is_a_flag():
 
 def part_of_reference(name):
     top = name.partition(".")[0]
-    title = {"convert": "Converting", "load": "Converting", "Report": "Converting", "open": "Store"}.get(
-        top, top
-    )
+    titles = dict.fromkeys(("convert", "load", "Report"), "Converting")
+    title = (titles | {"open": "Store", "accelerate": "Accelerating"}).get(top, top)
     return re.search(
         rf"^## {'Errors' if top.endswith(('Error', 'Warning')) else title}\n(.*?)(?=^## |\Z)",
         REFERENCE,

@@ -1,5 +1,6 @@
 """Colour ops, blur, warps and the steps that choose among them, against their library from one seed."""
 
+import platform
 import random
 
 import numpy as np
@@ -117,7 +118,7 @@ def test_the_hue_of_every_colour_is_pillows(turn):
     )
     ours, theirs = program.apply(every), np.asarray(v1.functional.adjust_hue(Image.fromarray(every), turn))
     differs = ours != theirs
-    assert differs.mean() < 1e-4
+    assert not differs.any() if platform.machine() == "x86_64" else differs.mean() < 1e-4
     assert (np.abs(ours[differs].astype(int) - theirs[differs]) == 1).all()
 
 
