@@ -12,6 +12,7 @@ from typing import NamedTuple
 _SLOT = Struct("<8sQQdII")
 _TAG_BYTES = 8
 _BUCKET_BYTES = 8 * _SLOT.size
+_SEGMENTS = Struct("<" + 8 * "16xQ16x")  # those of a bucket's slots
 _EMPTY = bytes(_SLOT.size)
 # A key goes into the first table whose bucket has room. So the file grows with its entries, and nothing ever moves.
 _BUCKETS = [256 * 8**table for table in range(7)]
@@ -50,10 +51,11 @@ def insert(
     tag, hashed = key[:_TAG_BYTES], int.from_bytes(key[_TAG_BYTES:])
     for first, buckets in _TABLES:
         place = (first + hashed % buckets) * _BUCKET_BYTES
-        slots = list(_SLOT.iter_unpack(os.pread(index, _BUCKET_BYTES, place).ljust(_BUCKET_BYTES, b"\0")))
-        own = [number for number, slot in enumerate(slots) if slot[0] == tag]
-        for number in own or (
-            number for number, slot in enumerate(slots) if not slot[2] or not exists(slot[2])
-        ):
-            os.pwrite(index, _SLOT.pack(tag, *fields), place + number * _SLOT.size)
-            return
+        bucket = os.pread(index, _BUCKET_BYTES, place).ljust(_BUCKET_BYTES, b"\0")
+        if (start := bucket.find(tag)) % _SLOT.size:
+            segments = _SEGMENTS.unpack(bucket)
+            if not (gone := [0] if 0 in segments else set(segments) - set(filter(exists, set(segments)))):
+                continue
+            start = min(map(segments.index, gone)) * _SLOT.size
+        os.pwrite(index, _SLOT.pack(tag, *fields), place + start)
+        return

@@ -13,9 +13,15 @@ Header = tuple[int, str]
 _MAX_LENGTH = 16 << 10
 _LEFT_OUT = ("fp", "filename", "_exclusive_fp", "_size", "tile")
 _PLUGIN = "PIL.JpegImagePlugin"
+_PLAIN = {type(None), bool, int, float, str}
 # JSON lacks these types, so each is an object whose only key is a tag.
 _TAGS: dict[type, str] = {tuple: "()", bytes: "b", dict: "{}"}
 _MAKERS: dict[str, Any] = {"()": tuple, "b": bytes.fromhex, "{}": dict}
+
+
+class _Last:
+    header = "", ""
+    """The `repr` and the JSON of the last file's attributes, which the next file's usually equal."""
 
 
 def header_of(image: Any) -> Header | None:
@@ -23,10 +29,12 @@ def header_of(image: Any) -> Header | None:
     if image.format != "JPEG" or "mp" in image.info or image.tile != _tiles(image.size, image.tile[0][3]):
         return None
     attributes = {name: value for name, value in vars(image).items() if name not in _LEFT_OUT}
-    try:
-        text = json.dumps(_tagged([attributes, image.tile[0][3]]), separators=(",", ":"))
-    except KeyError:
-        return None
+    if (last := _Last.header)[0] != (shown := repr(state := [attributes, image.tile[0][3]])):
+        try:
+            last = _Last.header = shown, json.dumps(_tagged(state), separators=(",", ":"))
+        except KeyError:
+            return None
+    text = last[1]
     return (image.fp.tell(), text) if len(text) <= _MAX_LENGTH else None
 
 
@@ -55,12 +63,10 @@ def _tiles(size: tuple[int, int], arguments: Any) -> list[Any]:
 
 
 def _tagged(value: Any) -> object:
-    """Raises `KeyError` for all but plain data."""
+    """For a container, or bytes. Raises `KeyError` if it has other than plain data."""
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
-        return value
     if kind is list:
-        return list(map(_tagged, value))
+        return [item if type(item) in _PLAIN else _tagged(item) for item in value]
     tag, items = _TAGS[kind], map(list, value.items()) if kind is dict else value
     return {tag: value.hex() if kind is bytes else _tagged(list(items))}
 

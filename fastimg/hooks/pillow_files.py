@@ -34,6 +34,9 @@ _FORMATS = {
 _UNREAD, _WEBP_FRAME = "_PngImageFile__idat", "_WebPImageFile__loaded"
 _DRAFT = ("_mode", "_size", "tile", "decoderconfig")
 _ORIENTATION = 0x112
+_MAX_SMALL_PIXELS = (
+    128 * 128
+)  # up to this, an image is kept at once, as a second entry costs more than it can save
 _JPEG_ENDINGS = (".jpg", ".jpeg", ".JPG", ".JPEG")
 _FOUND = "_found"  # the attribute in which `open` leaves `load` the entry that it has found
 MARK = "_is_cached"
@@ -208,8 +211,10 @@ def _decoded(image: Any) -> Decoded | None:
     decoded = Decoded(file, [*header, *later], decode)
     decoded.image = twin
     file.count(is_hit=False)
-    # Its pixels may never be wanted whole. An entry without them tells the next `load` that the file decodes.
-    file.keep(decoded.details, memoryview(b""))
+    if twin.width * twin.height <= _MAX_SMALL_PIXELS and file.cache.is_adding:
+        decoded.pixels()
+    else:  # its pixels may never be wanted whole, and an entry without them tells `load` that the file decodes
+        file.keep(decoded.details, memoryview(b""))
     return decoded
 
 
@@ -261,7 +266,7 @@ def _decode(format: str, file: ImageFile, draft: dict[str, Any], header: list[An
     `later` gets what `_finish` needs, and then what `open` does.
     """
     twin: Any = Image.OPEN[format][0](stream := io.BytesIO(file.content()), "")
-    jpeg_header = jpeg_headers.header_of(twin)
+    jpeg_header = jpeg_headers.header_of(twin) if file.cache.is_adding else None
     vars(twin).update(draft, **({"tile": list(draft["tile"])} if draft else {}))
     if _header(twin) != header:
         raise OSError("it is not the image that was opened")
