@@ -54,7 +54,7 @@ def insert(
         bucket = os.pread(index, _BUCKET_BYTES, place).ljust(_BUCKET_BYTES, b"\0")
         if (start := bucket.find(tag)) % _SLOT.size:
             segments = _SEGMENTS.unpack(bucket)
-            if not (gone := [0] if 0 in segments else set(segments) - set(filter(exists, set(segments)))):
+            if not (gone := [0] if 0 in segments else [own for own in set(segments) if not exists(own)]):
                 continue
             start = min(map(segments.index, gone)) * _SLOT.size
         os.pwrite(index, _SLOT.pack(tag, *fields), place + start)

@@ -227,7 +227,7 @@ def _lazy_enhancer(plan_call: PlanCall, kind: type, original: Function) -> Funct
     """An enhancer blends its image with a dull one, which is its result for a factor of 0."""
 
     def __init__(self: Any, image: Image.Image) -> None:
-        dull = _enhanced(plan_call, kind, image, 0) if type(self) is kind and plan_of(image) else None
+        dull = _enhanced(plan_call, kind, image, 0) if type(self) is kind and loaded_plan_of(image) else None
         if dull is None:
             return original(self, image)
         self.image, self.degenerate, self._plans = image, dull, (plan_of(image), plan_of(dull))

@@ -111,6 +111,7 @@ V2_STEPS = v2.Compose([v2.RandomCrop(16), v2.ToImage(), v2.ToDtype(torch.float32
 READERS = {
     "converted": lambda path: CROP(rgb(path)),
     "only opened": lambda path: CROP(Image.open(path)),
+    "enhanced": lambda path: CROP(F.adjust_saturation(Image.open(path), 1.2)),
     "from bytes": lambda path: CROP(rgb(io.BytesIO(Path(path).read_bytes()))),
     "closed": closing,
     "joint": joint,
