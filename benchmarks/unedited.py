@@ -36,21 +36,24 @@ class WithPillow(Files):
         return self.steps(image), index % 10
 
 
-class Segmentation(Files):
+def joint_steps(image, mask):
     """The steps of torchvision's reference script for segmentation, at half its size."""
+    side = random.randint(130, 520)
+    image, mask = F.resize(image, side), F.resize(mask, side, T.InterpolationMode.NEAREST)
+    if random.random() < 0.5:
+        image, mask = F.hflip(image), F.hflip(mask)
+    if min(image.size) < 240:
+        padding = 0, 0, max(240 - image.width, 0), max(240 - image.height, 0)
+        image, mask = F.pad(image, padding), F.pad(mask, padding, fill=255)
+    box = T.RandomCrop.get_params(image, (240, 240))
+    image, mask = F.crop(image, *box), F.crop(mask, *box)
+    return F.normalize(F.to_tensor(image), MEAN, STD), torch.as_tensor(np.array(mask), dtype=torch.int64)
 
+
+class Segmentation(Files):
     def __getitem__(self, index):
         image, mask = Image.open(self.paths[index]).convert("RGB"), Image.open(self.paths[index] + ".png")
-        side = random.randint(130, 520)
-        image, mask = F.resize(image, side), F.resize(mask, side, T.InterpolationMode.NEAREST)
-        if random.random() < 0.5:
-            image, mask = F.hflip(image), F.hflip(mask)
-        if min(image.size) < 240:
-            padding = 0, 0, max(240 - image.width, 0), max(240 - image.height, 0)
-            image, mask = F.pad(image, padding), F.pad(mask, padding, fill=255)
-        box = T.RandomCrop.get_params(image, (240, 240))
-        image, mask = F.crop(image, *box), F.crop(mask, *box)
-        return F.normalize(F.to_tensor(image), MEAN, STD), torch.as_tensor(np.array(mask), dtype=torch.int64)
+        return joint_steps(image, mask)
 
 
 def hugging_face(root):

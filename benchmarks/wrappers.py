@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import random
 import tempfile
 
 import numpy as np
@@ -10,14 +9,13 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, RandomSampler, random_split
 from torchvision import datasets
-from torchvision import transforms as T
-from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
 import fastimg
 from benchmarks import photo_data, tables
 from benchmarks.serving import PHOTO_STEPS, stacking, time_epochs, workers
 from benchmarks.timing import print_machine, print_target, ratio
+from benchmarks.unedited import joint_steps
 from fastimg.cache_settings import cache_folder
 from fastimg.torch.recipes import MEAN, STD
 
@@ -52,23 +50,12 @@ class Applying(Wrapper):
 
 
 class Joint(Wrapper):
-    """The steps of torchvision's reference script for segmentation, at half its size."""
-
     def __init__(self, images, masks):
         self.dataset, self.masks = images, masks
 
     def __getitem__(self, index):
         (image, _), (mask, _) = self.dataset[index], self.masks[index]
-        side = random.randint(130, 520)
-        image, mask = F.resize(image, side), F.resize(mask, side, T.InterpolationMode.NEAREST)
-        if random.random() < 0.5:
-            image, mask = F.hflip(image), F.hflip(mask)
-        if min(image.size) < 240:
-            padding = 0, 0, max(240 - image.width, 0), max(240 - image.height, 0)
-            image, mask = F.pad(image, padding), F.pad(mask, padding, fill=255)
-        box = T.RandomCrop.get_params(image, (240, 240))
-        image, mask = F.crop(image, *box), F.crop(mask, *box)
-        return F.normalize(F.to_tensor(image), MEAN, STD), torch.as_tensor(np.array(mask), dtype=torch.int64)
+        return joint_steps(image, mask)
 
 
 def write_masks(corpus, folder):
