@@ -21,7 +21,7 @@ from fastimg.units import format_bytes
 
 SAMPLE_ROWS = 32
 _SAMPLE_PIXELS = 24_000_000
-_LARGE_BYTES = 1 << 30
+_LARGE_BYTES = 256 << 20
 _MANY_TIMES = 4
 
 
