@@ -1,7 +1,7 @@
 """Sizes and counts, as people write them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fastimg.errors import UsageError
 
@@ -32,6 +32,11 @@ def listing(values: Iterable[object], limit: int = 8) -> str:
     shown = [repr(value) for value in values]
     rest = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + rest or "none"
+
+
+def some(names: Sequence[object], noun: str, phrase: str = "") -> str:
+    """Such as "5 images with no row: 'a', 'b', 'c' and 2 more"."""
+    return f"{counted(len(names), noun)} {phrase}".rstrip() + f": {listing(names, 3)}"
 
 
 def require_int(name: str, value: object, least: int = 1) -> int:

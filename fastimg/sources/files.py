@@ -2,17 +2,20 @@
 
 import glob
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, cast
+from urllib.parse import unquote
 
 from fastimg.errors import Error, SourceError
 from fastimg.network.filesystems import is_http, is_url, without_query
 from fastimg.sources.remote.file import RemoteFile
 from fastimg.sources.remote.session import Info, Unreachable, session
+from fastimg.sources.text import shared_start
 from fastimg.store.files import is_store
 
 _REMOTE_STAMPS = (
@@ -60,6 +63,8 @@ class FileSet:
     warnings: list[str] = field(default_factory=list)
     has_loose_images: bool = False
     keep_order: bool = False
+    is_named_by_caller: bool = False
+    """The splits' names are the caller's own."""
     tables: list[File] = field(default_factory=list)
     """Files beside archives that may hold their labels."""
     look_beside: bool = False
@@ -161,17 +166,8 @@ def expand(pattern: str) -> list[str]:
             if not re.search(wildcards, expanded):
                 paths.append(expanded)
                 continue
-            if is_url(expanded):
-                matches = session().call(
-                    expanded, lambda system, path: list(map(system.unstrip_protocol, system.glob(path)))
-                )
-            else:
-                matches = [
-                    path
-                    for path in glob.glob(expanded, recursive=True)
-                    if not is_clutter(os.path.basename(path))
-                ]
-            if not matches:
+            matches = _remote_glob(expanded) if is_url(expanded) else glob.glob(expanded, recursive=True)
+            if not (matches := [path for path in matches if not is_clutter(os.path.basename(path))]):
                 raise SourceError(f"no file matches {expanded}")
             paths += sorted(matches, key=natural_key)
     if len(paths) >= _MAX_EXPANDED:
@@ -179,6 +175,16 @@ def expand(pattern: str) -> list[str]:
             f"{pattern} stands for {_MAX_EXPANDED:,} paths or more; convert their folder instead"
         )
     return paths
+
+
+def _remote_glob(pattern: str) -> list[str]:
+    from fsspec.utils import glob_translate
+
+    head, chained, rest = (pattern, "", "") if is_http(pattern) else pattern.partition("::")
+    top = re.split(r"[*?\[]", head)[0].rpartition("/")[0] + "/"
+    below = unquote(head[len(top) :]) if is_http(head) else head[len(top) :]
+    entries = session().listing(top + chained + rest, math.inf if "**" in below else below.count("/") + 1)
+    return [url for name, (url, _) in entries.items() if re.match(glob_translate(below.rstrip("/")), name)]
 
 
 def read_file(path: str, size: int = -1) -> bytes:
@@ -224,10 +230,7 @@ def file_at(path: str, name: str | None = None) -> File:
 def names_below_top(paths: Sequence[str]) -> list[str]:
     """Each path or URL, relative to the deepest folder that holds them all."""
     paths = list(map(without_query, paths))
-    # commonpath would mangle URLs, and commonprefix is deprecated.
-    first, last = min(paths, default=""), max(paths, default="")
-    shared = next((index for index, letter in enumerate(first) if letter != last[index]), len(first))
-    top = os.path.dirname(first[:shared])
+    top = os.path.dirname(shared_start(paths))  # commonpath would mangle URLs
     return [path[len(top) :].replace(os.sep, "/").lstrip("/") for path in paths]
 
 
@@ -236,11 +239,11 @@ def walk(root: str) -> list[File]:
     files: list[File] = []
     if is_url(root):
         with reading(root):
-            remote_files = session().listing(root).items()
+            entries = sorted(session().listing(root).items())
         return [
-            _remote_file(name, *url_and_info)
-            for name, url_and_info in remote_files
-            if not any(map(is_clutter, name.split("/")))
+            _remote_file(name, url, info)
+            for name, (url, info) in entries
+            if info["type"] != "directory" and not any(map(is_clutter, name.split("/")))
         ]
 
     def visit(folder: str, prefix: str, ancestors: frozenset[str]) -> None:

@@ -1,7 +1,7 @@
 """From bytes to text, and names that have two spellings in Unicode."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fastimg.errors import SourceError
 
@@ -25,6 +25,20 @@ def encoding_of(content: bytes, origin: str) -> str:
     if best is None:
         raise NotText(f"{origin} is not text in UTF-8, UTF-16 or Windows-1252; {ENCODING_ADVICE}")
     return best.encoding
+
+
+def text_of(content: bytes, origin: str, encoding: str | None) -> str:
+    # Guessing the encoding is slow, and there may be a file for each image.
+    is_plain = content.isascii() and b"\0" not in content
+    return content.decode(encoding or ("ascii" if is_plain else encoding_of(content, origin))).lstrip(
+        "\ufeff"
+    )
+
+
+def shared_start(texts: Collection[str]) -> str:
+    """As `os.path.commonprefix`, which is deprecated."""
+    first, last = min(texts, default=""), max(texts, default="")
+    return first[: next((at for at, letter in enumerate(first) if letter != last[at]), len(first))]
 
 
 def escape_surrogates(text: str) -> str:

@@ -1,6 +1,10 @@
 """One conversion's dealings with remote files: its credentials, and what it has learnt and downloaded so far."""
 
+import html
+import math
 import os
+import posixpath
+import re
 import shutil
 import tempfile
 import threading
@@ -10,6 +14,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import unquote
 
 from fastimg.errors import SourceError
 from fastimg.in_order import run_in_order
@@ -96,24 +101,19 @@ class Session:
             self._infos[url] = self.call(url, ask)
         return self._infos[url]
 
-    def listing(self, url: str) -> dict[str, tuple[str, Info]]:
-        """The URL and description of each file below a folder, by its name from there."""
-
-        def ask(system: "AbstractFileSystem", top: str) -> dict[str, Info]:
-            system.invalidate_cache()
-            return {
-                path[len(top.rstrip("/")) :].strip("/"): info
-                for path, info in system.find(top, detail=True).items()
-            }
-
-        head, chained, rest = url.partition("::")
-        files = {
-            name: (f"{head.removesuffix('/')}/{name}{chained}{rest}", info)
-            for name, info in sorted(self.call(url, ask).items())
-        }
+    def listing(self, url: str, levels: float = math.inf) -> dict[str, tuple[str, Info]]:
+        """The URL and description of each file and folder below a folder, by its name from there."""
+        head, chained, rest = (url, "", "") if is_http(url) else url.partition("::")
+        entries = {}
+        for path, info in self.call(url, partial(_entries, levels=levels)).items():
+            name, inner = unquote(path) if is_http(url) else path, f"{head.removesuffix('/')}/{path}"
+            entries[name] = inner + chained + rest, info
+            if info.get("is_unlisted") and levels > 1:
+                below = self.listing(f"{inner}/{chained}{rest}", levels - 1)
+                entries |= {f"{name}/{other}": entry for other, entry in below.items()}
         if not is_http(url):  # a web page's links come with no sizes
-            self._infos.update(files.values())
-        return files
+            self._infos.update(entries.values())
+        return entries
 
     def size(self, url: str) -> int:
         """The file's size. If the server doesn't support ranges, this downloads and keeps the whole file."""
@@ -148,6 +148,23 @@ class Session:
             self._systems[key], path = connect(url, self.options)
             return self._systems[key], path
         return self._systems[key], self._systems[key]._strip_protocol(head)
+
+
+def _entries(system: "AbstractFileSystem", top: str, levels: float) -> dict[str, Info]:
+    """A folder's entries, by their paths from it. Folders that are still to be listed are marked `is_unlisted`."""
+    system.invalidate_cache()
+    # An object store lists everything in one go. fsspec's own `find` goes by folder, and drops any that fails.
+    if levels > 1 and not getattr(system, "_find", system.find).__module__.startswith("fsspec."):
+        found = system.find(top, detail=True, withdirs=levels < math.inf).values()
+        return {name: info for info in found if (name := info["name"][len(top.rstrip("/")) :].strip("/"))}
+    top, entries = str(system.encode_url(top)) if is_http(top) else top, {}
+    for info in system.ls(top, detail=True):
+        name = info["name"].removeprefix(top.rstrip("/")).strip("/")
+        if is_http(top):  # a page also links to its parent, and to itself in another order
+            name = posixpath.normpath(html.unescape(name))
+        if name and not (is_http(top) and re.search(r"^\.\.?(/|$)|[?#]|^\w+:/", name)):
+            entries[name] = {**info, "is_unlisted": info["type"] == "directory"}
+    return entries
 
 
 def session() -> Session:
