@@ -10,12 +10,11 @@ import numpy as np
 
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.objects import Geometry
-from fastimg.augment.plan import Images, Plan
+from fastimg.augment.plan import Plan
 from fastimg.augment.program import (
     NO_MEMORY,
     NO_OBJECTS,
     Program,
-    Resources,
     kernels,
     layout_of,
     work_bytes_for,
@@ -67,15 +66,14 @@ class PlannedImage(NamedTuple):
     def words(self) -> np.ndarray:
         return np.frombuffer(self.entries, np.int64).reshape(-1, _ENTRY_WORDS)
 
-    def moved_masks(self, before: "PlannedImage", program: Program, masks: np.ndarray) -> np.ndarray:
-        """`(N, H, W)` masks of the size of `before`, after the ops that this image has had since."""
+    def plan_since(self, before: "PlannedImage") -> Plan:
+        """The ops that this image has had since it was `before`, for its masks."""
         assert self.program is not None
-        count, pixels = len(masks), self.height * self.width
-        entries = self.words()[None, len(before.words()) :].repeat(count, 0)
-        results = np.array([[self.height, self.width, entries.shape[1], n * pixels] for n in range(count)])
-        images = Images.of(masks[:, None], program.source)
-        plan = Plan(self.program.table, images.sizes, entries, results, self.max_pixels, count * pixels, True)
-        return np.reshape(program.execute(plan, images, Resources()), (count, self.height, self.width))
+        entries, sizes = self.words()[None, len(before.words()) :], np.array([[before.height, before.width]])
+        results = np.array([[self.height, self.width, entries.shape[1], 0]])
+        return Plan(
+            self.program.table, sizes, entries, results, self.max_pixels, self.height * self.width, True
+        )
 
 
 def stored_image(source: Source) -> PlannedImage:

@@ -1,7 +1,7 @@
 """A compiled pipeline: planning it for a batch, and executing the plan."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from types import ModuleType
@@ -163,6 +163,31 @@ class Program:
             np.ndarray(self.result.shape(height, width), self._dtype, memory, before * self._pixel_bytes)
             for height, width, before in plan.results[:, [HEIGHT, WIDTH, PIXELS_BEFORE]].tolist()
         ]
+
+    def execute_on_objects(
+        self, plan: Plan, masks: Sequence[np.ndarray], kept: Sequence[np.ndarray], resources: Resources
+    ) -> list[np.ndarray]:
+        """Each image has `(N, H, W)` masks, and a flag for each that is wanted. Its results lie in one array."""
+        masks, counts = list(map(np.ascontiguousarray, masks)), [int(flags.sum()) for flags in kept]
+        sizes, each = np.broadcast_to(plan.sizes, (len(masks), 2)).tolist(), plan.repeated(counts)
+        for own, flags, size in zip(masks, kept, sizes, strict=True):
+            if own.shape != (len(flags), *size) or own.dtype != np.uint8:
+                raise CannotPlan(f"masks of shape {own.shape} can't follow an image of {size[0]}×{size[1]}")
+        addresses = np.concatenate(
+            [
+                own.ctypes.data + own[:1].size * np.flatnonzero(flags)
+                for own, flags in zip(masks, kept, strict=True)
+            ]
+        )
+        memory = resources.allocate(each.pixels * self._pixel_bytes)
+        if len(addresses):
+            images = Images(each.sizes, lambda: (addresses, masks))
+            self.execute(each, images, resources._replace(allocate=lambda _: memory))
+        results, start = [], 0
+        for count, (height, width) in zip(counts, plan.results[:, [HEIGHT, WIDTH]].tolist(), strict=True):
+            results.append(np.ndarray((count, height, width), self._dtype, memory, start))
+            start += results[-1].nbytes
+        return results
 
     def apply(self, image: np.ndarray) -> np.ndarray:
         """Plans and executes for a single image."""

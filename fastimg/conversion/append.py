@@ -15,7 +15,7 @@ from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.manifest import ROOT, ColumnSpec, Decoding, Manifest, SplitSpec
 from fastimg.format.names import match_split
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.objects import POLYGONS, SOURCE_SIZE, ObjectsSpec
 from fastimg.format.writer import Head
 from fastimg.options import RECORDED_IF_GIVEN, Options
 from fastimg.sources.combining import relabelled, with_split_names
@@ -272,6 +272,14 @@ class ExistingStore:
             stored = pa.from_numpy_dtype(column.data.dtype)
             for size in reversed(column.item_shape):
                 stored = pa.list_(stored, size)
+        if (
+            column.objects and earlier
+        ):  # outlines take the precision, and the record of size, that the store has
+            kind = pa.struct(
+                stored.field(own.name) if own.name == POLYGONS and POLYGONS in stored.names else own
+                for own in kind
+                if own.name != SOURCE_SIZE or SOURCE_SIZE in stored.names
+            )
         try:
             schemas = [pa.schema([("values", value_type)]) for value_type in (stored, kind)]
             common = pa.unify_schemas(schemas, promote_options="permissive").types[0]

@@ -15,14 +15,18 @@ from fastimg.sources.text import ENCODING_ADVICE
 from fastimg.units import counted, listing
 
 OUTSIDE_CLASSES, NOT_UNICODE, SHRUNK = "outside classes", "not Unicode", "shrunk"
-CORNER = "corner left behind"
+CORNER, POINTS, TURNED_ALONE = "corner left behind", "points left behind", "turned alone"
 _LOSSES = {
     decoder.PAGES: "only the first page was taken from {count:,} of its TIFFs. Save bands as bands, not pages",
     decoder.LOST_DEPTH: "the depth was cut to 8 bits in {count:,} of its images. PNG and TIFF keep it for grey and RGB",
     OUTSIDE_CLASSES: "{count:,} of its labels lie outside its classes. classes= (--classes) names them all",
     NOT_UNICODE: "bytes that aren't UTF-8 became escapes in {count:,} of its texts; " + ENCODING_ADVICE,
-    CORNER: "it looks like a box's edge, which stayed where it was as the images were resized. With a box's four "
-    "numbers in one column, boxes= (--boxes) moves them",
+    CORNER: "it looks like a box's edge, which stayed where it was as the images were resized. boxes= (--boxes) "
+    "with a box's four columns, and box_format=, moves them",
+    POINTS: "it seems to hold points or outlines, which stayed where they were as the images were resized. Without "
+    "resize= and max_size= they fit",
+    TURNED_ALONE: "in {count:,} rows EXIF orientation turned only one of the image and its mask. If the masks were "
+    "drawn on the images as they are saved, give exif=False (--no-exif)",
     annotations.BACKWARDS: "{count:,} of its boxes have a negative width or height. Is their format the right one?",
     annotations.OUTSIDE: "{count:,} of its boxes reach well outside their image. Is their format the right one, and "
     "were they drawn on images of this size?",

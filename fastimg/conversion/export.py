@@ -20,6 +20,7 @@ from fastimg.decoding.pillow import opened
 from fastimg.errors import UsageError
 from fastimg.format.folder import Folder
 from fastimg.format.manifest import ColumnSpec
+from fastimg.format.objects import tensor_fields
 from fastimg.format.publish import Build
 from fastimg.in_order import run_in_order
 from fastimg.machine import usable_cores
@@ -178,5 +179,6 @@ def _feature(spec: ColumnSpec, kind: pa.DataType) -> object:
     elif spec.classes is not None:
         item = {"_type": "ClassLabel", "names": spec.classes}
     else:
-        return None if isinstance(spec.feature, dict) and "shape" in spec.feature else spec.feature
+        is_ours = isinstance(spec.feature, dict) and ("shape" in spec.feature or tensor_fields(spec.feature))
+        return None if is_ours else spec.feature
     return {"_type": "Sequence", "feature": item} if is_list(kind) else item

@@ -30,6 +30,7 @@ PAGES, LOST_DEPTH, OPAQUE, BLANK = "pages", "lost depth", "opaque", "blank"
 PALETTE = "palette "
 """The prefix of an event that ends in a mask's colours, in hex."""
 PLAIN_JPEG = "plain JPEG"
+SIDES_SWAPPED = "sides swapped"
 _UNAPPLIED = "unapplied orientation "
 # Pillow cuts these formats to 8 bits in silence. The patterns match the headers of deeper files.
 _DEEP = {
@@ -215,6 +216,8 @@ def _upright(pixels: np.ndarray, orientation: int | None, seen: list[str]) -> np
     if orientation not in _ORIENTATIONS:
         return pixels
     seen.append(ROTATED)
+    if orientation > 4 and pixels.shape[0] != pixels.shape[1]:
+        seen.append(SIDES_SWAPPED)
     return _ORIENTATIONS[orientation](pixels)
 
 

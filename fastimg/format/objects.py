@@ -1,9 +1,14 @@
 """The mark that makes a column of Arrow values the annotations of an image column."""
 
 from dataclasses import dataclass, replace
+from typing import TypedDict
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 MAX_KEYPOINTS = 4096
+POLYGONS, RUN_LENGTHS, MASKS = "segmentation", "rle", "masks"
+"""The fields that may hold an object's shape."""
+SOURCE_SIZE = "source_size"
+"""A field with the height and width that those shapes were drawn on, where the image has been resized."""
 RELATIVE = "relative_"
 """Before a box format, it says that 1 is the image's width or height. A store holds only pixels."""
 
@@ -31,3 +36,20 @@ class ObjectsSpec:
 
     def in_pixels(self) -> "ObjectsSpec":
         return replace(self, box_format=self.box_format.removeprefix(RELATIVE))
+
+
+class TensorField(TypedDict):
+    """The feature of a struct's field that the source gave as a tensor."""
+
+    _type: str
+    kind: str
+    """The tensor's class."""
+    dtype: str
+    item_shape: list[int]
+    """Its shape after the first axis, which an empty list doesn't show."""
+
+
+def tensor_fields(feature: object) -> dict[str, TensorField]:
+    fields = feature.items() if isinstance(feature, dict) else ()
+    keys = TensorField.__required_keys__
+    return {name: own for name, own in fields if isinstance(own, dict) and own.keys() == keys}  # type: ignore[misc]

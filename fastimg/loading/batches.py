@@ -14,7 +14,8 @@ from fastimg.augment.plan import Images, Plan, Request
 from fastimg.augment.program import MIN_DECODED_PIXELS, CannotPlan, Program, Resources
 from fastimg.augment.threads import spread
 from fastimg.errors import UsageError
-from fastimg.loading.box_targets import Target, TargetColumn, geometry_of
+from fastimg.format.objects import MASKS
+from fastimg.loading.box_targets import BOXES, Target, TargetColumn, geometry_of
 from fastimg.store.columns.base import Column
 
 _MAX_TASK_STORED_BYTES = 4 << 20  # a larger task would keep its chunks in the shuffle's window for longer
@@ -58,6 +59,11 @@ class BatchMaker:
                     "so they can't share a crop"
                 )
         targets = () if self.targets is None else self.columns[self.targets.name].take(request.rows)
+        for row, target in zip(
+            request.rows, targets if self.targets and self.targets.mask_program else (), strict=False
+        ):
+            if len(target[MASKS]) != len(target[BOXES]):
+                raise SizeMismatch(f"row {row}: it has not one mask for each box")
         geometry = geometry_of(targets) if targets else None
         plan = self.programs[image].plan(images[image].sizes, request, geometry=geometry)
         return PlannedBatch(request, plan, images, targets)
@@ -70,7 +76,7 @@ class BatchMaker:
             assert plan is not None
             values[name] = program.execute(plan, images[name], resources)
         if self.targets is not None and plan is not None and plan.geometry is not None:
-            values[self.targets.name] = self.targets.moved(targets, plan.geometry)
+            values[self.targets.name] = self.targets.moved(targets, plan, resources)
         for name, column in self.columns.items():
             if name not in values:
                 values[name] = gather(column, request.rows, resources)

@@ -15,6 +15,7 @@ from fastimg.store.indexing import as_array, compose
 from fastimg.store.nested import innermost, is_number
 
 _BOXES = re.compile(r"(^|[^a-z])(b|bnd|bounding)?box(es)?($|[^a-z])")
+_POINTS = re.compile(r"points|polygon|segmentation|landmarks|masks")
 _CORNER = re.compile(r"x_?min|x1")
 
 
@@ -56,20 +57,28 @@ def is_corner(name: str) -> bool:
 
 
 def boxes_in_array(name: str, shape: tuple[int | None, ...]) -> str | None:
-    return name if shape[-1:] in ((4,), (None,)) and _is_named_like_boxes(name) else None
+    return name if shape[-1:] in ((4,), (None,)) and is_named_like_boxes(name) else None
 
 
 def boxes_in(name: str, kind: pa.DataType) -> str | None:
     """The path to lists of numbers that are named like boxes, or to a struct of corners."""
     inner, depth = innermost(kind)
     if not pa.types.is_struct(inner):
-        return name if depth and is_number(inner) and _is_named_like_boxes(name) else None
-    is_named = _is_named_like_boxes(name) or any(map(_CORNER.fullmatch, inner.names))
+        return name if depth and is_number(inner) and is_named_like_boxes(name) else None
+    is_named = is_named_like_boxes(name) or any(map(_CORNER.fullmatch, inner.names))
     if is_named and len(inner) == 4 and all(is_number(field.type) for field in inner):
         return name
     paths = (boxes_in(field.name, field.type) for field in inner)
     return next((f"{name}.{path}" for path in paths if path), None)
 
 
-def _is_named_like_boxes(name: str) -> bool:
+def has_points(name: str, kind: pa.DataType) -> bool:
+    """Whether there are lists of numbers, at any depth, that are named like points, outlines or masks."""
+    inner, depth = innermost(kind)
+    if pa.types.is_struct(inner):
+        return any(has_points(field.name, field.type) for field in inner)
+    return depth > 0 and is_number(inner) and _POINTS.search(name.lower()) is not None
+
+
+def is_named_like_boxes(name: str) -> bool:
     return _BOXES.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()) is not None

@@ -51,6 +51,16 @@ def numbers(values: pa.Array) -> np.ndarray | None:
     return np.frombuffer(content, dtype, len(values), offset).reshape(shape)
 
 
+def dense(value: pa.Scalar) -> np.ndarray:
+    """A number, or nested lists of equal lengths, as an array of its own. An empty list has one axis."""
+    items, shape = pa.repeat(value, 1) if not is_list(value.type) else value.values, []
+    shape += [len(items)] * is_list(value.type)
+    while is_list(items.type) and len(items):
+        shape.append(len(items[0]))
+        items = items.flatten()
+    return np.array(numbers(items) if len(items) else ()).reshape(shape)
+
+
 def lengths(lists: pa.Array) -> np.ndarray:
     """A null counts as an empty list, as it does in `flatten`."""
     if pa.types.is_null(lists.type):

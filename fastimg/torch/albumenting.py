@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fastimg.errors import UsageError
+from fastimg.format.objects import MASKS
 from fastimg.loading.box_targets import BOXES, KEYPOINTS
 from fastimg.torch.stored_targets import as_tensors
 
@@ -25,6 +26,7 @@ def augment(steps: Any, image: Any, followers: dict[str, Any]) -> tuple[Any, dic
     targets = {name: value for name, value in followers.items() if isinstance(value, dict)}
     masks = {name: value for name, value in followers.items() if name not in targets}
     flat = [one for value in masks.values() for one in (value if isinstance(value, list) else [value])]
+    flat += [one for target in targets.values() for one in target.get(MASKS, ())]
     inputs = {"mask": flat[0]} if len(flat) == 1 else {"masks": flat} if flat else {}
     made = steps(image=image, **inputs, **_box_inputs(steps, list(targets.values())))
     moved = iter([made["mask"]] if len(flat) == 1 else made.get("masks", ()))
@@ -32,7 +34,9 @@ def augment(steps: Any, image: Any, followers: dict[str, Any]) -> tuple[Any, dic
         name: [next(moved) for _ in value] if isinstance(value, list) else next(moved)
         for name, value in masks.items()
     }
-    return made["image"], results | {name: _kept(target, made) for name, target in targets.items()}
+    return made["image"], results | {
+        name: _kept(target, made, list(moved)) for name, target in targets.items()
+    }
 
 
 def _box_inputs(steps: Any, targets: list[dict[str, Any]]) -> dict[str, Any]:
@@ -55,14 +59,16 @@ def _box_inputs(steps: Any, targets: list[dict[str, Any]]) -> dict[str, Any]:
     return {"bboxes": np.column_stack([boxes, numbers]), **labels}
 
 
-def _kept(target: dict[str, Any], made: dict[str, Any]) -> dict[str, Any]:
+def _kept(target: dict[str, Any], made: dict[str, Any], masks: list[Any]) -> dict[str, Any]:
+    image, count = made["image"], len(target[BOXES])
+    size = image.shape[-2:] if isinstance(image, torch.Tensor) else image.shape[:2]
+    if MASKS in target:
+        target[MASKS] = np.array(list(map(np.asarray, masks)), target[MASKS].dtype).reshape(-1, *size)
     boxes = np.asarray(made["bboxes"], np.float32)
     boxes = boxes if len(boxes) else np.zeros((0, 5), np.float32)
     numbers = boxes[:, 4].astype(np.int64)
     for key, value in target.items():
-        if isinstance(value, np.ndarray | list):
+        if (isinstance(value, list) and len(value) == count) or getattr(value, "shape", ())[:1] == (count,):
             target[key] = value[numbers] if isinstance(value, np.ndarray) else [value[own] for own in numbers]
-    target[BOXES], image = np.ascontiguousarray(boxes[:, :4]), made["image"]
-    return (
-        as_tensors(target, (image.shape[-2], image.shape[-1])) if isinstance(image, torch.Tensor) else target
-    )
+    target[BOXES] = np.ascontiguousarray(boxes[:, :4])
+    return as_tensors(target, (size[0], size[1])) if isinstance(image, torch.Tensor) else target

@@ -189,8 +189,9 @@ def _target_column(description: Description, segment: Segment | None) -> TargetC
     objects = next((own for own in description.followers if own.has_boxes), None)
     if segment is None or objects is None or not isinstance(stored := objects.column, StoredTargets):
         return None
+    masks = segment.mask_program if stored.mask_keys else None
     if segment.find_labels is None:
-        return TargetColumn(objects.name, frozenset())
+        return TargetColumn(objects.name, frozenset(), masks)
     if objects is not description.target:
         raise UsageError("torchvision looks for the labels in the target")
-    return TargetColumn(objects.name, stored.keys_found_by(segment.find_labels))
+    return TargetColumn(objects.name, stored.keys_found_by(segment.find_labels), masks)

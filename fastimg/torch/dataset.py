@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from fastimg.access.store import Store
 from fastimg.access.store import open as open_store
 from fastimg.errors import UsageError
+from fastimg.format.objects import tensor_fields
 from fastimg.option_hints import LoadOptions, shows_options
 from fastimg.store.finding_boxes import objects_column
 from fastimg.store.indexing import as_array, resolve_rows
@@ -24,7 +25,7 @@ from fastimg.torch.images import IMAGE_TYPES, NUMPY, TENSOR
 from fastimg.torch.pixel_array import PixelArray
 from fastimg.torch.steps import Transform, takes_tv_tensors
 from fastimg.torch.store_dataset import StoreDataset
-from fastimg.torch.stored_targets import StoredTargets
+from fastimg.torch.stored_targets import StoredTargets, TensorDicts
 from fastimg.units import listing
 
 _FIND = "<find>"  # the default of `target`, where None means no target
@@ -50,7 +51,7 @@ class FastImageDataset(StoreDataset):
         image: The image column, where there are several.
         target: The target column, or None for images alone. Default: the column with marked boxes; else one with
             class names, a mask, or a usual name such as "label"; else a lone column of whole numbers.
-        target_keys: What a target with boxes holds: a list of keys, or "all".
+        target_keys: What a target with boxes holds: a list of keys, or "all". "masks" gives a mask for each object.
         image_type: "pil"; "tensor", a `(C, H, W)` copy; or "numpy", a read-only view.
         as_dict: Items are dicts of every column. `transform` still applies to the image, and stays fused.
         batch_transform: Takes and returns a dict of lists, as in Hugging Face's `set_transform`.
@@ -98,6 +99,7 @@ class FastImageDataset(StoreDataset):
         if transforms is not None and (transform is not None or target_transform is not None):
             raise UsageError("give either transforms=, or transform= and target_transform=, not both")
         _refuse_torchvision_arguments(split, options)
+        wrapped_keys = _wrappers_keys(source)
         source = _loaded(source, split, options)
         self.store: Store = source
         self.target_transform = target_transform
@@ -130,8 +132,15 @@ class FastImageDataset(StoreDataset):
         self.classes: list[str] | None = None if self._target is None else source[self._target].classes
         self.transform = transform
         self.transforms = transforms
-        if target_keys is not None and self._target is not None:
+        if self._target is None or source[self._target].spec.objects is None:
+            return
+        if target_keys is not None:
             StoredTargets(source, self._target, target_keys)  # refuses unknown keys now
+        elif wrapped_keys:
+            known = StoredTargets(source, self._target, None).known_keys
+            self._target_keys = [
+                key for key in known if key == "boxes" or wrapped_keys == "all" or key in wrapped_keys
+            ]
 
     def __len__(self) -> int:
         return len(self.store)
@@ -238,6 +247,8 @@ class FastImageDataset(StoreDataset):
                 # v2 would take arrays for images.
                 image_type = TENSOR if takes_tv_tensors(self.transforms) else image_type
                 column = StoredTargets(store, name, self._target_keys if name == self._target else None)
+            elif not is_edited and tensor_fields(column.spec.feature):
+                column = TensorDicts(column)
             columns[name] = SampleColumn(column, image_type)
         return Description(
             store.path,
@@ -295,6 +306,13 @@ def _refuse_torchvision_arguments(split: object, options: Mapping[str, object]) 
         advice.append('leave out download=: a Hub id such as "ylecun/mnist" is downloaded when it is needed')
     if advice:
         raise UsageError("; and ".join(advice))
+
+
+def _wrappers_keys(source: object) -> Collection[str] | None:
+    """The `target_keys` that `wrap_dataset_for_transforms_v2` was given, also inside a `Subset` or a sum."""
+    attributes = getattr(source, "__dict__", {})
+    inner = attributes.get("dataset", next(iter(attributes.get("datasets", ())), None))
+    return attributes.get("_target_keys") if inner is None else _wrappers_keys(inner)
 
 
 def _loaded(source: object, split: str | None, options: LoadOptions) -> Store:

@@ -93,9 +93,12 @@ class Description:
             return None
         if len(objects) > 1 or (objects and image.image_type == NUMPY):  # v2 takes the labels for that image
             return None
+        if not all(column.suits_kernels for column in objects):
+            return None
         has_keypoints = any(column.has_keypoints for column in objects)
+        has_masks = masks or any(column.mask_keys for column in objects)
         return Parts(
-            *parts[:2], True, torch.uint8 if masks else None, XYXY if objects else None, has_keypoints
+            *parts[:2], True, torch.uint8 if has_masks else None, XYXY if objects else None, has_keypoints
         )
 
     def sample(self, row: int, is_lazy: bool = False) -> Any:

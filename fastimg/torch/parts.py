@@ -130,8 +130,8 @@ def _why_it_cannot_follow(leaf: Any, role: str, size: tuple[int, ...]) -> str | 
         return f"the {role} here is not plain {dtype_name(dtype)}"
     if tuple(leaf.shape[-2:] if role == MASK else leaf.canvas_size) != size:
         return f"the {role} and the image differ in size"
-    if role == MASK and not (leaf.ndim <= 3 and leaf.numel()):
-        return "the Mask here is empty, or has more than three axes"
+    if role == MASK and leaf.ndim > 3:
+        return "the Mask here has more than three axes"
     if role == BOXES and (leaf.format.name, getattr(leaf, "clamping_mode", None), leaf.shape[1:]) != (
         XYXY,
         "soft",
@@ -165,8 +165,8 @@ def as_keypoints(points: np.ndarray, size: tuple[int, int], parts: Parts | None 
     return tensor if parts and parts.is_pure else tv_tensors.KeyPoints(tensor, canvas_size=size)
 
 
-def as_mask(ids: torch.Tensor, parts: Parts) -> torch.Tensor:
+def as_mask(ids: torch.Tensor, parts: Parts | None = None) -> torch.Tensor:
     from torchvision import tv_tensors
 
-    ids = ids.to(parts.mask_dtype)
-    return ids if parts.is_pure else ids.as_subclass(tv_tensors.Mask)
+    ids = ids.to(parts.mask_dtype) if parts else ids
+    return ids if parts and parts.is_pure else ids.as_subclass(tv_tensors.Mask)

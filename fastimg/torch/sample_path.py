@@ -277,7 +277,7 @@ class Fetch:
         segment = pipeline.segments.get((position, sample.parts)) or pipeline.segment(position, sample.parts)  # type: ignore[union-attr]
         if isinstance(segment, str):
             return segment
-        if (result := segment.apply(sample, self._write)) is None:  # type: ignore[arg-type]
+        if (result := segment.apply(sample, self._write, self._resources)) is None:  # type: ignore[arg-type]
             return ""
         self._report.counts[segment.lines] += 1
         return result, segment.stop

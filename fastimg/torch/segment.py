@@ -14,7 +14,7 @@ from fastimg.augment.formats import ImageFormat
 from fastimg.augment.objects import Geometry
 from fastimg.augment.op import Writes
 from fastimg.augment.planned_image import PlannedImage
-from fastimg.augment.program import Program
+from fastimg.augment.program import Program, Resources
 from fastimg.augment.tree import Leaf, leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import MODES, lazy_image
@@ -56,7 +56,7 @@ class Segment:
     knows_info: bool = True
     """False if the library doesn't pass on a PIL image's `info` as `lazy_result` does."""
 
-    def apply(self, sample: Sample, write: Write) -> Any:
+    def apply(self, sample: Sample, write: Write, resources: Callable[[], Resources] = Resources) -> Any:
         """What the steps return, with their draws made. None, with nothing drawn, if the library has to run them."""
         program, container, image = self.program, self.outputs.container, sample.image
         if container == PIL and image.info and not self.knows_info:
@@ -72,7 +72,11 @@ class Segment:
             image = as_tensor(write(after), program.result, container)
         elif after.entries != before.entries:  # with nothing to do, the library returns the same image
             image = self.lazy_result(image, before, after)
-        return self._put_together(sample, image, before, after, geometry, labels) if sample.roles else image
+        return (
+            self._put_together(sample, image, before, after, geometry, labels, resources)
+            if sample.roles
+            else image
+        )
 
     def lazy_result(self, image: Image.Image, before: PlannedImage, after: PlannedImage) -> Image.Image:
         info = image.info
@@ -112,6 +116,7 @@ class Segment:
         after: PlannedImage,
         geometry: Geometry | None,
         labels: tuple[torch.Tensor, ...],
+        resources: Callable[[], Resources],
     ) -> Any:
         assert sample.leaves and sample.roles and sample.spec
         size, parts, results = (after.height, after.width), self.outputs, []
@@ -126,12 +131,17 @@ class Segment:
                 pass  # torchvision hands on the same objects
             elif role == MASK:
                 ids = _array(leaf)
-                moved = after.moved_masks(before, self.mask_program, ids.reshape(-1, *ids.shape[-2:]))
-                ids = moved.reshape(*ids.shape[:-2], *size)
+                planes = ids if ids.ndim == 3 else ids[None]
                 # torchvision takes a mask for one of each object whenever its length allows.
-                leaf = as_mask(
-                    torch.from_numpy(ids if kept is None or len(ids) != len(kept) else ids[kept]), parts
+                flags = (
+                    kept if kept is not None and ids.shape[:-2] == kept.shape else np.ones(len(planes), bool)
                 )
+                (moved,) = self.mask_program.execute_on_objects(
+                    after.plan_since(before), [planes], [flags], resources()
+                )
+                if ids.ndim == 2:
+                    moved = moved[0] if kept is None or size[0] != len(kept) else moved[0][kept]
+                leaf = as_mask(torch.from_numpy(moved), parts)
             elif role == BOXES and geometry:
                 leaf = as_boxes(geometry.boxes if kept is None else geometry.boxes[kept], size, parts)
             elif role == KEYPOINTS and geometry:

@@ -1,17 +1,22 @@
-"""A column of objects as a dataset's targets."""
+"""A column of objects, or of other dicts with tensors, as a dataset's targets."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from fastimg.access.store import Store
 from fastimg.errors import UsageError
+from fastimg.format.objects import MASKS, POLYGONS, RUN_LENGTHS, SOURCE_SIZE, TensorField, tensor_fields
 from fastimg.loading.box_targets import BOXES, KEYPOINTS, Target
+from fastimg.loading.instance_masks import drawn_masks, pycocotools, resized_masks
+from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import Column
 from fastimg.store.finding_boxes import take_objects
-from fastimg.torch.parts import Parts, as_boxes, as_keypoints
+from fastimg.store.nested import children, dense, innermost, is_number
+from fastimg.torch.parts import MASK, Parts, as_boxes, as_keypoints, as_mask
 from fastimg.torch.steps import Transform
 from fastimg.units import listing
 
@@ -27,6 +32,8 @@ def as_tensors(target: Target, size: tuple[int, int], parts: Parts | None = None
     made[BOXES] = as_boxes(target[BOXES], size, parts)
     if KEYPOINTS in made:
         made[KEYPOINTS] = as_keypoints(target[KEYPOINTS], size, parts)
+    if isinstance(target.get(MASKS), np.ndarray) and target[MASKS].ndim == 3:
+        made[MASKS] = as_mask(made[MASKS], parts)
     return made
 
 
@@ -34,9 +41,29 @@ class StoredTarget(dict[str, Any]):
     """NumPy arrays that nobody else holds, with the size of their image."""
 
     size: tuple[int, int]
+    mask_keys: list[str]
 
     def as_tensors(self) -> dict[str, Any]:
-        return as_tensors(self, self.size)
+        made = as_tensors(self, self.size)
+        return made | {key: as_mask(made[key]) for key in self.mask_keys}
+
+
+class TensorDicts(Column):
+    """A column of dicts with no marked boxes, some of whose values were tensors in the source."""
+
+    def __init__(self, column: Column) -> None:
+        super().__init__(column.files, column.spec, len(column))
+        self._column, self._tensors = column, tensor_fields(column.spec.feature)
+
+    def item(self, row: int) -> dict[str, object]:
+        target: dict[str, object] = {}
+        for key, (value,) in children(arrow_values(self._column, np.array([row]))).items():
+            if (field := self._tensors.get(key)) and value.is_valid:
+                tensor = torch.from_numpy(_as_in_source(dense(value), field))
+                target[key] = as_mask(tensor) if field["kind"] == MASK else tensor
+            else:
+                target[key] = value.as_py()
+        return target
 
 
 class StoredTargets(Column):
@@ -54,9 +81,29 @@ class StoredTargets(Column):
             *[KEYPOINTS] * (empty.keypoints is not None),
         ]
         self._arrays = [*arrays, *(key for key in empty.fields if key != IMAGE_ID or self._ids is None)]
-        known = list(dict.fromkeys([*[IMAGE_ID] * (self._ids is not None), *self._arrays, *empty.values]))
-        self.keys = _chosen_keys(keys, known)
-        self._with_values = not set(self.keys) <= set(_USUAL_KEYS)
+        known = [*[IMAGE_ID] * (self._ids is not None), *self._arrays, *empty.values]
+        draws_masks = MASKS not in known and not {POLYGONS, RUN_LENGTHS}.isdisjoint(known)
+        known = [key for key in dict.fromkeys([*known, *[MASKS] * draws_masks]) if key != SOURCE_SIZE]
+        self.known_keys, tensors = known, tensor_fields(objects.spec.feature)
+        self.keys = _chosen_keys("all" if keys is None and tensors else keys, known)
+        self._draws_masks = draws_masks and MASKS in self.keys
+        if self._draws_masks:
+            pycocotools()
+        self._tensors = {
+            key: own for key, own in tensors.items() if key in self.keys and key not in (BOXES, KEYPOINTS)
+        }
+        self._with_values = not set(self.keys) <= set(_USUAL_KEYS[self._ids is None :])
+        stored = arrow_values(objects, np.zeros(0, np.int64)).type
+        inner, depth = innermost(stored.field(MASKS).type if MASKS in stored.names else pa.null())
+        is_stack = depth == 3 and is_number(inner)
+        self.mask_keys = [MASKS] * (MASKS in self.keys and (draws_masks or is_stack))
+        self.mask_keys += [
+            key for key, own in self._tensors.items() if own["kind"] == MASK and key not in self.mask_keys
+        ]
+        self.suits_kernels = not self.mask_keys or (
+            self.mask_keys == [MASKS] and (draws_masks or (is_stack and inner == pa.uint8()))
+        )
+        """Whether the batch path can move all its masks."""
         self.object_keys = [key for key in self.keys if key in self._arrays and key != BOXES]
         """Those that have a value for each box."""
         self.has_keypoints = KEYPOINTS in self.keys
@@ -80,9 +127,33 @@ class StoredTargets(Column):
         targets = []
         for place, (height, width) in enumerate(sizes):
             values = objects.row(place) | ({} if ids is None else {IMAGE_ID: ids[place]})
-            targets.append(StoredTarget((key, values[key]) for key in self.keys))
-            targets[-1].size = height, width
+            for key, field in self._tensors.items():
+                values[key] = None if values[key] is None else _as_in_source(values[key], field)
+            try:
+                for key in self.mask_keys:
+                    values[key] = (
+                        drawn_masks(values, len(np.asarray(values[BOXES])), (height, width))
+                        if key == MASKS and self._draws_masks
+                        else resized_masks(
+                            np.asarray(() if values[key] is None else values[key]), (height, width)
+                        )
+                    )
+            except ValueError as error:
+                raise UsageError(
+                    f"row {rows[place]} of column {self.spec.name!r} has no masks: {error}"
+                ) from None
+            targets.append(target := StoredTarget((key, values[key]) for key in self.keys))
+            target.size, target.mask_keys = (height, width), self.mask_keys
         return targets
+
+
+def _as_in_source(values: object, field: TensorField) -> np.ndarray:
+    array = np.asarray(values)
+    if array.dtype != field["dtype"] and np.array_equal(
+        cast := array.astype(field["dtype"]), array, equal_nan=True
+    ):
+        array = cast
+    return array.reshape(0, *field["item_shape"]) if array.shape == (0,) else array
 
 
 def _chosen_keys(keys: Sequence[str] | str | None, known: list[str]) -> tuple[str, ...]:

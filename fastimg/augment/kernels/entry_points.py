@@ -4,6 +4,7 @@ from fastimg.augment.kernels.calls import compile_op as compile_op
 from fastimg.augment.kernels.executor import execute_batch
 from fastimg.augment.kernels.jit import for_python
 from fastimg.augment.kernels.planner import plan_batch
+from fastimg.augment.kernels.runs import draw_mask
 
 plan = for_python(
     plan_batch, "(i8, i8, i8[:, ::1], i8[::1], u8, i8[::1], i8[:, ::1], i8, i8[:, :, ::1], i8[:, ::1])"
@@ -12,3 +13,4 @@ execute = for_python(
     execute_batch,
     "(i8, i8[::1], i8[::1], i8[:, ::1], i8[:, :, ::1], i8[:, ::1], u1[::1], i8, u1[::1], b1, i8, i8)",
 )
+draw_runs = for_python(draw_mask, "(u1[::1], i8[::1], i8[::1], u1[:, ::1])")

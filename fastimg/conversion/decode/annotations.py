@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.objects import POLYGONS, RUN_LENGTHS, SOURCE_SIZE, ObjectsSpec
 from fastimg.sources.annotations.model import STATED, Stated
 from fastimg.store.columns.objects import as_xyxy
 from fastimg.store.nested import (
@@ -26,14 +26,14 @@ BACKWARDS, OUTSIDE, FRACTIONS, TURNED = (
     "turned with boxes",
 )
 _MARGIN = 0.05  # of the image's side; people draw a little over the edge
-_OUTLINES, _AREA = "segmentation", "area"
+_AREA = "area"
 
 
 class ObjectsFitter:
     """Collects each row's image size with `fit`, then scales the column's boxes in one step with `values`."""
 
-    def __init__(self, values: pa.StructArray, spec: ObjectsSpec) -> None:
-        self.spec = spec
+    def __init__(self, values: pa.StructArray, spec: ObjectsSpec, resizes: bool) -> None:
+        self.spec, self._resizes = spec, resizes
         self._fields = children(values)
         stated = self._fields.pop(STATED, None)
         self._stated = None if stated is None else [Stated(**entry) for entry in stated.to_pylist()]
@@ -76,11 +76,15 @@ class ObjectsFitter:
         counts = lengths(fields[spec.boxes])
         scales = after if spec.is_relative else after / before
         if spec.is_relative or (before != after).any():
-            for name, size in ((spec.boxes, 2), (spec.keypoints, spec.keypoint_size), (_OUTLINES, 2)):
+            for name, size in ((spec.boxes, 2), (spec.keypoints, spec.keypoint_size), (POLYGONS, 2)):
                 if name in fields:
                     fields[name] = _scaled(fields[name], scales, size)
         if _AREA in fields and (before != after).any() and not spec.is_relative:
             fields[_AREA] = _scaled(fields[_AREA], scales.prod(axis=1, keepdims=True), 1)
+
+        if self._resizes and fields.keys() & {POLYGONS, RUN_LENGTHS}:
+            sides = {"height": pa.array(before[:, 1]), "width": pa.array(before[:, 0])}
+            fields.setdefault(SOURCE_SIZE, struct_of(sides))
 
         table = numbers(fields[spec.boxes].flatten())
         assert table is not None

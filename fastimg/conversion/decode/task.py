@@ -17,7 +17,9 @@ from fastimg.conversion.column_types import (
     NOT_UNICODE,
     OTHER_SIZE,
     OUTSIDE_CLASSES,
+    POINTS,
     SHRUNK,
+    TURNED_ALONE,
 )
 from fastimg.conversion.decode.annotations import ObjectsFitter
 from fastimg.conversion.decode.resizing import new_size, resized
@@ -33,7 +35,15 @@ from fastimg.conversion.parts import (
     saved_summary,
 )
 from fastimg.conversion.room import Room
-from fastimg.decoding.decoder import AS_MASK, BLANK, ROTATED, STRAIGHT_ALPHA, Decoder, unapplied_orientation
+from fastimg.decoding.decoder import (
+    AS_MASK,
+    BLANK,
+    ROTATED,
+    SIDES_SWAPPED,
+    STRAIGHT_ALPHA,
+    Decoder,
+    unapplied_orientation,
+)
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
 from fastimg.options import Options
@@ -44,7 +54,7 @@ from fastimg.sources.objects.settling import settled
 from fastimg.sources.remote.session import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
 from fastimg.sources.signatures import is_mask_name
-from fastimg.store.finding_boxes import boxes_in, boxes_in_array, is_corner
+from fastimg.store.finding_boxes import boxes_in, boxes_in_array, has_points, is_corner
 
 _SLAB_ROWS = 256  # small images are decoded this many at a time; more would take fresh pages from the system
 
@@ -110,7 +120,7 @@ class RowDecoder:
             if field.kind.startswith("image")
         }
         self.fitters = {
-            column: ObjectsFitter(rows.columns[field.name], field.objects)
+            column: ObjectsFitter(rows.columns[field.name], field.objects, options.resizes)
             for column, field in enumerate(fields)
             if field.objects is not None
         }
@@ -146,6 +156,13 @@ class RowDecoder:
                 self.writer.summary.seen[field.name, LEFT_BEHIND + path] += 1
             elif self._is_any_resized and is_corner(field.name):
                 self.writer.summary.seen[field.name, CORNER] += 1
+            elif (
+                self._is_any_resized
+                and field.kind == "value"
+                and not field.objects
+                and has_points(field.name, values.type)
+            ):
+                self.writer.summary.seen[field.name, POINTS] += 1
         if rows.positions is not None:
             self.writer.add_positions(rows.positions[kept])
         self.writer.summary.rows += int(kept.sum())
@@ -260,6 +277,11 @@ class RowDecoder:
                     self._other_size or f"{self.rows.where(row)} has {actual} for {wanted}{cause}"
                 )
                 self.writer.summary.seen[name, OTHER_SIZE + self._other_size] += 1
+            elif AS_MASK in mask.seen and BLANK not in mask.seen:
+                # Where the turn swapped the sides, the sizes have shown that the two agree.
+                turns = [own.seen for own in (images[0][1], mask) if ROTATED in own.seen]
+                if len(turns) == 1 and SIDES_SWAPPED not in turns[0]:
+                    self.writer.summary.seen[name, TURNED_ALONE] += 1
 
     def _add_image(self, column: int, row: int, image: Decoded) -> None:
         name, pixels = self.fields[column].name, image.pixels

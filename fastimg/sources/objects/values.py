@@ -1,5 +1,6 @@
 """Columns of Python objects: which are images, which are arrays, and the rest as Arrow."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,18 +40,28 @@ def field_for(name: str, values: Iterable[object], *, as_given: bool = False) ->
     """
     if not is_text(name):
         raise SourceError(f"column names must be strings of valid text, not {name!r}")
-    first = next(
-        (value for value in values if value is not None and not (isinstance(value, list) and not value)), None
-    )
+    filled = (value for value in values if value is not None and not (isinstance(value, list) and not value))
+    first = next(filled, None)
     if isinstance(first, list | tuple) and first and _is_image(name, first[0], as_given):
         return Field(name, "images")
     if _is_image(name, first, as_given):
         return Field(name, "image")
+    if isinstance(first, Mapping) and not as_given:
+        rows = [first, *(row for row in itertools.islice(filled, 64) if isinstance(row, Mapping))]
+        tensors = {key: [row[key] for row in rows if is_tensor(row.get(key))] for key in first}
+        return Field(name, feature={key: _tensor_feature(own) for key, own in tensors.items() if own} or None)
     array = as_numpy(first)
     return Field(
         name,
         "array" if isinstance(array, np.ndarray) and array.ndim and array.dtype.kind in "biufc" else "value",
     )
+
+
+def _tensor_feature(tensors: list[Any]) -> dict[str, object]:
+    """An empty tensor is often made with no care for its type."""
+    tensor = next((own for own in tensors if own.numel()), tensors[0])
+    array, kind = as_numpy(tensor), type(tensor).__name__
+    return {"_type": "Tensor", "kind": kind, "dtype": array.dtype.name, "item_shape": list(array.shape[1:])}
 
 
 def python_rows(columns: Mapping[str, Any], fields: list[Field], origin: str, first_row: int) -> Rows:
@@ -105,6 +116,11 @@ def _as_arrow(values: Any, name: str, origin: str, first_row: int) -> pa.Array:
 def _plain(value: object) -> object:
     value = as_numpy(value)
     if isinstance(value, np.ndarray):
+        if value.ndim > 1 and value.dtype in (
+            np.uint8,
+            bool,
+        ):  # masks, whose pixels must not become Python numbers
+            return list(value if value.ndim == 2 else map(_plain, value))
         return value[()] if value.ndim == 0 else value.tolist()
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.format.manifest import ColumnSpec
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.objects import MASKS, ObjectsSpec
 from fastimg.store.columns.arrow import ArrowColumn
 from fastimg.store.files import Files
-from fastimg.store.nested import children, is_list, lengths, numbers, starts_of
+from fastimg.store.nested import children, dense, innermost, is_list, is_number, lengths, numbers, starts_of
 
 BOXES, LABELS, KEYPOINTS, VISIBILITY = "boxes", "labels", "keypoints", "visibility"
 FieldArrays = dict[str, np.ndarray]
@@ -88,7 +88,7 @@ class ObjectsColumn(ArrowColumn):
         }
         try:
             values = {
-                name: [batch.others[name][place].as_py() for batch, place in places]
+                name: [_plain(name, batch.others[name][place]) for batch, place in places]
                 for name in first.others
                 if with_values and name not in arrays
             }
@@ -110,6 +110,16 @@ class ObjectsColumn(ArrowColumn):
                 self._parsed = {}
             self._parsed[number] = batch
         return batch
+
+
+def _plain(name: str, value: pa.Scalar) -> object:
+    """Masks would be millions of Python numbers."""
+    inner, depth = innermost(value.type)
+    return (
+        dense(value)
+        if name == MASKS and depth == 3 and is_number(inner) and value.is_valid
+        else value.as_py()
+    )
 
 
 def as_xyxy(boxes: np.ndarray, box_format: str) -> np.ndarray:

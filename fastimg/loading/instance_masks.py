@@ -1,0 +1,92 @@
+"""A mask for each object of an image, from the outlines that a store holds."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from types import ModuleType
+
+import numpy as np
+
+from fastimg.augment.formats import MAX_SIDE
+from fastimg.augment.program import kernels
+from fastimg.errors import UsageError
+from fastimg.format.objects import POLYGONS, RUN_LENGTHS, SOURCE_SIZE
+
+Size = tuple[int, int]
+_MAX_REACH = 16  # in image sides; pycocotools takes memory for each pixel along an outline
+
+
+def drawn_masks(objects: Mapping[str, object], count: int, size: Size) -> np.ndarray:
+    """`(count, height, width)` zeros and ones. Raises `ValueError` for an outline that can't be drawn.
+
+    They are drawn at the source's size and then resized, which gives torchvision's pixels.
+    """
+    stated = objects.get(SOURCE_SIZE)
+    source = (stated["height"], stated["width"]) if isinstance(stated, dict) else size
+    if not 0 < min(source) <= max(source) <= MAX_SIDE:
+        raise ValueError(f"its {SOURCE_SIZE} is {source}")
+    masks, (rows, columns) = np.empty((count, *size), np.uint8), map(_starts, source, size)
+    polygons, runs = (
+        own if isinstance(own := objects.get(key), list) and len(own) == count else [None] * count
+        for key in (POLYGONS, RUN_LENGTHS)
+    )
+    for number, mask in enumerate(masks):
+        try:
+            text = _run_lengths(runs[number] or polygons[number], source, size)
+            if not kernels().draw_runs(np.frombuffer(bytearray(text), np.uint8), rows, columns, mask):
+                raise ValueError("its run lengths don't add up to the image")
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
+            raise ValueError(f"object {number}: {error}") from None
+    return masks
+
+
+def resized_masks(masks: np.ndarray, size: Size) -> np.ndarray:
+    """For masks that the source gave as pixels, which are stored in its size."""
+    if not masks.size:
+        return masks.reshape(0, *size)
+    if masks.shape[-2:] == size:
+        return masks
+    return masks.take(_picked(masks.shape[-2], size[0]), -2).take(_picked(masks.shape[-1], size[1]), -1)
+
+
+def pycocotools() -> ModuleType:
+    try:
+        from pycocotools import mask
+    except ImportError:
+        raise UsageError("masks are made from outlines by pycocotools: pip install pycocotools") from None
+    return mask
+
+
+def _run_lengths(outline: object, source: Size, size: Size) -> bytes:
+    library, outline = pycocotools(), json.loads(outline) if isinstance(outline, str) else outline
+    if isinstance(outline, dict):
+        if tuple(outline["size"]) != source:
+            raise ValueError(
+                f"its run lengths are for a size of {outline['size']}, and the image has {list(source)}"
+            )
+        counts = outline["counts"]
+        if isinstance(counts, list):
+            counts = library.frPyObjects(outline, *source)["counts"]
+        return counts.encode() if isinstance(counts, str) else counts
+    if not isinstance(outline, list) or not outline:
+        raise ValueError("it has no polygon and no run lengths. store.filter can leave such images out")
+    polygons = outline if isinstance(outline[0], list) else [outline]
+    if source != size:  # rounding undoes the error of scaling there and back
+        scale = np.divide(source, size)[::-1]
+        polygons = [(np.reshape(points, (-1, 2)) * scale).round(9).ravel().tolist() for points in polygons]
+    # Fewer than three points enclose nothing, and pycocotools would take four numbers for a box.
+    polygons = [points for points in polygons if len(points) > 4] or [[0] * 6]
+    if not all(sum(map(abs, points)) < _MAX_REACH * max(source) * len(points) for points in polygons):
+        raise ValueError("its polygon lies far outside the image")
+    return bytes(library.merge(library.frPyObjects(polygons, *source))["counts"])
+
+
+def _picked(before: int, after: int) -> np.ndarray:
+    """The source pixel of each resized one, in the float32 arithmetic of torch's nearest."""
+    scale = np.float32(before) / np.float32(after)
+    return np.minimum((np.arange(after, dtype=np.float32) * scale).astype(np.int64), before - 1)
+
+
+@lru_cache(256)
+def _starts(before: int, after: int) -> np.ndarray:
+    return np.searchsorted(_picked(before, after), np.arange(before + 1))
