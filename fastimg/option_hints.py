@@ -37,7 +37,7 @@ class _SharedOptions(ImageOptions, total=False):
     metadata: object
     layout: PathLike | Mapping[str, PathLike] | None
     annotations: Paths | Mapping[str, PathLike] | None
-    boxes: str | None
+    boxes: str | Sequence[str] | None
     box_format: str | None
     encoding: str | None
     limit: int | None

@@ -93,6 +93,8 @@ class Options:
                 values[name] = _codec(value)
             elif name == "shuffle":
                 values[name] = None if value is False else require_int("shuffle, a seed,", value, least=0)
+            elif name == "boxes" and isinstance(value, list | tuple):
+                values[name] = ",".join(_names(name, value))
             elif name in ("split", "config", "revision", "boxes"):
                 if isinstance(value, bool) or callable(value):
                     raise UsageError(f"{name} must be a name, not {value!r:.80}")
@@ -108,8 +110,10 @@ class Options:
                 "boxes= and box_format= go together, as four numbers don't show what they mean. The formats are "
                 + listing(BOX_FORMATS)
             )
-        if "boxes" in values and "annotations" in values:
-            raise UsageError("annotations= and boxes= exclude each other")
+        if values.keys() >= {"boxes", "annotations", "metadata"}:
+            raise UsageError(
+                "with boxes=, the table of boxes is given as metadata= or as annotations=, not both"
+            )
         return cls(**values)
 
     @property

@@ -23,6 +23,7 @@ from fastimg.conversion.job import Job
 from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, SourceError, UsageError, printable
 from fastimg.format.manifest import digest_of
+from fastimg.format.names import SPLIT_SYNONYMS
 from fastimg.format.publish import Build
 from fastimg.option_hints import LoadOptions, shows_options
 from fastimg.options import Options
@@ -40,6 +41,9 @@ from fastimg.sources.identity import content_of, files_under, rows_digest, stamp
 from fastimg.sources.objects.image_list import ImageList, image_field
 from fastimg.sources.remote.session import Session
 from fastimg.sources.rows import Source
+from fastimg.sources.signatures import stem_of
+from fastimg.sources.splits import usual_name
+from fastimg.sources.trees.metadata import given_path
 from fastimg.store.files import read_manifest
 from fastimg.store.opening import is_store_at
 from fastimg.store.slices import sliced_rows, slices_of, split_names
@@ -73,6 +77,10 @@ def load(source: object, split: str | None = None, **options: Unpack[LoadOptions
 def _as_it_is(source: object, options: Options) -> Store | None:
     """A store, where no option calls for converting it."""
     names = split_names(options.split)
+    if isinstance(source, Store) and options.split not in (None, source.split) and names != [source.split]:
+        raise UsageError(
+            f"the Store holds split {source.split!r}, so split={options.split!r} can't apply to it"
+        )
     if replace(options, split=None).identity() != Options().identity():
         return None
     if isinstance(source, dict) and all(isinstance(part, Store) for part in source.values()):
@@ -84,10 +92,6 @@ def _as_it_is(source: object, options: Options) -> Store | None:
     if isinstance(source, Store):
         if options.split in (None, source.split):
             return source
-        if names != [source.split]:
-            raise UsageError(
-                f"the Store holds split {source.split!r}, so split={options.split!r} can't apply to it"
-            )
         return source.select(sliced_rows(slices_of(options.split), len(source)))
     if len(names) > 1 or len(paths := as_paths(source) or []) != 1:
         return None
@@ -114,6 +118,7 @@ def _from_cache(source: object, options: Options, key: str | None) -> Store:
         store = open_store(converted.entry.path, None if converted.unnamed or is_cut else options.split)
     remove_superseded()
     if converted.unnamed and name is not None:
+        _refuse_another_name(source, options, name)
         store = store.select(sliced_rows(slices, len(store))) if slices else store
         store.split = name
         if name != "train" and _address(source) is not None:
@@ -121,6 +126,16 @@ def _from_cache(source: object, options: Options, key: str | None) -> Store:
                 f"{source} has no splits, so split={name!r} gives all of its rows", DataWarning, stacklevel=3
             )
     return store
+
+
+def _refuse_another_name(source: object, options: Options, split: str) -> None:
+    """A source with no splits takes any name, unless it or its list is plainly one split of a larger dataset."""
+    for path in [*(as_paths(source) or ()), *filter(None, [given_path(options)])]:
+        own = usual_name(stem_of(path.rstrip("/")))
+        if own in SPLIT_SYNONYMS and usual_name(split) in SPLIT_SYNONYMS and own != usual_name(split):
+            raise UsageError(
+                f"{path} is named as split {own!r}, so it can't give {split!r}. Leave split= out"
+            )
 
 
 def _converted(given: Any, options: Options, holds: ExitStack) -> Converted:

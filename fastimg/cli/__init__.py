@@ -132,7 +132,9 @@ def run(arguments: tuple[str, ...], check: bool) -> None:
     metavar="[SPLIT=]PATH",
     help="COCO JSON, or a folder of Pascal VOC XML or YOLO text. Repeat it for each split.",
 )
-@click.option("--boxes", metavar="COLUMN[.FIELD]", help="Where a table's boxes are, such as objects.bbox.")
+@click.option(
+    "--boxes", metavar="COLUMNS", help="Where a table's boxes are: objects.bbox, or xmin,ymin,xmax,ymax."
+)
 @click.option("--box-format", type=click.Choice(BOX_FORMATS, False), help="What those four numbers mean.")
 @click.option("--encoding", help="Of lists, and of names that aren't UTF-8, such as shift_jis.")
 @click.option("--masks", multiple=True, callback=_names, metavar="A,B", help="Columns that hold class ids.")

@@ -62,7 +62,7 @@ def convert(
         metadata: A list or table that selects, orders and labels image files.
         layout: A path pattern such as "{split}/{label}/*.jpg", or a dict with one for each column.
         annotations: COCO JSON, or a folder of Pascal VOC XML or YOLO text; or a dict with one for each split.
-        boxes: Where a table's boxes are, such as "objects.bbox".
+        boxes: Where a table's boxes are, such as "objects.bbox", or four columns as in "xmin,ymin,xmax,ymax".
         box_format: What their numbers mean: "xyxy", "xywh" or "cxcywh", after "relative_" if they are shares.
         encoding: Of lists, texts and file names that are not Unicode.
         limit: Only this many rows, spread over each split.

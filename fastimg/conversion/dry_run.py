@@ -65,6 +65,7 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
         shown = np.linspace(0, len(sampled) - 1, min(_SHOWN_ROWS, len(sampled)), dtype=int)
         report.contents += [
             f"{spec.name}: {counted(rows, 'row')}, judging by {spec.rows:,} of them",
+            *([f"  from {split.origin}"] if split.origin else []),
             *(
                 f"  {column.name}: {describe(column)}"
                 + (f": {listing(column.classes, 6)}" if column.classes else "")

@@ -8,6 +8,7 @@ from fastimg.errors import SourceError, UsageError
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
 from fastimg.sources import idx, numpy_files
+from fastimg.sources.annotations.formats import is_named_like_coco
 from fastimg.sources.files import (
     STANDALONE_YAML,
     File,
@@ -26,10 +27,10 @@ from fastimg.sources.splits import group_by_split, missing_shards, split_in_name
 from fastimg.sources.tables import arrow, parquet
 from fastimg.sources.tables import text as text_tables
 from fastimg.sources.trees import reader as trees
-from fastimg.sources.trees.annotation_files import is_named_like_coco, may_annotate
+from fastimg.sources.trees.annotation_files import may_annotate
 from fastimg.sources.trees.metadata import is_metadata, is_table
 from fastimg.sources.trees.unused import is_prose
-from fastimg.units import counted, listing
+from fastimg.units import counted, listing, some
 
 # In a mixed folder, the first whose files hold images wins.
 FILE_READERS: tuple[FileReader, ...] = (parquet, arrow, idx, numpy_files, trees, text_tables)
@@ -185,7 +186,7 @@ def _report_other_files(chosen: FileSet, files: list[File], data: list[File], op
             f"{listing(left_out, 3)}. To read those, give their paths as the source"
         )
     if rest := sorted(set(rest) - set(left_out)):
-        chosen.notes.append(f"did not use {counted(len(rest), 'other file')}: {listing(rest, 3)}")
+        chosen.notes.append(f"did not use {some(rest, 'other file')}")
 
 
 def _in_config_folder(

@@ -64,6 +64,7 @@ def combine(members: list[tuple[str | None, Source]], options: Options) -> Sourc
         links_files=any(source.links_files for source in sources),
         repeatable=all(source.repeatable for source in sources),
         varies=next(filter(None, (source.varies for source in sources)), None),
+        boxes=sources[0].boxes if len({source.boxes for source in sources}) == 1 else None,
         notes=list(dict.fromkeys(note for source in sources for note in source.notes)),
         warnings=list(dict.fromkeys(warning for source in sources for warning in source.warnings)),
     )

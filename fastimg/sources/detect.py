@@ -1,6 +1,7 @@
 """Picks the reader for whatever the caller passed as a source."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from fastimg.format.names import match_split
 from fastimg.options import Options
 from fastimg.sources import stores
 from fastimg.sources.annotations import torchvision_datasets
+from fastimg.sources.annotations.lines import by_image
 from fastimg.sources.annotations.marking import with_boxes
 from fastimg.sources.combining import combine, with_classes
 from fastimg.sources.files import expand, is_folder
@@ -24,6 +26,7 @@ from fastimg.sources.reader import ObjectReader
 from fastimg.sources.remote.session import session
 from fastimg.sources.rows import Source, wanted_fields
 from fastimg.sources.sampling import limited, sliced
+from fastimg.sources.signatures import is_archive_name
 from fastimg.sources.splits import SPLIT_WORDS
 from fastimg.sources.text import composed
 from fastimg.store.opening import is_store_at
@@ -33,7 +36,7 @@ from fastimg.units import listing
 
 # The first that accepts a source reads it.
 OBJECT_READERS: tuple[ObjectReader, ...] = (hf_dataset, stores, image_list, torchvision_datasets, objects)
-RULES_VERSION = 5
+RULES_VERSION = 6
 """Increase this when a change gives some source different rows, so that `load` doesn't serve cached ones."""
 
 
@@ -57,7 +60,7 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
     if read is None and (repo := hub.repo_id(given)):
         read = hub.choose(repo, options).read
     with session().keeping(), hub.hinting(given):
-        source = _read(given, whole) if read is None else read(whole)
+        source = by_image(_read(given, whole) if read is None else read(whole), options)
     slices = [] if options.split in source.splits else slices
     names = [cut.split for cut in slices] or ([] if options.split is None else [options.split])
     if None in source.splits:
@@ -83,6 +86,12 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
         if not spec.fields:
             raise SourceError(f"split {split_name!r} of {source.name} has no columns to convert")
     source = source if options.limit is None else limited(source, options.limit)
+    if (
+        options.boxes is None
+        and source.boxes
+        and source.boxes[0].partition(".")[0] in (options.columns or fields)
+    ):
+        options = replace(options, boxes=source.boxes[0], box_format=source.boxes[1])
     source = source if options.boxes is None else with_boxes(source, options)
     source = _checked_for_boxes(source)
     source = source if options.classes is None else with_classes(source, options.classes)
@@ -141,7 +150,8 @@ def _unlabelled_splits(source: Source, options: Options) -> dict[str | None, str
     }
     return {
         split: f"split {split!r} lacks {listing(lacking)}, which {labels[lacking[0]]!r} has. If its labels lie "
-        "elsewhere, give them with metadata= or layout=; if it has none, split= converts the others alone"
+        f"elsewhere, give them with {'annotations=' if options.annotations else 'metadata= or layout='}; if it has "
+        "none, split= converts the others alone"
         for split, fields in columns.items()
         if (lacking := [name for name in labels if all(field.name != name for field in fields)])
     }
@@ -186,7 +196,18 @@ def _read(given: object, options: Options) -> Source:
         if len(paths) > 1 and any(map(is_folder, paths)):
             if together := _as_one_tree([(None, path) for path in paths], options):
                 return together
-            return combine([(None, _read(path, options)) for path in paths], options)
+            folders = {path.rstrip("/") for path in paths if is_folder(path)}
+            copies = [
+                path
+                for path in paths
+                if is_archive_name(path) and re.sub(r"(\.tar)?\.\w+$", "", path) in folders
+            ]
+            return combine([(None, _read(path, options)) for path in paths], options).reporting(
+                warnings=[
+                    f"{path} and the folder of its name both became rows. If they hold the same images, give only one"
+                    for path in copies
+                ]
+            )
         if len(paths) == 1 and is_store_at(paths[0], options.credentials()):
             if options.annotations:
                 raise UsageError(f"annotations= goes with image files, and {paths[0]} is a store")

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastimg.network.filesystems import is_url
 from fastimg.sources.files import file_at
-from fastimg.sources.rows import PART_BYTES, ImageFile, Part, Rows, Source
+from fastimg.sources.rows import PART_BYTES, PART_ROWS, ImageFile, Part, Rows, Source
 
 _ASSUMED_REMOTE_BYTES = 128 << 10  # asking would take a request for each
 
@@ -20,6 +20,7 @@ def cut_by_file_size(source: Source) -> Source:
             for rows in part.read():
                 sizes = _linked_bytes(rows)
                 before = (np.cumsum(sizes) - sizes) // PART_BYTES
+                before += np.arange(len(rows)) // PART_ROWS
                 for indices in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(before)) + 1):
                     yield Part.holding(part.split, rows.take(indices))
 

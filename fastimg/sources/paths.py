@@ -38,7 +38,18 @@ _HEAD_BYTES = 1 << 14
 
 
 def read_paths(paths: Sequence[str], options: Options) -> Source:
-    return _watching(read_files(*_choose(paths, options)), paths)
+    source = read_files(*_choose(paths, options))
+    has_images = any(field.kind != "value" for split in source.splits.values() for field in split.fields)
+    if (
+        options.boxes
+        and not has_images
+        and len(paths) == 1
+        and is_table(paths[0])
+        and os.path.isfile(paths[0])
+    ):
+        # A table of boxes that has only its images' names is about the folder that it is in.
+        return read_paths([os.path.dirname(paths[0])], replace(options, metadata=paths[0]))
+    return _watching(source, paths)
 
 
 def read_trees_together(groups: list[tuple[str | None, list[str]]], options: Options) -> Source | None:
@@ -46,7 +57,9 @@ def read_trees_together(groups: list[tuple[str | None, list[str]]], options: Opt
 
     Each group is a split's name, or None if the caller gave none, and its paths.
     """
-    whole = FileSet(", ".join(paths[0] for _, paths in groups), {})
+    whole = FileSet(
+        ", ".join(paths[0] for _, paths in groups), {}, is_named_by_caller=groups[0][0] is not None
+    )
     kinds = set()
     for split, paths in groups:
         if len(paths) > 1 and any(map(is_folder, paths)):

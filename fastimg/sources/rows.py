@@ -40,6 +40,8 @@ class Field:
     objects: ObjectsSpec | None = field(default=None, repr=False)
     palette: tuple[int, ...] | None = field(default=None, repr=False)
     """For masks that come as arrays."""
+    object_texts: frozenset[str] | None = field(default=None, repr=False)
+    """Set where lines were joined, so that a row has a value for each object. For labels, it holds their names."""
 
 
 @dataclass(frozen=True)
@@ -148,13 +150,15 @@ class Split:
     is_sample: bool = False
     all_rows: int | None = None
     """For a sample: the rows that it was taken from, if known."""
+    origin: str = ""
+    """What put the rows in this split, for a dry run."""
 
     @property
     def total(self) -> int | None:
         return self.all_rows if self.is_sample else self.rows
 
     def sampled(self, rows: int | None) -> "Split":
-        return Split(self.fields, rows, self.source_bytes, True, self.total)
+        return replace(self, rows=rows, is_sample=True, all_rows=self.total)
 
 
 Parts = Callable[[Collection[str | None]], Iterator[Part]]
@@ -185,6 +189,8 @@ class Source:
     """Says how a row came out differently when it was read twice."""
     unnamed: bool = False
     """The source named no split, so its one split has the caller's name or the default."""
+    boxes: tuple[str, str] | None = None
+    """The `boxes=` and `box_format=` that the source states itself."""
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 

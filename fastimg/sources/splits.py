@@ -1,6 +1,7 @@
 """Which split a data file belongs to, going by its path as the Hugging Face Hub does."""
 
 import re
+from typing import TypeVar
 
 from fastimg.errors import SourceError
 from fastimg.format.names import SPLIT_SYNONYMS
@@ -11,6 +12,11 @@ from fastimg.units import counted, listing
 SPLIT_WORDS = {**SPLIT_SYNONYMS, "dev": "validation", "eval": "test", "evaluation": "test"}
 _SHARDED = re.compile(r"(?P<stem>[\w.]+)-(?P<number>\d{5})-of-(?P<count>\d{5})")
 _GENERIC_STEMS = ("data", "part", "shard", "dataset")
+Value = TypeVar("Value")
+
+
+def usual_name(split: str | None) -> str | None:
+    return SPLIT_SYNONYMS.get(str(split).lower(), split)
 
 
 def split_in_name(name: str) -> str | None:
@@ -63,7 +69,7 @@ def group_by_split(
                 'such as {"train": [...], "test": [...]}, or convert a folder with a subfolder for each.'
             )
         warnings.append(f"left out {counted(len(splits.pop(None)), 'file')} in no split: {strays}")
-    return FileSet(name, _train_first(splits), warnings=warnings)
+    return FileSet(name, in_usual_order(splits), warnings=warnings)
 
 
 def _rank(file: File) -> int:
@@ -86,6 +92,6 @@ def missing_shards(files: list[File]) -> str | None:
     return f"found only {' and '.join(gaps)}" if gaps else None
 
 
-def _train_first(splits: dict[str | None, list[File]]) -> dict[str | None, list[File]]:
+def in_usual_order(splits: dict[str | None, Value]) -> dict[str | None, Value]:
     rank: dict[str | None, int] = {"train": 0, "validation": 1, "test": 2}
-    return dict(sorted(splits.items(), key=lambda item: rank.get(item[0], 3)))
+    return dict(sorted(splits.items(), key=lambda item: rank.get(usual_name(item[0]), 3)))

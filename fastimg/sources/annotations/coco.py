@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.format.objects import MAX_KEYPOINTS, ObjectsSpec
+from fastimg.sources.annotations.formats import not_read
 from fastimg.sources.annotations.model import (
     Annotations,
     Problems,
@@ -31,8 +32,9 @@ _SPECIAL_FIELDS = ("bbox", "category_id", "keypoints", "segmentation", "image_id
 _MAX_FIELDS = 64
 
 
-def parse(text: str | bytes, origin: str) -> object:
+def parse(content: bytes, origin: str, encoding: str | None) -> object:
     with reading(origin, "JSON"):
+        text = content.decode(encoding).lstrip("\ufeff") if encoding else content
         return json.loads(text, object_hook=lambda entry: _compacted(_with_whole_ids(entry)))
 
 
@@ -44,7 +46,11 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
     if not images:
         raise SourceError(f'{origin} is not a COCO file: it has no list of "images"')
     if entries and not any("bbox" in entry for entry in entries):
-        raise SourceError(f"{origin} has no boxes: its annotations have only {listing(entries[0])}")
+        kind = (
+            "COCO captions" if "caption" in entries[0] else "COCO panoptic" * ("segments_info" in entries[0])
+        )
+        cause = not_read(kind) if kind else f"has no boxes: its annotations have only {listing(entries[0])}"
+        raise SourceError(f"{origin} {cause}")
     names = _class_names(categories, origin)
     images = sorted(_by_id(images, "image", origin).values(), key=_id_order)
     row_of = {str(image["id"]): row for row, image in enumerate(images)}
@@ -53,7 +59,10 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
         row.set_size(image.get("height"), image.get("width"))
 
     by_image: list[list[JsonObject]] = [[] for _ in images]
-    labels = {str(label): label for label in names}
+    ids = names or [
+        label for entry in entries if type(label := entry.get("category_id")) is int and abs(label) < 1 << 62
+    ]
+    labels = {str(label): label for label in ids}
     for index, entry in enumerate(entries):
         owner = row_of.get(str(entry.get("image_id")))
         if owner is not None and (fault := _fault(entry, labels)) is None:
@@ -85,7 +94,7 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
     }
     objects = objects_array(fields, list(map(len, by_image)), rows)
     files = [_file_name(image, row.where) for image, row in zip(images, rows, strict=True)]
-    return files, Annotations(origin, objects, spec, names, values)
+    return files, Annotations(origin, objects, spec, names, values=values)
 
 
 def _with_whole_ids(entry: dict[str, object]) -> dict[str, object]:
@@ -97,10 +106,10 @@ def _with_whole_ids(entry: dict[str, object]) -> dict[str, object]:
 
 
 def _compacted(entry: dict[str, object]) -> dict[str, object]:
-    """Packs polygons as float32. They are most of a file, and as Python lists take eight times the memory."""
+    """Packs polygons, which are most of a file. They stay float64, as rounding would move the edges of masks."""
     if isinstance(polygons := entry.get("segmentation"), list):
         with suppress(TypeError, OverflowError):
-            entry["segmentation"] = [array("f", polygon) for polygon in polygons]
+            entry["segmentation"] = [array("d", polygon) for polygon in polygons]
     return entry
 
 
@@ -187,7 +196,7 @@ def _outlines(entries: Sequence[JsonObject]) -> dict[str, pa.Array]:
     """Polygons in `segmentation`. Anything else there, such as a crowd's run lengths, is JSON text in `rle`."""
     if not any(entry.get("segmentation") for entry in entries):
         return {}
-    points, sizes, counts, rles = array("f"), list[int](), [], []
+    points, sizes, counts, rles = array("d"), list[int](), [], []
     for entry in entries:
         outline = _compacted({"segmentation": entry.get("segmentation") or []})["segmentation"]
         polygons = outline if isinstance(outline, list) else []
@@ -198,7 +207,7 @@ def _outlines(entries: Sequence[JsonObject]) -> dict[str, pa.Array]:
         sizes += map(len, polygons)
         counts.append(len(polygons))
         rles.append(_as_json(outline) if outline and not polygons else None)
-    fields = {"segmentation": lists_of(lists_of(pa.array(np.frombuffer(points, np.float32)), sizes), counts)}
+    fields = {"segmentation": lists_of(lists_of(pa.array(np.frombuffer(points)), sizes), counts)}
     return fields | ({"rle": pa.array(rles, pa.string())} if any(rles) else {})
 
 

@@ -1,12 +1,14 @@
 """A table's boxes, labels and keypoints, checked and brought into the form that a store holds."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
 
-from fastimg.errors import SourceError
-from fastimg.sources.annotations.model import STATED, Stated, as_floats, stated_array
+from fastimg.errors import SourceError, UsageError
+from fastimg.format.objects import RELATIVE
+from fastimg.sources.annotations.model import STATED, Stated, as_floats, class_key, stated_array
 from fastimg.sources.rows import Field, Rows
 from fastimg.store.nested import (
     children,
@@ -20,12 +22,41 @@ from fastimg.store.nested import (
     starts_of,
     struct_of,
 )
+from fastimg.units import listing
 
-_CORNER_NAMES = (
-    *("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom"),
-    *("x y width height", "x y w h", "left top width height", "xmin ymin width height"),
-    *("cx cy w h", "xcenter ycenter width height"),
+LABEL_NAMES = (
+    *(
+        "labels",
+        "label",
+        "category",
+        "categories",
+        "categoryid",
+        "categoryids",
+        "class",
+        "classes",
+        "classid",
+    ),
+    *(
+        "classids",
+        "classlabels",
+        "cls",
+        "name",
+        "names",
+        "classname",
+        "classnames",
+        "labelname",
+        "categoryname",
+    ),
 )
+# The usual names of a box's four numbers, with the formats that each can mean.
+_CORNERS = {
+    **dict.fromkeys(
+        ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom"), ("xyxy",)
+    ),
+    **dict.fromkeys(("cx cy w h", "xcenter ycenter w h", "xcenter ycenter width height"), ("cxcywh",)),
+    **dict.fromkeys(("xmin ymin w h", "left top width height", "xmin ymin width height"), ("xywh",)),
+    **dict.fromkeys(("x y w h", "x y width height"), ("xywh", "cxcywh")),
+}
 
 
 def fields_in(values: pa.Array) -> dict[str, pa.Array]:
@@ -38,17 +69,77 @@ def fields_in(values: pa.Array) -> dict[str, pa.Array]:
     return {name: lists_of(items, counts) for name, items in children(values.flatten()).items()}
 
 
-def corners_as_lists(boxes: pa.Array) -> pa.Array:
-    """Boxes that are structs with the usual names become lists of four. Anything else stays as it is."""
-    if is_list(boxes.type) and pa.types.is_struct(boxes.type.value_type):
-        return lists_of(corners_as_lists(boxes.flatten()), lengths(boxes))
-    fields = children(boxes) if pa.types.is_struct(boxes.type) else {}
-    fields = {name.lower().replace("_", ""): values for name, values in fields.items()}
-    names = next((scheme.split() for scheme in _CORNER_NAMES if set(scheme.split()) == fields.keys()), None)
-    if names is None:
-        return boxes
-    lists = fixed_lists(np.column_stack([_floats(fields[name]) for name in names]))
-    return lists.take(pa.array(np.arange(len(boxes)), mask=numbers(boxes.is_null())))
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def corners_among(names: Iterable[str]) -> tuple[list[str], tuple[str, ...]] | None:
+    """Four names that make a box, in a box's order, and its possible formats."""
+    # `bbox_width` comes last, and so outranks the image's `width`.
+    named = {re.sub("^b?box", "", plain_name(name)): name for name in sorted(names, key=len)}
+    fitting = (scheme for scheme in _CORNERS if named.keys() >= set(scheme.split()))
+    return next((([named[name] for name in scheme.split()], _CORNERS[scheme]) for scheme in fitting), None)
+
+
+def box_columns(boxes: str, columns: Collection[str]) -> list[str]:
+    """The one column or the four that `boxes=` names, or none."""
+    names = [boxes] if boxes in columns else [name.strip() for name in boxes.split(",")]
+    return names if len(names) in (1, 4) and all(name in columns for name in names) else []
+
+
+def as_boxes(columns: Mapping[str, pa.Array], box_format: str) -> pa.Array:
+    """Four columns, or one of text or of structs, as lists of four numbers. Anything else stays as it is."""
+    first, *others = columns.values()
+    if others and is_list(first.type):
+        if any(not np.array_equal(lengths(first), lengths(other)) for other in others):
+            raise SourceError(f"in some row, the lists in {listing(columns)} differ in length")
+        return lists_of(
+            as_boxes({name: own.flatten() for name, own in columns.items()}, box_format), lengths(first)
+        )
+    if others:
+        if (names := _in_box_order(columns, box_format)) and names != list(columns):
+            raise UsageError(
+                f'a box\'s numbers go in the order of its format: give boxes="{",".join(names)}"'
+            )
+        table = np.column_stack(list(map(_floats, columns.values())))
+        is_blank = np.all([np.asarray(own.is_null(nan_is_null=True)) for own in columns.values()], axis=0)
+        return fixed_lists(table).take(pa.array(np.arange(len(table)), mask=is_blank))
+    if pa.types.is_string(first.type):
+        return pa.array(
+            [_boxes_in(text or "", box_format) for text in first.to_pylist()],
+            pa.list_(pa.list_(pa.float64())),
+        )
+    if is_list(first.type) and pa.types.is_struct(first.type.value_type):
+        return lists_of(as_boxes({"": first.flatten()}, box_format), lengths(first))
+    fields = children(first) if pa.types.is_struct(first.type) else {}
+    names = _in_box_order(fields, box_format) if len(fields) == 4 else []
+    return as_boxes({name: fields[name] for name in names}, box_format) if names else first
+
+
+def _in_box_order(names: Iterable[str], box_format: str) -> list[str]:
+    """Refuses a `box_format=` that the names contradict."""
+    corners, formats = corners_among(names) or ([], ())
+    relative, _, given = box_format.rpartition("_")
+    if formats and given not in formats:
+        raise UsageError(
+            f"box_format= is {box_format!r}, and the boxes' own names are {listing(corners)}. "
+            f'Give box_format="{relative and RELATIVE}{formats[0]}"'
+        )
+    return corners
+
+
+def _boxes_in(text: str, box_format: str) -> list[list[float]]:
+    """From text such as `[1, 2, 3, 4]`, `1 2 3 4;5 6 7 8` or a list of dicts. What isn't a number becomes NaN."""
+    text = re.sub(r"np\.\w+\((.*?)\)", r"\1", text)
+    if bodies := re.findall(r"\{([^{}]+)\}", text):
+        dicts = [dict(re.findall(r"(\w+)\W?\s*:\s*['\"]?([^,\s'\"]+)", body)) for body in bodies]
+        groups = [[own[name] for name in _in_box_order(own, box_format)] for own in dicts]
+    else:
+        groups = [
+            own.replace(",", " ").split() for own in re.split(r"[][;|()]", text) if re.search(r"\d", own)
+        ]
+        groups = [[own for (own,) in groups]] if [len(own) for own in groups] == [1] * 4 else groups
+    return [[(as_floats([word]) or [np.nan])[0] for word in words] for words in groups]
 
 
 def object_counts(boxes: pa.Array) -> np.ndarray:
@@ -98,7 +189,11 @@ def in_stored_form(
     fields[spec.boxes] = lists_of(fixed_lists(table), objects.counts)
     if spec.labels is not None:
         items = objects.items(fields.get(spec.labels, pa.nulls(len(values))), "labels")
-        labels = _floats(items if ids is None else pa.array(map(ids.get, items.to_pylist()), pa.int64()))
+        labels = _floats(
+            items
+            if ids is None
+            else pa.array([ids.get(class_key(name or "")) for name in items.to_pylist()], pa.int64())
+        )
         is_bad = ~(np.abs(labels) < 1 << 53) | (labels != np.round(labels))
         is_bad |= labels >= len(field.classes) if field.classes else False
         known = f"one of the {len(field.classes):,} classes" if field.classes else "a whole number"

@@ -5,32 +5,31 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastimg.errors import ColumnError, SourceError, UsageError
 from fastimg.format.objects import ObjectsSpec
 from fastimg.options import Options
 from fastimg.sources.annotations.columns import (
-    corners_as_lists,
+    LABEL_NAMES,
+    as_boxes,
+    box_columns,
     fields_in,
     in_stored_form,
     keypoint_shape,
     object_counts,
+    plain_name,
 )
-from fastimg.sources.annotations.model import OBJECTS, class_list, numbered
+from fastimg.sources.annotations.model import OBJECTS, class_key, class_list, numbered
 from fastimg.sources.combining import with_rows
 from fastimg.sources.huggingface.features import class_names, nested_features
 from fastimg.sources.objects.values import arrow_column
 from fastimg.sources.rows import Field, Part, Rows, Source
 from fastimg.sources.signatures import is_mask_name
+from fastimg.store.finding_boxes import boxes_in
 from fastimg.store.nested import innermost, is_list, is_number, lengths, struct_of
 from fastimg.store.roles import choose
 from fastimg.units import listing
 
-_LABEL_NAMES = (
-    *("labels", "label", "category", "categories", "category_id", "category_ids", "class", "classes"),
-    *("class_id", "class_ids", "class_labels", "cls", "name", "names", "class_name", "class_names"),
-)
 _KEYPOINT_NAMES = ("keypoints", "landmarks")
 _MAX_PROBED_PIECES = 8
 
@@ -39,20 +38,32 @@ _MAX_PROBED_PIECES = 8
 class _BoxLocation:
     """Where the boxes are in the source."""
 
-    column: str
+    box_format: str
+    columns: tuple[str, ...]
+    """One, or one for each of a box's four numbers."""
     field: str | None
-    """None if the column is the boxes themselves."""
+    """None if the columns are the boxes themselves."""
     siblings: tuple[str, ...] = ()
-    """For such a column, the others that may be about its objects."""
+    """For such columns, the others that may be about their objects."""
+
+    @property
+    def column(self) -> str:
+        return self.columns[0]
+
+    @property
+    def name(self) -> str:
+        """The field that the boxes get."""
+        return self.field or (self.column if len(self.columns) == 1 else "bbox")
 
     def values(self, rows: Rows) -> pa.Array:
-        values = _as_arrow(rows, self.column)
+        boxes = {name: _as_arrow(rows, name) for name in self.columns}
         if self.field is None:
-            fields = {name: _as_arrow(rows, name) for name in self.siblings} | {self.column: values}
-        elif self.field not in (fields := fields_in(values)):
-            return values
-        name = self.field or self.column
-        return struct_of(fields | {name: corners_as_lists(fields[name])})
+            fields = {name: _as_arrow(rows, name) for name in self.siblings}
+        elif self.field in (fields := fields_in(boxes[self.column])):
+            boxes = {self.field: fields[self.field]}
+        else:
+            return boxes[self.column]
+        return struct_of(fields | {self.name: as_boxes(boxes, self.box_format)})
 
 
 @dataclass(frozen=True)
@@ -76,21 +87,18 @@ def with_boxes(source: Source, options: Options) -> Source:
     assert options.boxes is not None
     assert options.box_format is not None
     fields = {field.name: field for split in source.splits.values() for field in split.fields}
-    place = _locate_boxes(options.boxes, fields, source.name)
+    place = _locate_boxes(options.boxes, options.box_format, fields, source.name)
     source, probed = _probed(source, place)
-    inner_fields, boxes = fields_in(probed), place.field or place.column
+    inner_fields, boxes = fields_in(probed), place.name
     if boxes not in inner_fields and (inner_fields or not is_list(probed.type)):
         raise ColumnError(
             f"column {place.column!r} of {source.name} has no field {boxes!r}; it holds {probed.type}"
         )
     if inner_fields and not _may_be_numbers(inner_fields[boxes].type):
-        inner = (
-            f", as in {options.boxes + '.bbox'!r}"
-            if pa.types.is_struct(innermost(inner_fields[boxes].type)[0])
-            else ""
-        )
+        path = boxes_in(options.boxes, kind := inner_fields[boxes].type)
+        example = f", as in {path!r}" if path else ""
         raise UsageError(
-            f"boxes= must name lists of four numbers{inner}, and {options.boxes!r} holds {inner_fields[boxes].type}"
+            f"boxes= must name lists of four numbers{example}, and {options.boxes!r} holds {kind}"
         )
 
     features = nested_features(fields[place.column].feature)
@@ -106,17 +114,22 @@ def with_boxes(source: Source, options: Options) -> Source:
 
     classes, ids = classes_of.get(labels or ""), None
     if labels is not None and pa.types.is_string(innermost(inner_fields[labels].type)[0]):
-        classes = classes or options.classes or _names_in(source, place, labels)
-        ids = {name: number for number, name in enumerate(classes)}
+        texts = fields[labels].object_texts if labels in place.siblings else None
+        classes = classes or options.classes
+        classes = classes or class_list(
+            numbered(set(map(class_key, texts or _names_in(source, place, labels))) - {""})
+        )
+        ids = {class_key(name): number for number, name in enumerate(classes or ())}
     name, dropped = place.column, list[str]()
     if place.field is None:
-        place = replace(place, siblings=tuple(filter(None, (labels, spec.keypoints))))
-        # The one label of an image with one box stays a column too, as a classifier wants it.
-        dropped = [
-            column
-            for column in (place.column, *place.siblings)
-            if column in inner_fields and is_list(inner_fields[column].type)
+        kept = [
+            own
+            for own in place.siblings
+            if own in (labels, spec.keypoints) or fields[own].object_texts is not None
         ]
+        place = replace(place, siblings=tuple(kept))
+        # The one label of an image with one box stays a column too, as a classifier wants it.
+        dropped = [*place.columns, *(own for own in kept if is_list(inner_fields[own].type))]
         name = place.column if OBJECTS in fields else OBJECTS
     marked = Field(name, classes=classes, feature=features or None, objects=spec)
     source = with_rows(source, _Marker(place, marked, tuple(dropped), ids)).with_fields(
@@ -135,24 +148,29 @@ def with_boxes(source: Source, options: Options) -> Source:
     return source.reporting([f"{name}: took each box's label from {labels!r}{keypoints}"])
 
 
-def _locate_boxes(path: str, fields: dict[str, Field], origin: str) -> _BoxLocation:
-    """Splits `column.field`. The longest column name wins, as a column's name may have dots in it."""
-    owners = [name for name in fields if path == name or path.startswith(f"{name}.")]
-    if not owners:
-        raise ColumnError(f"boxes= names {path!r}, and {origin} has only the columns {listing(fields, 50)}")
-    column = max(owners, key=len)
-    if fields[column].kind.startswith("image"):
-        raise UsageError(f"boxes= names column {column!r}, which holds images")
-    if column != path:
-        return _BoxLocation(column, path[len(column) + 1 :])
+def _locate_boxes(path: str, box_format: str, fields: dict[str, Field], origin: str) -> _BoxLocation:
+    """In `column.field` the longest column name wins, as a column's name may have dots in it."""
+    owners = sorted((name for name in fields if path.startswith(f"{name}.")), key=len)
+    if not (columns := (whole := box_columns(path, fields)) or owners[-1:]):
+        raise ColumnError(
+            f"boxes= names {path!r}, and {origin} has only the columns {listing(fields, 50)}. It takes one, or four"
+        )
+    if fields[columns[0]].kind.startswith("image"):
+        raise UsageError(f"boxes= names column {columns[0]!r}, which holds images")
+    if not whole:
+        return _BoxLocation(box_format, tuple(columns), path[len(columns[0]) + 1 :])
     siblings = (
         name
         for name, field in fields.items()
-        if name != column
+        if name not in columns
         and not field.kind.startswith("image")
-        and (field.classes is not None or name.lower() in (*_LABEL_NAMES, *_KEYPOINT_NAMES))
+        and (
+            field.classes
+            or field.object_texts is not None
+            or plain_name(name) in (*LABEL_NAMES, *_KEYPOINT_NAMES)
+        )
     )
-    return _BoxLocation(column, None, tuple(siblings))
+    return _BoxLocation(box_format, tuple(columns), None, tuple(siblings))
 
 
 def _image_of(fields: dict[str, Field], origin: str) -> str:
@@ -209,7 +227,7 @@ def _probed(source: Source, place: _BoxLocation) -> tuple[Source, pa.Array]:
 
 def _has_objects(values: pa.Array, place: _BoxLocation) -> bool:
     fields = fields_in(values)
-    if (boxes := fields.get(place.field or place.column)) is None:
+    if (boxes := fields.get(place.name)) is None:
         return bool(fields)
     return not _may_be_numbers(boxes.type) or bool(lengths(boxes).any())
 
@@ -224,38 +242,30 @@ def _label_field(
         is_label = is_number(inner) or pa.types.is_string(inner) or pa.types.is_null(inner)
         return is_label and (depth == 1 or (depth == 0 and bool((object_counts(fields[boxes]) <= 1).all())))
 
-    rank = {name: index for index, name in enumerate(_LABEL_NAMES)}
+    rank = {name: LABEL_NAMES.index(plain_name(name)) for name in fields if plain_name(name) in LABEL_NAMES}
     names = [
         name
         for name in fields
-        if name != boxes and (classes_of.get(name) or name.lower() in rank) and fits(fields[name])
+        if name != boxes and (classes_of.get(name) or name in rank) and fits(fields[name])
     ]
     return min(
-        names,
-        key=lambda name: (name.lower() not in rank, not classes_of.get(name), rank.get(name.lower(), 0)),
-        default=None,
+        names, key=lambda name: (name not in rank, not classes_of.get(name), rank.get(name, 0)), default=None
     )
 
 
-def _names_in(source: Source, place: _BoxLocation, labels: str) -> tuple[str, ...]:
+def _names_in(source: Source, place: _BoxLocation, labels: str) -> set[str]:
     """Labels that are names are numbered in sorted order, which takes a pass over the source."""
     if not source.repeatable:
         raise SourceError(
             f"the labels in {source.name} are names, and it can be read only once. List them with classes="
         )
     names: set[str] = set()
-    for part in source.parts(list(source.splits)):
-        for rows in part.read():
-            if (
-                place.column in rows.columns
-                and (values := fields_in(place.values(rows)).get(labels)) is not None
-            ):
-                names.update(
-                    map(
-                        str,
-                        pc.unique(values.flatten() if is_list(values.type) else values)
-                        .drop_null()
-                        .to_pylist(),
-                    )
+    for rows in (rows for part in source.parts(list(source.splits)) for rows in part.read()):
+        if place.column in rows.columns and (values := fields_in(place.values(rows)).get(labels)) is not None:
+            names.update(
+                map(
+                    str,
+                    (values.flatten() if is_list(values.type) else values).unique().drop_null().to_pylist(),
                 )
-    return class_list(numbered(names)) or ()
+            )
+    return names

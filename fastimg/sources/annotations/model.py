@@ -1,7 +1,7 @@
 """What every reader of annotations gives."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,9 @@ from fastimg.errors import SourceError
 from fastimg.format.objects import ObjectsSpec
 from fastimg.options import Options
 from fastimg.sources.files import reading
-from fastimg.sources.text import escape_surrogates
-from fastimg.store.nested import fixed_lists, lists_of, struct_of
+from fastimg.sources.rows import Field
+from fastimg.sources.text import composed, escape_surrogates
+from fastimg.store.nested import children, fixed_lists, lengths, lists_of, starts_of, struct_of
 from fastimg.units import counted, listing
 
 OBJECTS = "objects"
@@ -22,7 +23,7 @@ SKIP_ADVICE = 'To leave such rows out, use on_error="skip" (--on-error skip).'
 _STATED_TYPE = pa.struct(
     [("where", pa.string()), ("height", pa.int64()), ("width", pa.int64()), ("problem", pa.string())]
 )
-_MAX_CLASSES = 1 << 20
+MAX_CLASSES = 1 << 20
 _MAX_SIDE = 1 << 31
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -45,7 +46,7 @@ class Stated:
             self.height, self.width = map(round, sides)
 
 
-@dataclass
+@dataclass(eq=False)
 class Annotations:
     """A row for each image."""
 
@@ -54,6 +55,8 @@ class Annotations:
     spec: ObjectsSpec
     names: dict[int, str]
     """The class names, by id."""
+    names_origin: str = ""
+    """Where those are from, if that is another file."""
     values: dict[str, pa.Array] = field(default_factory=dict)
     """Columns about the images themselves."""
     notes: list[str] = field(default_factory=list)
@@ -65,28 +68,27 @@ class Problems:
 
     def __init__(self, options: Options) -> None:
         self._may_skip = options.on_error == "skip"
+        self._first: str | None = None
         self._dropped: list[str] = []
 
     def in_row(self, row: Stated, problem: str) -> None:
         """A fault that costs one image its row."""
-        self._refuse(problem)
-        row.problem = row.problem or problem
+        row.problem, self._first = row.problem or problem, self._first or problem
 
     def without_row(self, problem: str) -> None:
         """A fault in an annotation that belongs to no image."""
-        self._refuse(problem)
         self._dropped.append(problem)
 
-    def warnings(self) -> list[str]:
-        if not self._dropped:
-            return []
-        return [
-            f"left out {counted(len(self._dropped), 'annotation')} with no image. The first: {self._dropped[0]}"
-        ]
-
-    def _refuse(self, problem: str) -> None:
-        if not self._may_skip:
-            raise SourceError(f"{problem}. {SKIP_ADVICE}")
+    def settle(self, pieces: Iterable[Annotations]) -> list[str]:
+        """Raises, or gives the warnings. Skipping is no remedy where it would leave no object."""
+        if self._first and not any(lengths(own.objects.field(own.spec.boxes)).any() for own in pieces):
+            raise SourceError(
+                f"{self._first}. No object at all can be read, so the format may be another one."
+            )
+        if (first := self._first or next(iter(self._dropped), None)) and not self._may_skip:
+            raise SourceError(f"{first}. {SKIP_ADVICE}")
+        dropped = counted(len(self._dropped), "annotation")
+        return [f"left out {dropped} with no image. The first: {first}" for first in self._dropped[:1]]
 
 
 def as_floats(values: object) -> list[float] | None:
@@ -139,40 +141,62 @@ def numbered(names: Iterable[str]) -> dict[int, str]:
 
 def class_list(names: Mapping[int, str]) -> tuple[str, ...] | None:
     """The names indexed by id, so that labels keep their numbers. None if an id is negative or huge."""
-    if not names or not 0 <= min(names) <= max(names) < _MAX_CLASSES:
+    if not names or not 0 <= min(names) <= max(names) < MAX_CLASSES:
         return None
     return tuple(
         escape_surrogates(names.get(number, f"(unused {number})")) for number in range(max(names) + 1)
     )
 
 
-def merged_names(all_annotations: Sequence[Annotations]) -> dict[int, str]:
+def class_key(name: str) -> str:
+    """Names with the same key are one class."""
+    return composed(name.strip())
+
+
+def match_classes(pieces: Sequence[Annotations]) -> tuple[tuple[str, ...] | None, list[str]]:
+    """One class list for all, and warnings. Where a piece numbers a class otherwise, its labels are changed."""
     names: dict[int, str] = {}
-    for annotations in all_annotations:
-        for number, name in annotations.names.items():
-            if names.setdefault(number, name) != name:
-                raise SourceError(
-                    f"class {number} is {name!r:.60} in {annotations.origin} and {names[number]!r:.60} before it, "
-                    "so one number would mean two things"
-                )
-    return names
+    warnings = []
+    for piece in pieces:
+        ids, moved = {class_key(name): number for number, name in reversed(names.items())}, dict[int, int]()
+        for number, name in piece.names.items():
+            if number not in names or class_key(names[number]) != class_key(name):
+                free = max(*names, *piece.names) + 1 if number in names else number
+                names.setdefault(new := ids.get(class_key(name), free), name)
+                moved |= {number: new} if new != number else {}
+        if moved and piece.spec.labels:
+            fields, (old, new) = children(piece.objects), next(iter(moved.items()))
+            labels = fields[piece.spec.labels]
+            items = pa.array([moved.get(label, label) for label in labels.flatten().to_pylist()], pa.int64())
+            piece.objects = struct_of(fields | {piece.spec.labels: lists_of(items, lengths(labels))})
+            warnings.append(
+                f"{pieces[0].names_origin or pieces[0].origin} and {piece.names_origin or piece.origin} number their "
+                f"classes differently, so they were matched by name: the latter's {names[new]!r:.60} is {new}, and "
+                f"not {old}. classes= (--classes) sets the numbers"
+            )
+    if names and not class_list(names):
+        warnings.append(
+            f"the class names were not kept, as their ids run from {min(names):,} to {max(names):,}"
+        )
+    return class_list(names), warnings
 
 
-def class_warnings(names: Mapping[int, str]) -> list[str]:
-    if not names or class_list(names):
-        return []
-    return [f"the class names were not kept, as their ids run from {min(names):,} to {max(names):,}"]
-
-
-def joined(pieces: Sequence[tuple[Annotations, Sequence[int]]]) -> tuple[ObjectsSpec, dict[str, pa.Array]]:
-    """Concatenates the given rows of each `Annotations`, and returns their spec and the columns."""
-    origins = listing(dict.fromkeys(annotations.origin for annotations, _ in pieces))
-    if len({annotations.spec for annotations, _ in pieces}) > 1:
+def joined(
+    rows: Sequence[tuple[Annotations, int]], classes: tuple[str, ...] | None, image: str
+) -> list[tuple[Field, pa.Array]]:
+    """The columns for those rows of some `Annotations`, with the objects first."""
+    pieces = list(dict.fromkeys(piece for piece, _ in rows))
+    origins = listing(dict.fromkeys(piece.origin for piece in pieces))
+    if len({piece.spec for piece in pieces}) > 1:
         raise SourceError(f"{origins} differ in their format or their keypoints, so they can't share a split")
-    tables = [
-        pa.table({OBJECTS: annotations.objects, **annotations.values}).take(rows)
-        for annotations, rows in pieces
-    ]
+    starts = dict(zip(pieces, starts_of([len(piece.objects) for piece in pieces]).tolist(), strict=False))
     with reading(origins):
-        table = pa.concat_tables(tables, promote_options="permissive")
-    return pieces[0][0].spec, {name: table[name].combine_chunks() for name in table.column_names}
+        tables = [pa.table({OBJECTS: piece.objects, **piece.values}) for piece in pieces]
+        table = pa.concat_tables(tables, promote_options="permissive").take(
+            [starts[piece] + row for piece, row in rows]
+        )
+    marked = Field(OBJECTS, classes=classes, objects=replace(pieces[0].spec, image=image))
+    return [
+        (marked if name == OBJECTS else Field(name), table[name].combine_chunks())
+        for name in table.column_names
+    ]

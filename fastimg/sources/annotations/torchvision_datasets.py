@@ -2,24 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Protocol, cast
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.annotations import coco, voc
-from fastimg.sources.annotations.model import (
-    OBJECTS,
-    Annotations,
-    Problems,
-    class_list,
-    class_warnings,
-    joined,
-    merged_names,
-)
+from fastimg.sources.annotations.model import Annotations, Problems, joined, match_classes
 from fastimg.sources.files import read_file
 from fastimg.sources.objects.reader import columns_source, refuse_transforms, torchvision_field
-from fastimg.sources.rows import Field, Source
+from fastimg.sources.rows import Source
 
 _METHODS = {"CocoDetection": ("__getitem__", "_load_image", "_load_target"), "VOCDetection": ("__getitem__",)}
 
@@ -41,6 +32,8 @@ class _Dataset(Protocol):
 
 
 _Rows = list[tuple[_Dataset, int]]
+_Found = tuple[list[str], list[tuple[Annotations, int]]]
+"""For each row, its image's path and where its annotations are."""
 
 
 def accepts(source: object) -> bool:
@@ -53,18 +46,15 @@ def read(source: object, options: Options) -> Source:
     name = f"the {kind}"
     if not rows:
         raise SourceError(f"{name} has no rows")
-    paths, pieces = (
+    paths, entries = (
         _coco(rows, name, problems) if kind == "CocoDetection" else _voc(rows, name, problems, options)
     )
-    spec, columns = joined(pieces)
-    names = merged_names([annotations for annotations, _ in pieces])
-    fields = [
-        torchvision_field(options),
-        Field(OBJECTS, classes=class_list(names), objects=spec),
-        *(Field(column) for column in columns if column != OBJECTS),
-    ]
-    listed = columns_source({"image": paths, **columns}, name, options, fields)
-    return replace(listed, warnings=[*problems.warnings(), *class_warnings(names)])
+    pieces = list(dict.fromkeys(piece for piece, _ in entries))
+    warnings, (classes, class_warnings) = problems.settle(pieces), match_classes(pieces)
+    columns = joined(entries, classes, "image")
+    fields = [torchvision_field(options), *(field for field, _ in columns)]
+    values = {"image": paths} | {field.name: values for field, values in columns}
+    return columns_source(values, name, options, fields).reporting(warnings=[*warnings, *class_warnings])
 
 
 def _inner(source: object) -> list[object] | None:
@@ -112,33 +102,21 @@ def _rows(source: object) -> _Rows:
     )
 
 
-def _coco(
-    rows: _Rows, name: str, problems: Problems
-) -> tuple[list[str], list[tuple[Annotations, list[int]]]]:
-    parsed: dict[int, tuple[list[str], Annotations, dict[str, int]]] = {}
-    paths, pieces = [], list[tuple[Annotations, list[int]]]()
-    for dataset, row in rows:
-        if id(dataset) not in parsed:
-            files, annotations = coco.read(dataset.coco.dataset, name, problems)
-            ids = annotations.values["image_id"].to_pylist()
-            parsed[id(dataset)] = (
-                files,
-                annotations,
-                {str(image_id): index for index, image_id in enumerate(ids)},
+def _coco(rows: _Rows, name: str, problems: Problems) -> _Found:
+    parsed = {}
+    for dataset in {id(dataset): dataset for dataset, _ in rows}.values():
+        files, annotations = coco.read(dataset.coco.dataset, name, problems)
+        for index, image_id in enumerate(annotations.values["image_id"].to_pylist()):
+            parsed[id(dataset), str(image_id)] = (
+                os.path.join(dataset.root, files[index]),
+                (annotations, index),
             )
-        files, annotations, index_of = parsed[id(dataset)]
-        if not pieces or pieces[-1][0] is not annotations:
-            pieces.append((annotations, []))
-        pieces[-1][1].append(index := index_of[str(dataset.ids[row])])
-        paths.append(os.path.abspath(os.path.join(dataset.root, files[index])))
-    return paths, pieces
+    found = [parsed[id(dataset), str(dataset.ids[row])] for dataset, row in rows]
+    return [os.path.abspath(path) for path, _ in found], [entry for _, entry in found]
 
 
-def _voc(
-    rows: _Rows, name: str, problems: Problems, options: Options
-) -> tuple[list[str], list[tuple[Annotations, list[int]]]]:
+def _voc(rows: _Rows, name: str, problems: Problems, options: Options) -> _Found:
     files = (os.fspath(dataset.annotations[row]) for dataset, row in rows)
     annotations = voc.read(((path, read_file(path)) for path in files), name, problems, options.encoding)
-    return [os.path.abspath(dataset.images[row]) for dataset, row in rows], [
-        (annotations, list(range(len(rows))))
-    ]
+    paths = [os.path.abspath(dataset.images[row]) for dataset, row in rows]
+    return paths, [(annotations, row) for row in range(len(rows))]

@@ -13,11 +13,12 @@ from fastimg.sources.annotations.model import (
     Problems,
     Stated,
     as_floats,
+    class_key,
     float_lists,
     numbered,
     objects_array,
 )
-from fastimg.sources.text import ENCODING_ADVICE, composed
+from fastimg.sources.text import ENCODING_ADVICE
 
 # The challenge's own classes, with the numbers that its masks and torchvision give them.
 _CLASSES = numbered(
@@ -84,7 +85,7 @@ def _objects(root: Element, row: Stated) -> list[tuple[list[float], str, dict[st
         texts = [element.findtext(f"bndbox/{corner}") for corner in _CORNERS]
         if (box := as_floats(texts)) is None:
             raise ValueError(f", object {number}: its bndbox is {texts!r:.80}, and not four numbers")
-        if not (name := composed(element.findtext("name", "").strip())):
+        if not (name := class_key(element.findtext("name", ""))):
             raise ValueError(f", object {number}: it has no name")
         extra = _children(element, _MAX_LEVELS)
         objects.append(

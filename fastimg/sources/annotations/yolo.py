@@ -1,5 +1,6 @@
 """YOLO's text: a file for each image, with a line for each object, in fractions of the image's size."""
 
+import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -9,6 +10,7 @@ import yaml
 from fastimg.errors import SourceError
 from fastimg.format.objects import MAX_KEYPOINTS, ObjectsSpec
 from fastimg.sources.annotations.model import (
+    MAX_CLASSES,
     Annotations,
     Problems,
     Stated,
@@ -18,11 +20,13 @@ from fastimg.sources.annotations.model import (
 )
 from fastimg.sources.files import reading
 from fastimg.sources.signatures import extension
-from fastimg.sources.text import NotText, encoding_of
+from fastimg.sources.text import NotText, text_of
 from fastimg.units import listing
 
 _SPEC = ObjectsSpec("image", box_format="relative_cxcywh")
 _MAX_FRACTION = 2  # a box may reach over the edge, but beyond this its numbers are pixels
+_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_NULLS = ("", "~", "null", "None")
 
 
 @dataclass
@@ -31,34 +35,79 @@ class Settings:
 
     origin: str = ""
     names: dict[int, str] = field(default_factory=dict)
+    count: int = 0
+    """`nc`, the number of classes."""
     keypoints: tuple[int, int] | None = None
     """`kpt_shape`: the number of keypoints, and of numbers in each."""
+    splits: dict[str, list[str]] = field(default_factory=dict)
+    """The folders and lists of each."""
+    yaml: str = ""
+    """The YAML file that it is from, if any."""
+
+
+def is_yaml(name: str) -> bool:
+    return extension(name) in ("yaml", "yml")
 
 
 def is_settings_file(name: str) -> bool:
     is_list = name.rpartition("/")[2].lower() in ("classes.txt", "_darknet.labels")
-    return is_list or extension(name) in ("yaml", "yml", "names")
+    return is_list or is_yaml(name) or extension(name) == "names"
 
 
 def settings_in(content: bytes, origin: str, encoding: str | None) -> Settings | None:
+    """None for a YAML file that is about something else, such as a model. Its `download` is never run."""
     with reading(origin, "a list of classes"):
-        text = _text(content, origin, encoding)
-        if extension(origin) not in ("yaml", "yml"):
+        text = text_of(content, origin, encoding)
+        if not is_yaml(origin):
             return Settings(origin, dict(enumerate(filter(None, map(str.strip, text.splitlines())))))
         document = yaml.load(text, yaml.BaseLoader)  # only text, so that a class called "no" stays one
-        if not isinstance(document, dict) or not isinstance(names := document.get("names"), list | dict):
+        document = (
+            {key: own for key, own in document.items() if own not in _NULLS}
+            if isinstance(document, dict)
+            else {}
+        )
+        if "backbone" in document or document.keys().isdisjoint(("names", "nc", "kpt_shape", "train")):
             return None
-        pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        settings = Settings(origin, {int(number): name for number, name in pairs})
+        names, settings = (
+            document.get("names"),
+            Settings(origin, count=int(float(document.get("nc", 0))), yaml=origin),
+        )
+        pairs = (
+            names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
+        )
+        settings.names = {int(number): name for number, name in pairs}
         if not all(isinstance(name, str) for name in settings.names.values()):
             raise SourceError(f"{origin}: its names are not all text")
+        if not 0 <= settings.count < MAX_CLASSES:
+            raise SourceError(f"{origin}: its nc is {settings.count}, and not a number of classes")
         if "kpt_shape" in document:
             count, size = settings.keypoints = int(document["kpt_shape"][0]), int(document["kpt_shape"][1])
             if not 0 < count <= MAX_KEYPOINTS or size not in (2, 3):
                 raise SourceError(
                     f"{origin}: its kpt_shape is [{count}, {size}], and not a number and 2 or 3"
                 )
+        for key in filter(_SPLIT_KEYS.__contains__, document):
+            entries = document[key] if isinstance(document[key], list) else [document[key]]
+            paths = (
+                posixpath.join(*(own.replace("\\", "/") for own in (document.get("path", ""), entry)))
+                for entry in entries
+                if isinstance(entry, str)
+            )
+            settings.splits[key] = list(map(posixpath.normpath, paths))
         return settings
+
+
+def combined(stated: list[Settings], *, has_names: bool) -> Settings:
+    """Each setting from the first that has it. Without `has_names`, classes with none get Ultralytics' own."""
+    named = next((own for own in stated if own.names), None) or next(
+        (own for own in stated if own.count), Settings()
+    )
+    main = next((own for own in stated if own.splits), None) or next(
+        (own for own in stated if own.yaml), Settings()
+    )
+    names = named.names or {number: f"class_{number}" for number in range(0 if has_names else named.count)}
+    keypoints = next((own.keypoints for own in stated if own.keypoints), None)
+    return Settings(named.origin, names, named.count or main.count, keypoints, main.splits, main.yaml)
 
 
 def fits(content: bytes) -> bool:
@@ -81,7 +130,7 @@ def read(
     for name, content in files:
         rows.append(row := Stated(name))
         try:
-            lines.append(_lines(_text(content, name, encoding), settings))
+            lines.append(_lines(text_of(content, name, encoding), settings))
         except (NotText, UnicodeError) as error:
             problems.in_row(row, f"{name}: it can't be read as text ({error})")
             lines.append([])
@@ -91,18 +140,14 @@ def read(
     objects, warnings = [line for file_lines in lines for line in file_lines], []
     shape = settings.keypoints or _keypoint_shape(objects)
     polygons = [line[1:] if len(line) > 6 and not shape else None for line in objects]
-    odd_row = next(
-        (
-            row
-            for row, file_lines in zip(rows, lines, strict=True)
-            if any(map(_has_odd_coordinates, file_lines))
-        ),
-        None,
-    )
-    if odd_row and not shape:
-        raise SourceError(
-            f"{odd_row.where} has a line that is neither a box nor a polygon. For keypoints, put a data.yaml with "
-            "kpt_shape beside the labels"
+    for row, file_lines in zip(rows, lines, strict=True):
+        if not shape and (odd := [line for line in file_lines if len(line) > 6 and len(line) % 2 == 0]):
+            raise SourceError(
+                f"{row.where} has a line that is neither a box nor a polygon. {_keypoint_advice(odd[0])}"
+            )
+    if settings.names and settings.count not in (0, len(settings.names)):
+        warnings.append(
+            f"{settings.yaml} has nc: {settings.count}; took the {len(settings.names)} names in {settings.origin}"
         )
     boxes = [
         _bounding_box(polygon) if polygon else line[1:5]
@@ -119,24 +164,14 @@ def read(
     if any(polygons):
         arrow_type = pa.list_(pa.list_(pa.float32()))
         fields["segmentation"] = pa.array([[polygon] if polygon else [] for polygon in polygons], arrow_type)
-        if not settings.origin:
-            warnings.append(
-                f"{origin}: long lines were read as polygons. If they hold keypoints, put a data.yaml with "
-                "kpt_shape beside the labels"
-            )
+        # Keypoints make every line as long as the others. Ultralytics takes a YAML file without them for polygons.
+        if not settings.yaml and len(set(map(len, objects))) == 1:
+            warnings.append(f"{origin}: long lines were read as polygons. {_keypoint_advice(objects[0])}")
     if any(len(line) == 6 for line in objects):
         fields["score"] = pa.array([line[5] if len(line) == 6 else None for line in objects], pa.float32())
     notes = [f"took the class names from {settings.origin}"] if settings.origin else []
     array = objects_array(fields, list(map(len, lines)), rows)
-    return Annotations(origin, array, spec, settings.names, notes=notes, warnings=warnings)
-
-
-def _text(content: bytes, origin: str, encoding: str | None) -> str:
-    # Guessing the encoding is slow, and there is a file for each image.
-    is_plain = content.isascii() and b"\0" not in content
-    return content.decode(encoding or ("ascii" if is_plain else encoding_of(content, origin))).lstrip(
-        "\ufeff"
-    )
+    return Annotations(origin, array, spec, settings.names, settings.origin, notes=notes, warnings=warnings)
 
 
 def _lines(text: str, settings: Settings) -> list[list[float]]:
@@ -172,9 +207,9 @@ def _keypoint_shape(objects: list[list[float]]) -> tuple[int, int] | None:
     return (size // 3, 3) if all(set(line[7::3]) <= {0, 1, 2} for line in objects) else None
 
 
-def _has_odd_coordinates(line: list[float]) -> bool:
-    """Whether a line is too long for a box, and can't be a polygon's pairs either."""
-    return len(line) > 6 and len(line) % 2 == 0
+def _keypoint_advice(line: list[float]) -> str:
+    size = 3 if len(line) % 2 == 0 else 2
+    return f"For keypoints, put a data.yaml beside the labels with kpt_shape: [{(len(line) - 5) // size}, {size}]"
 
 
 def _bounding_box(polygon: list[float]) -> list[float]:

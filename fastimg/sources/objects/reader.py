@@ -10,7 +10,8 @@ import pyarrow as pa
 from PIL import Image, ImageFile
 
 from fastimg.errors import SourceError
-from fastimg.options import Options
+from fastimg.options import BOX_FORMATS, Options
+from fastimg.sources.annotations.columns import LABEL_NAMES, plain_name
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import (
     fields_of,
@@ -118,7 +119,11 @@ def columns_source(
         / max(min(count, 16), 1)
     )
 
-    chosen, wanted = spread_rows(count, options.limit), wanted_fields(fields, options.columns)
+    # With boxes=, several lines may make one row, so the sample is taken later.
+    chosen, wanted = (
+        spread_rows(count, None if options.boxes else options.limit),
+        wanted_fields(fields, options.columns),
+    )
 
     def parts(_: Collection[str | None]) -> Iterator[Part]:
         for start in range(0, len(chosen), step):
@@ -195,18 +200,6 @@ def _rows_source(source: Any, name: str, options: Options) -> Source:
         )
         if field.kind == "value" and all(isinstance(row.get(field.name), int | np.integer) for row in first):
             fields[index] = _with_classes(field, named)
-    cells = [
-        cell
-        for value in first[0].values()
-        for cell in (value.values() if isinstance(value, dict) else [value])
-    ]
-    kinds = {type(cell).__name__ for cell in cells} & {"BoundingBoxes", "KeyPoints"}
-    warnings = [
-        f"{kind} are stored as plain numbers, which transforms won't move with the image. "
-        "boxes= and box_format= mark them"
-        for kind in sorted(kinds)
-        if options.boxes is None
-    ]
     is_fixed = count is None or type(source) in (list, tuple)
     varies = None if is_fixed else _randomness_warning(source, numbers, first, fields, name)
     unread = [itertools.chain([first], blocks)]
@@ -228,16 +221,34 @@ def _rows_source(source: Any, name: str, options: Options) -> Source:
             start += len(block)
 
     split = Split(fields, None) if count is None else _split(fields, count, len(numbers))
-    notes = _extra_items(first[0])
-    return Source(
-        name,
-        {None: split},
-        parts,
-        repeatable=count is not None,
-        varies=varies,
-        notes=notes,
-        warnings=warnings,
+    opened = Source(
+        name, {None: split}, parts, repeatable=count is not None, varies=varies, notes=_extra_items(first[0])
     )
+    return opened if options.boxes else _with_stated_boxes(opened, first[0])
+
+
+def _with_stated_boxes(source: Source, row: Mapping[str, Any]) -> Source:
+    """torchvision's `BoundingBoxes` state their own format, so in a dict with labels they need no `boxes=`."""
+    cells = {
+        f"{name}.{key}": cell
+        for name, own in row.items()
+        if isinstance(own, dict)
+        for key, cell in own.items()
+    }
+    formats = {
+        path: cell.format.name.lower()
+        for path, cell in cells.items()
+        if type(cell).__name__ == "BoundingBoxes"
+    }
+    has_labels = any(plain_name(path.rpartition(".")[2]) in LABEL_NAMES for path in cells)
+    if has_labels and len(formats) == 1 and set(formats.values()) <= set(BOX_FORMATS):
+        return replace(source, boxes=formats.popitem())
+    kinds = {type(cell).__name__ for cell in (*row.values(), *cells.values())} & {
+        "BoundingBoxes",
+        "KeyPoints",
+    }
+    advice = "are stored as plain numbers, which transforms won't move with the image. boxes= and box_format= mark them"
+    return source.reporting(warnings=[f"{kind} {advice}" for kind in sorted(kinds)])
 
 
 def _randomness_warning(

@@ -13,6 +13,7 @@ _WHOLE = r"[-+]?(0|[1-9][0-9]{0,17})"
 # P stands for the decimal mark.
 _REAL = r"[-+]?((0|[1-9][0-9]{0,14})(P[0-9]*)?|P[0-9]+)([eE][-+]?[0-9]{1,3})?|(?i:nan|[-+]?inf)"
 _LIKE_A_NUMBER = r"[-+]?[0-9.,]+([eE][-+]?[0-9]+)?"
+_GROUPED = r"[-+]?[1-9][0-9]{0,2}((,[0-9]{3})+(\.[0-9]+)?|(\.[0-9]{3})+,[0-9]+)"  # 1,250.5 or 1.250,5
 _THOUSANDS = r"[-+]?[1-9][0-9]{0,2},[0-9]{3}"
 _MAX_LABELS = 1 << 20
 
@@ -51,7 +52,9 @@ class CellType:
             self._labels.update(values.unique().to_pylist())
         if pa.int64() in self._fitting:
             return
-        words = values.filter(pc.invert(_matching(values, _LIKE_A_NUMBER)))
+        words = values.filter(
+            pc.or_(pc.invert(_matching(values, _LIKE_A_NUMBER)), _matching(values, _GROUPED))
+        )
         self._words += len(words)
         self._first_word = self._first_word or next(iter(words[:1].to_pylist()), None)
         if self._fitting:

@@ -194,7 +194,10 @@ def default_titles(
         return titles, None
     label, stem = (after or others)[0], stem_of(origin)
     remedy = "A header line names the columns"
-    if all(cell.lower() in SPLIT_WORDS for cell in columns[label]) and len(set(columns[label])) > 1:
+    are_numbers = [all(_is_number(cell) for cell in columns[index] if cell) for index in after]
+    if are_numbers == [True] * 4 + [False]:  # a box and its class, as keras-retinanet has them
+        titles[after[-1]] = "label"
+    elif all(cell.lower() in SPLIT_WORDS for cell in columns[label]) and len(set(columns[label])) > 1:
         titles[label] = "split"
     elif re.search(r"(split|partition)s?(?![-_]?\d)", stem.lower()) and (
         "partition" in stem.lower() or split_in_name(stem) is None
@@ -206,7 +209,7 @@ def default_titles(
         )
     else:
         titles[label] = "label"
-        if len(after) > 1 and all(_is_number(cell) for index in after[:2] for cell in columns[index] if cell):
+        if are_numbers[:2] == [True, True]:
             return (
                 titles,
                 f"it has several numbers after each name, and only the first is taken as the label. {remedy}",

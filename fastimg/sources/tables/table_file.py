@@ -92,7 +92,12 @@ def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Sour
             tables[split].append(table)
         counts = [table.rows for table in tables[split]]
         rows = None if None in counts else sum(filter(None, counts))
-        splits[split] = Split(fields, rows, sum(file.size for file in members))
+        splits[split] = Split(
+            fields,
+            rows,
+            sum(file.size for file in members),
+            origin=listing((file.name for file in members), 3),
+        )
 
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for split in wanted:

@@ -1,29 +1,29 @@
-"""Finds the files that `annotations=` names, and notices annotation files when it isn't given."""
+"""Finds the files that `annotations=` names, pairs them with images, and notices those that nobody named."""
 
 import fnmatch
 import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from fastimg.errors import SourceError
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
-from fastimg.sources.annotations import yolo
-from fastimg.sources.files import exists, expand, file_at, is_folder, read_file, walk
-from fastimg.sources.rows import Unreadable
-from fastimg.sources.signatures import extension, stem_of
-from fastimg.sources.splits import split_of
-from fastimg.sources.trees.members import LooseFiles, Member, check_metadata_size, read_together
+from fastimg.sources.annotations import formats, yolo
+from fastimg.sources.files import exists, expand, file_at, is_folder, names_below_top, read_file, walk
+from fastimg.sources.signatures import extension, is_image_file, stem_of
+from fastimg.sources.splits import split_in_name, split_of
+from fastimg.sources.text import composed, shared_start
+from fastimg.sources.trees.folders import IMAGE_FOLDERS
+from fastimg.sources.trees.members import LooseFiles, Member, contents_of, lines_of, read_together
 from fastimg.units import counted, listing
 
-_COCO_NAME = re.compile(r"coco|instances|keypoints", re.IGNORECASE)
-_COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{')
-_HEAD_BYTES = 1 << 16
 _MAX_PROBED_BYTES = 16 << 20
 _PROBED_FILES = 8
-_SETTINGS_NAMES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
-_SETTINGS_LEVELS = 3  # from labels/train up to the folder with data.yaml
+_ROLES = IMAGE_FOLDERS | {"labels", "label", "annotations", "annotation", "xmls", "xml"}
+_DEPTHS = (1000, 2, 1, 0)
+"""How many of the folders above a file must agree with its image's, from the closest fit to the loosest."""
 
 
 def on_disk(name: str) -> str:
@@ -34,140 +34,201 @@ def may_annotate(name: str) -> bool:
     return extension(name) in ("json", "xml", "txt") or yolo.is_settings_file(name)
 
 
-def is_named_like_coco(name: str) -> bool:
-    return extension(name) == "json" and bool(_COCO_NAME.search(posixpath.basename(name)))
-
-
 class AnnotationFiles:
     """A name is looked for on disk, and then inside the source."""
 
     def __init__(self, members: list[Member], options: Options) -> None:
         self.watched: list[str] = []
         """The paths on disk that decide the result, even by being absent."""
+        self.used: set[Member | None] = set()
         self._members, self._options = members, options
-        self._inside = {member.place: member for member in members if isinstance(member.place, str)}
+        self._known = {member.path: member for member in members if not is_image_file(member.name)}
         self._outside = LooseFiles("", options.max_metadata_bytes)
 
     def named(self, name: str) -> list[Member]:
-        if extension(name) in ("yaml", "yml"):  # YOLO's own way to name a dataset
-            settings = self._named(name)[0]
-            folder = posixpath.dirname(settings.place) if isinstance(settings.place, str) else None
-            beside = self._at(folder) if folder else self._below(settings.folder)
-            return [settings, *(member for member in beside if not yolo.is_settings_file(member.name))]
-        return self._named(name)
-
-    def settings_for(self, given: list[Member], label: Member) -> yolo.Settings:
-        """YOLO's class names: from the given files, or else from the nearest folder above a label file."""
-        for member in self._settings_files(given, label):
-            ((name, content),) = self.contents([member])
-            if settings := yolo.settings_in(content, name, self._options.encoding):
-                return settings
-        return yolo.Settings()
-
-    def contents(self, members: Iterable[Member | None]) -> Iterator[tuple[str, bytes]]:
-        """Each file's name and content. None stands for an empty file."""
-        members = list(members)
-        for file in filter(None, members):
-            check_metadata_size(file, self._options.max_metadata_bytes)
-        contents = read_together(filter(None, members))
-        for member in members:
-            if isinstance(content := contents[member] if member else b"", Unreadable):
-                raise SourceError(f"can't read {member and member.full_name}: {content.cause}")
-            yield member.full_name if member else "", content
-
-    def _named(self, name: str) -> list[Member]:
-        path = on_disk(name)
+        self.watched.append(path := on_disk(name))
         if exists(path):
-            return self._at(path)
-        self.watched.append(path)
+            return self._on_disk(path)
         pattern = posixpath.normpath(name.replace("\\", "/"))
         inside = re.compile("|".join(map(fnmatch.translate, (f"*/{pattern}", f"*/{pattern}/*"))))
-        if members := [member for member in self._members if inside.match(f"/{member.name}")]:
-            return members
+        if members := [member for member in self._known.values() if inside.match(f"/{member.name}")]:
+            return [member for member in members if member.name == pattern] or members
         if (paths := expand(name)) == [path]:
-            raise SourceError(f"the annotations {name} do not exist, on disk or in the source")
+            raise SourceError(f"{name} does not exist, on disk or in the source")
         if not is_url(path):  # a new file that matches the pattern would change the result
             self.watched.append(os.path.dirname(re.split(r"[*?\[{]", path)[0]))
-        return [member for match in paths for member in self._at(match)]
+        return [member for match in paths for member in self._on_disk(match)]
 
-    def _at(self, path: str) -> list[Member]:
+    def at(self, path: str) -> Member | None:
+        """The file at a full path, in the source or beside it."""
+        if path not in self._known:
+            self.watched.append(path)
+            return self._on_disk(path)[0] if exists(path) and not is_folder(path) else None
+        return self._known[path]
+
+    def in_folder(self, folder: str, suffix: str | None = None) -> list[Member]:
+        """With a suffix, it also looks outside the source."""
+        files = self._by_folder.get(folder, [])
+        if suffix and not files and not is_url(folder):
+            self.watched.append(folder)
+            files = (
+                [file for file in self._on_disk(folder) if file.folder_path == folder]
+                if is_folder(folder)
+                else []
+            )
+        return [file for file in files if suffix in (None, extension(file.name))]
+
+    def beside(self, file: Member) -> list[Member]:
+        """All that is in a file's folder, at any depth."""
+        folder = file.folder_path
+        if file.container is self._outside:
+            return self._on_disk(folder)
+        return [member for path, member in self._known.items() if path.startswith(f"{folder}/")]
+
+    def contents(
+        self, members: Iterable[Member | None], are_used: bool = True
+    ) -> Iterator[tuple[str, bytes]]:
+        self.used.update((members := list(members)) * are_used)
+        return contents_of(members, self._options.max_metadata_bytes)
+
+    def lines(self, file: Member) -> list[str]:
+        self.used.add(file)
+        return lines_of(file, self._options)
+
+    @cached_property
+    def _by_folder(self) -> dict[str, list[Member]]:
+        files: dict[str, list[Member]] = {}
+        for path, member in self._known.items():
+            files.setdefault(posixpath.dirname(path), []).append(member)
+        return files
+
+    def _on_disk(self, path: str) -> list[Member]:
         self.watched.append(path)
         return [
-            self._inside.get(file.path)
-            or Member(posixpath.basename(file.name), file.size, self._outside, file.path)
+            self._known.setdefault(
+                file.path, Member(posixpath.basename(file.name), file.size, self._outside, file.path)
+            )
             for file in (walk(path) if is_folder(path) else [file_at(path)])
+            if not is_image_file(file.name)
         ]
 
-    def _below(self, folder: str) -> list[Member]:
-        return [member for member in self._members if not folder or member.name.startswith(f"{folder}/")]
 
-    def _settings_files(self, given: list[Member], label: Member) -> Iterator[Member]:
-        def yaml_first(members: Iterable[Member]) -> list[Member]:
-            settings_files = (member for member in members if yolo.is_settings_file(member.name))
-            return sorted(settings_files, key=lambda member: extension(member.name) not in ("yaml", "yml"))
+def paired(files: list[Member], images: list[Member]) -> dict[Member, Member]:
+    """The file for each image that has one. Where names repeat, the folders decide."""
+    members = [*files, *images] if files else []
+    places: dict[str, tuple[tuple[str, ...], str | None]] = {}
+    keys = {}
+    for member, path in zip(members, names_below_top([member.path for member in members]), strict=True):
+        if (folder := path.rpartition("/")[0]) not in places:
+            pieces = tuple(piece for piece in folder.split("/") if piece and piece.lower() not in _ROLES)
+            places[folder] = pieces[::-1], next(filter(None, map(split_in_name, reversed(pieces))), None)
+        stem = stem_of(member.name)
+        keys[member] = composed(stem_of(stem) if is_image_file(stem) else stem), *places[folder]
 
-        yield from yaml_first(given)
-        folder, nearby = posixpath.dirname(label.full_name), yaml_first(self._members)
-        for _ in range(_SETTINGS_LEVELS):
-            # In an archive a name starts with the archive's path, and a file at its top has no slash after that.
-            yield from (member for member in nearby if posixpath.dirname(member.full_name) == folder)
-            if isinstance(label.place, str):
-                paths = [posixpath.join(folder, name) for name in _SETTINGS_NAMES]
-                self.watched += paths
-                yield from (member for path in paths if exists(path) for member in self._at(path))
-            folder = posixpath.dirname(folder)
+    file_of: dict[Member, Member] = {}
+    for depth in _DEPTHS:
+        candidates: dict[tuple[str, tuple[str, ...]], list[Member]] = {}
+        for image in (image for image in images if files and image not in file_of):
+            candidates.setdefault((keys[image][0], keys[image][1][:depth]), []).append(image)
+        rest = []
+        for file in files:
+            stem, folders, split = keys[file]
+            fits = candidates.get((stem, folders[:depth]), [])
+            fits = [image for image in fits if split is None or keys[image][2] in (None, split)]
+            if not fits:
+                rest.append(file)
+            elif len(fits) > 1:
+                raise SourceError(
+                    f"{file.full_name} fits several images: {listing((image.name for image in fits), 4)}. "
+                    "Convert only the folder of the images that it is about."
+                )
+            elif (other := file_of.setdefault(fits[0], file)) is not file:
+                raise SourceError(
+                    f"{other.full_name} and {file.full_name} both fit the image {fits[0].name!r}. "
+                    "Give annotations= (--annotations) the folder of only one."
+                )
+        files = rest
+    return file_of
+
+
+def refuse_other_formats(files: list[Member]) -> None:
+    """COCO's own other kinds are told apart once they are parsed."""
+    for file, kind in _kinds(files, _PROBED_FILES).items():
+        if kind in formats.UNREAD and not kind.startswith("COCO"):
+            raise SourceError(f"{file.full_name} {formats.not_read(kind)}")
 
 
 def unnamed_annotations(files: list[Member], images: list[Member]) -> tuple[list[Member], list[str]]:
-    """The files that hold boxes, and a warning for each kind of them."""
-    stems = {stem_of(image.name) for image in images} if files else set()
-    beside = [member for member in files if stem_of(member.name) in stems]
-    jsons = [file for file in files if extension(file.name) == "json" and stem_of(file.name) not in stems]
-    xmls, texts = ([file for file in beside if extension(file.name) == suffix] for suffix in ("xml", "txt"))
-    kinds = {
-        "COCO": [member for member in jsons[: 4 * _PROBED_FILES] if _is_coco(member)],
-        "Pascal VOC": xmls if any(b"<bndbox" in head for head in _heads(xmls)) else [],
-        "YOLO": texts if any(map(yolo.fits, _heads(texts))) else [],
-    }
-    warnings = []
-    for kind, kind_files in kinds.items():
-        if kind_files:
-            name = (
-                _coco_pattern(kind_files)
-                if kind == "COCO"
-                else posixpath.commonpath([file.folder for file in kind_files])
-            )
+    """The files that hold annotations, and a warning for each kind of them."""
+    stems, kinds = {stem_of(image.name) for image in images} if files else set(), dict[str, list[Member]]()
+    for suffix in ("json", "xml", "txt"):
+        own = [file for file in files if extension(file.name) == suffix]
+        beside = [file for file in own if stem_of(file.name) in stems]
+        for file, kind in _kinds(beside, _PROBED_FILES).items():
+            if kind != "COCO" and kind not in kinds:
+                kinds[kind] = [file, *(other for other in beside if other is not file)]
+        for file, kind in _kinds(
+            [file for file in own if stem_of(file.name) not in stems], 4 * _PROBED_FILES
+        ).items():
+            if kind not in formats.FOR_EACH_IMAGE:
+                kinds.setdefault(kind, []).append(file)
+    readable, warnings = kinds.keys() - formats.UNREAD, []
+    for kind, own in kinds.items():
+        if kind in readable:
             warnings.append(
-                f"took no boxes from {counted(len(kind_files), f'{kind} file')}: "
-                f"{listing((file.name for file in kind_files), 3)}. "
-                f'To read them, give annotations="{name or "*." + extension(kind_files[0].name)}" (--annotations)'
+                f"took no boxes from {counted(len(own), f'{kind} file')}: {listing((file.name for file in own), 3)}. "
+                f"To read them, give annotations={_option_for(kind, own, files)} (--annotations)"
             )
-    return [member for kind_files in kinds.values() for member in kind_files], warnings
+        elif not readable:
+            warnings.append(f"{own[0].name!r} {formats.not_read(kind)}")
+    return [file for kind in kinds for file in kinds[kind]], warnings
 
 
-def _coco_pattern(files: list[Member]) -> str:
-    """A name or pattern to suggest, matching one file for each split.
+def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str:
+    """A name or a pattern that takes these files and no others, or else a list."""
+    if kind == "COCO":  # one file for each split, as COCO also has keypoints for the same images
+        files = [file for file in files if "instances" in posixpath.basename(file.name)] or files
+        files = list({split_of(file.name): file for file in reversed(files)}.values())[::-1]
+    names, wanted = [posixpath.basename(file.name) for file in files], set(files)
+    folder, suffix = posixpath.commonpath([file.folder for file in files]), extension(names[0])
+    patterns = [files[0].name, names[0], f"{shared_start(names)}*.{suffix}"] * (kind == "COCO")
+    patterns += [folder] * (kind != "COCO" and folder != "") + [posixpath.join(folder, f"*.{suffix}")]
+    others = [
+        file
+        for file in everything
+        if extension(file.name) in ({suffix} if kind == "COCO" else {"xml", "txt"} - {suffix})
+    ]
+    for pattern in patterns:
+        inside = re.compile("|".join(map(fnmatch.translate, (f"*/{pattern}", f"*/{pattern}/*"))))
+        if {file for file in (*others, *files) if inside.match(f"/{file.name}")} == wanted:
+            return f'"{pattern}"'
+    return "[" + ", ".join(f'"{file.name}"' for file in files) + "]"
 
-    `instances` files come first, since COCO also has captions and keypoints for the same images.
-    """
-    files = [file for file in files if "instances" in posixpath.basename(file.name)] or files
-    names = [posixpath.basename(file.name) for file in files]
-    if len(files) == 1 or len({split_of(file.name) for file in files} - {None}) < len(files):
-        return files[0].name
-    start = next(
-        (index for index, letters in enumerate(zip(*names, strict=False)) if len(set(letters)) > 1), None
-    )
-    return names[0] if start is None else f"{names[0][:start]}*.json"
 
-
-def _heads(members: list[Member]) -> list[bytes]:
-    probed = [member for member in members if 0 < member.size <= _MAX_PROBED_BYTES][:_PROBED_FILES]
-    return [content[:_HEAD_BYTES] for content in read_together(probed).values() if isinstance(content, bytes)]
-
-
-def _is_coco(member: Member) -> bool:
-    if isinstance(member.place, str) and member.size:
-        return bool(_COCO_KEY.search(read_file(member.place, _HEAD_BYTES)))
-    if member.container.is_stream or member.size > _MAX_PROBED_BYTES:  # a look would cost too much
-        return is_named_like_coco(member.name)
-    return any(map(_COCO_KEY.search, _heads([member])))
+def _kinds(files: list[Member], most: int) -> dict[Member, str]:
+    """The format of the first few files in each of a few folders. A costly file may be known only by its name."""
+    folders: dict[str, list[Member]] = {}
+    for file in (file for file in files if may_annotate(file.name) and (file.size or is_url(file.path))):
+        folders.setdefault(file.folder, []).append(file)
+    files = [
+        file
+        for own in list(folders.values())[: 1 if files and files[0].container.is_stream else 16]
+        for file in own[:most]
+    ]
+    small = [
+        file
+        for file in files
+        if file.size <= _MAX_PROBED_BYTES
+        and not (file.container.is_stream and formats.is_named_like_coco(file.name))
+    ]
+    contents, kinds = read_together(small), {}
+    for file in files:
+        content = contents.get(
+            file,
+            read_file(file.place, formats.HEAD_BYTES)
+            if isinstance(file.place, str) and file not in contents
+            else b"",
+        )
+        if isinstance(content, bytes) and (kind := formats.kind_of(file.name, content, file in contents)):
+            kinds[file] = kind
+    return kinds

@@ -1,18 +1,20 @@
 """Warnings for trees whose paths could well mean something other than what was assumed."""
 
-import posixpath
 import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from fastimg.sources.sampling import spread_rows
 from fastimg.sources.signatures import extension, stem_of
 from fastimg.sources.splits import split_in_name
-from fastimg.sources.trees.assembling import Tree
+from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.folders import are_plainly_splits
-from fastimg.sources.trees.members import Member
+from fastimg.sources.trees.masks import named_like_masks
+from fastimg.sources.trees.members import Member, read_together
+from fastimg.sources.trees.patterns import suggested_layout
 from fastimg.sources.trees.table import Table
-from fastimg.units import listing
+from fastimg.units import counted, listing
 
 _NOT_A_CLASS = re.compile(
     r"^(masks|annotations|labels|gt[A-Z_].*|(train|val|test)([A-Z]|_?(annot|masks?|labels?)))$"
@@ -22,6 +24,7 @@ _WORD_AND_NUMBER = re.compile(r"(\D*[^\W\d_])([-_. ]*)\d+")
 _CAMERA_WORDS = frozenset({"img", "image", "dsc", "dscn", "dscf", "p", "pxl", "photo", "frame", "screenshot"})
 _MIN_CLASS_SIZE = 3
 _EXAMINED_NAMES = 10_000
+_COMPARED_COPIES = 3
 
 
 def numbered_classes(tree: Tree, tables: Iterable[Table]) -> Iterator[str]:
@@ -36,75 +39,110 @@ def numbered_classes(tree: Tree, tables: Iterable[Table]) -> Iterator[str]:
         )
 
 
+def copies(tables: Iterable[Table]) -> Iterator[str]:
+    """Warns of a copy of a folder or an archive: files of one name and size, of which a few are compared."""
+    images = [
+        image for table in tables if table.fields[0].kind == "image" for image in table.first_members if image
+    ]
+    firsts: dict[tuple[int, str], Member] = {}
+    pairs = [
+        (first, image)
+        for image in images
+        if (first := firsts.setdefault((image.size, image.name.rpartition("/")[2]), image)) is not image
+        for one, other in [sorted((first.folder, image.folder), key=len)]
+        if other.startswith(one) or one.rpartition("/")[2] == other.rpartition("/")[2]
+    ]
+    if pairs and 20 * len(pairs) >= len(images):
+        # A stream is read from its start.
+        rows = (
+            range(_COMPARED_COPIES)
+            if pairs[0][1].container.is_stream
+            else spread_rows(len(pairs), _COMPARED_COPIES)
+        )
+        compared = [pairs[row] for row in rows if row < len(pairs)]
+        contents = read_together(image for pair in compared for image in pair)
+        if all(
+            isinstance(contents[first], bytes) and contents[first] == contents[other]
+            for first, other in compared
+        ):
+            yield (
+                f"{counted(len(pairs), 'image')} seem to be in the source twice, such as {pairs[0][0].full_name} and "
+                f"{pairs[0][1].full_name}, and both copies became rows. Give only one of the two places as the source"
+            )
+
+
 def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]:
     """Warns of folders and names that may have been misread. For trees with no list, layout or annotations."""
-    if odd := [name for name in (*tree.classes, *tables) if name and _NOT_A_CLASS.search(name)]:
+    samples, classes = tree.samples, tree.classes
+    if samples.warnings:  # they are about masks, which other patterns would take for photos
+        return
+    if "mask" in samples.columns:
+        if classes and not samples.in_archive_order and samples.names[0] != tree.leads[0].name:
+            photo, mask = next((a, b) for a, b in zip(tree.leads, samples.columns["mask"], strict=True) if b)
+            layout = suggested_layout(photo.name, mask.name, "mask")
+            yield (
+                f"the folders {listing(classes, 4)} were taken as classes, so a dataset's target is the label unless "
+                f'it is given target="mask". If they are no classes, give {layout}'
+            )
+        return
+    if odd := [name for name in (*classes, *tables) if name and _NOT_A_CLASS.search(name)]:
+        layouts = [
+            suggested_layout(a.name, b.name, "mask") for (a, b), *_ in named_like_masks(tree.leads).values()
+        ]
         yield (
             f"the folders {listing(odd)} were taken as classes or splits, but their names suggest masks or splits. "
-            'If so, give a pattern for each column, as in layout={"image": "images/{id}.jpg", "mask": "masks/{id}.png"}'
+            f"If so, give {layouts[0] if layouts else 'layout= a pattern for each column'}"
         )
-    elif (
-        None in tables
-        and len(named := list(filter(_is_named_like_a_split, tree.classes))) > 1
-        and len(tree.classes) <= 8
-    ):
+        return
+    named = [name for name in classes if split_in_name(name) or _SHORT_SPLIT.search(name)]
+    # SUN397 sorts its classes by first letter, and PACS has the same classes in each of its domains.
+    below = {meaning.below[:2] for meaning in tree.folders.values() if meaning.below and not meaning.left_out}
+    inner = (
+        sorted({own[1] for own in below}) if len(below) > len(classes) and min(map(len, below)) > 1 else []
+    )
+    if None in tables and len(named) > 1 and len(classes) <= 8:
         yield (
-            f"the folders {listing(tree.classes)} were taken as classes, though {listing(named)} are "
-            "named like splits. "
-            'layout="{split}/**" takes them as splits, and layout="{label}/**" as classes'
+            f"the folders {listing(classes)} were taken as classes, though {listing(named)} are named like splits. "
+            f"{_layout(tree, '{split}/{label}/**' if inner else '{split}/**')} takes them as splits, and "
+            f"{_layout(tree, '{label}/**')} as classes"
         )
-    elif not tree.classes and (named := _split_folders(tree)) and not are_plainly_splits(named):
+    elif not classes and (named := _split_folders(tree)) and not are_plainly_splits(named):
+        top = next(path for _, path in tree.folders if named[0] in path.split("/")).partition(named[0])[0]
         yield (
             f"the folders {listing(named)} were taken as splits, and could be classes. "
-            f'layout="{{label}}/**" takes them '
-            'as classes, and layout="{split}/**" as splits'
+            f'layout="{top}{{label}}/**" takes them as classes, and layout="{top}{{split}}/**" as splits'
         )
-    yield from _classes_further_down(tree)
-    for table in tables.values():
-        if len(table.fields) == 1 and (warning := _labels_in_names(table.first_members)):
-            yield warning
-            break
+    elif inner and (len(inner) < len(below) or all(outer == own[0].lower() for outer, own in below)):
+        are_splits = None in tables and all(map(split_in_name, inner))
+        yield (
+            f"the folders {listing(classes, 4)} were taken as the classes, and those inside them, {listing(inner, 4)}, "
+            f"as nothing. If those are the {'splits' if are_splits else 'classes'}, give "
+            + _layout(tree, "{label}/{split}/**" if are_splits else "*/{label}/**")
+        )
+    yield from list(filter(None, (_labels_in_names(tree, table) for table in tables.values())))[:1]
 
 
-def _is_named_like_a_split(name: str) -> bool:
-    return bool(split_in_name(name) or _SHORT_SPLIT.search(name))
+def _layout(tree: Tree, rest: str, image: Member | None = None) -> str:
+    """A `layout=` that goes down to an image's class folder, or else to its own, and then on with `rest`."""
+    image = image or next(
+        lead for lead, meaning in zip(tree.leads, tree.meanings, strict=True) if meaning.label
+    )
+    pieces, meaning = list(filter(None, image.folder.split("/"))), tree.meaning_of(image)
+    pieces = pieces[: len(pieces) - len(meaning.below)]
+    split = next((piece for piece in pieces if meaning.split and split_in_name(piece)), None)
+    return f'layout="{"/".join([*("{split}" if piece == split else piece for piece in pieces), rest])}"'
 
 
 def _split_folders(tree: Tree) -> list[str]:
-    names = {
-        next((piece for piece in path.split("/") if split_in_name(piece)), None)
-        for (stated, path), meaning in tree.folders.items()
-        if meaning.split and not stated
-    }
-    return sorted(filter(None, names))
+    paths = (path for (stated, path), meaning in tree.folders.items() if meaning.split and not stated)
+    return sorted({next(filter(split_in_name, path.split("/")), "") for path in paths} - {""})
 
 
-def _classes_further_down(tree: Tree) -> Iterator[str]:
-    """Warns where the classes may be one level deeper.
-
-    SUN397 sorts its classes by first letter, and PACS has the same classes in each of its domains.
-    """
-    below = {meaning.below[:2] for meaning in tree.folders.values() if meaning.below and not meaning.left_out}
-    if not below or any(len(folders) < 2 for folders in below) or len(below) <= len(tree.classes):
-        return
-    repeat = len({inner for _, inner in below}) < len(below)
-    if repeat or all(outer == inner[0].lower() for outer, inner in below):
-        inner_names = sorted({inner for _, inner in below})
-        pattern = "**/{split}/*" if all(map(split_in_name, inner_names)) else "**/{label}/*"
-        yield (
-            f"the folders {listing(tree.classes, 4)} were taken as the classes, and those inside them, "
-            f"{listing(inner_names, 4)}, as nothing. If those matter, say what each is with a pattern such as "
-            f'layout="{pattern.replace("**/{split}", "**/{label}/{split}")}"'
-        )
-
-
-def _labels_in_names(images: list[Member]) -> str | None:
+def _labels_in_names(tree: Tree, table: Table) -> str | None:
     """A warning for unlabelled images with names such as `cat.1.jpg` and `dog.1.jpg`."""
-    examined = [
-        image for image in images[:: max(1, len(images) // _EXAMINED_NAMES)] if isinstance(image, Member)
-    ]
+    examined = table.first_members[:: max(1, len(table) // _EXAMINED_NAMES)] if len(table.fields) == 1 else []
     numbered = [
-        (member, parts) for member in examined if (parts := _WORD_AND_NUMBER.fullmatch(stem_of(member.name)))
+        (image, parts) for image in examined if (parts := _WORD_AND_NUMBER.fullmatch(stem_of(image.name)))
     ]
     words = Counter(parts[1] for _, parts in numbered if parts[1].lower() not in _CAMERA_WORDS)
     if (
@@ -113,10 +151,9 @@ def _labels_in_names(images: list[Member]) -> str | None:
         or statistics.median(words.values()) < _MIN_CLASS_SIZE
     ):
         return None
-    member, parts = numbered[0]
+    image, parts = numbered[0]
     field = "split" if all(map(split_in_name, words)) else "label"
-    pattern = posixpath.join(member.folder, f"{{{field}}}{parts[2]}{{id:d}}.{extension(member.name)}")
     return (
-        f"the images have no labels, but their names start with {listing(words, 4)}. "
-        f'If those are the {field}s, give layout="{pattern}"'
+        f"the images have no labels, but their names start with {listing(words, 4)}. If those are the {field}s, give "
+        + _layout(tree, f"{{{field}}}{parts[2]}{{id:d}}.{extension(image.name)}", image)
     )

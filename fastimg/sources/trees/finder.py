@@ -94,6 +94,17 @@ class Finder:
             rest = "/".join(pieces[cut:])
             if members := self._exact.get(rest) or self._ending_in(rest, _WHOLE_PATH):
                 yield "/".join(pieces[:cut]), members
+        # A labelling tool's export has its images in one folder, and their paths in the tool's own storage.
+        if re.match(r"\.\./|/|\w:/", name) and len(self._folders) == 1:
+            splits = {
+                split_in_name(posixpath.basename(own)) for own in (*self._folders, posixpath.dirname(name))
+            }
+            if len(splits - {None}) < 2 and (members := self._ending_in(pieces[-1], 1)):
+                yield posixpath.dirname(name), members
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        return {member.folder for member in self._images}
 
     def _with_prefix_dropped(self, fits: Fits) -> Fits:
         """Resolves the names with extra leading folders, as in a list that was written on another machine."""

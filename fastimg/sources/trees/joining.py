@@ -1,63 +1,102 @@
-"""Joins lists to the images that they name, as the rows of each split."""
+"""Carries out a description: joins lists to the images that they name, and makes each split's table."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from fastimg.errors import SourceError
+from fastimg.options import Options
+from fastimg.sources.annotations.lines import ByImage
 from fastimg.sources.huggingface.features import fields_of, plain_values, schema_features, with_names
 from fastimg.sources.rows import Field
-from fastimg.sources.signatures import is_image_file, stem_of
-from fastimg.sources.splits import SPLIT_WORDS, split_in_name
+from fastimg.sources.signatures import extension, is_image_file
 from fastimg.sources.text import composed
-from fastimg.sources.trees.assembling import Tree
+from fastimg.sources.trees.description import Description, Selection, Tree
 from fastimg.sources.trees.finder import Finder
 from fastimg.sources.trees.lists import Listing
 from fastimg.sources.trees.masks import are_masks
-from fastimg.sources.trees.members import Member, members_in
+from fastimg.sources.trees.members import Member
 from fastimg.sources.trees.table import Table
 from fastimg.store.roles import LABEL_NAMES
-from fastimg.units import counted, listing
+from fastimg.units import listing, some
 
 
-@dataclass
-class _Piece:
-    """The rows that one list gives one split."""
-
-    origin: str
-    values: pa.Table
-    files: dict[str, list[Any]]
-
-
-def joined_tables(listings: list[Listing], tree: Tree, finder: Finder) -> dict[str | None, Table]:
-    pieces: dict[str | None, list[_Piece]] = {}
+def selections_of(listings: list[Listing], tree: Tree, finder: Finder) -> list[Selection]:
+    """A list states its rows' splits in a column, or by its name if it is one of several."""
+    selections = []
     for name_list in listings:
         tree.notes += [f"joined {name_list.origin}", *name_list.notes]
         tree.warnings += name_list.warnings
-        files = _named_files(name_list, finder, tree.warnings)
-        files, values = _with_further_images(name_list, files, finder, tree)
-        stated = values["split"].to_pylist() if "split" in values.column_names else []
-        if by_column := bool(stated) and all(isinstance(name, str) and name for name in stated):
-            values = values.drop_columns(["split"])
-        list_split = split_of_list(name_list.origin) if len(listings) > 1 else None
-        rows: dict[str | None, list[int]] = {}
-        for row, cells in enumerate(zip(*files.values(), strict=True)):
-            if None not in cells and (lead := next(members_in(cells[:1]), None)):
-                rows.setdefault(
-                    stated[row] if by_column else list_split or tree.meaning_of(lead).split, []
-                ).append(row)
-        for split, split_rows in rows.items():
-            taken = {name: [column[row] for row in split_rows] for name, column in files.items()}
-            piece = _Piece(name_list.origin, values.take(split_rows) if values.num_columns else values, taken)
-            pieces.setdefault(split, []).append(piece)
-    return {split: _merged(split_pieces, tree) for split, split_pieces in pieces.items()}
+        files, values = _with_further_images(
+            name_list, _named_files(name_list, finder, tree.warnings), finder, tree
+        )
+        stated = values["split"].to_pylist() if "split" in values.column_names else [None]
+        by_column = not name_list.given_split and all(isinstance(name, str) and name for name in stated)
+        split = name_list.given_split or (name_list.split if len(listings) > 1 else None)
+        values = values.drop_columns(["split"] * by_column)
+        whole = Selection(name_list.origin, split, files, values, is_option=bool(name_list.given_split))
+        rows = [
+            row
+            for row, cells in enumerate(zip(*files.values(), strict=True))
+            if None not in cells and cells[0]
+        ]
+        selections += whole.take(rows).by_split(stated[row] if by_column else split for row in rows)
+    return selections
 
 
-def split_of_list(origin: str) -> str | None:
-    stem = stem_of(origin.replace("\\", "/").rpartition(": ")[2]).lower()
-    return stem if stem in SPLIT_WORDS else split_in_name(stem)
+def tables_of(description: Description, tree: Tree, options: Options) -> dict[str | None, Table]:
+    tables = {
+        split: _merged(own, tree) if isinstance(own[0], Selection) else _from_paths(own, tree)  # type: ignore[arg-type]
+        for split, own in description.items()
+    }
+    listed = {
+        split: (table.first_members, table.values)
+        for split, table in tables.items()
+        if table.fields[0].kind == "image"
+    }
+    grouped = ByImage(listed, options, "the metadata")
+    tree.warnings += grouped.warnings
+    for split, firsts in grouped.first_lines.items():
+        lines, tables[split] = tables[split], tables[split].sample(firsts)
+        tables[split].numbers = None
+        for field in (field for field in lines.fields if field.name in lines.values):
+            tables[split].add_values(*grouped.column(split, field, lines.values[field.name]))
+    return tables
+
+
+def _from_paths(rows: list[int], tree: Tree) -> Table:
+    samples, meanings = tree.samples, tree.meanings
+    has_label = any(
+        name in LABEL_NAMES and any(cells[row] for row in rows) for name, cells in samples.columns.items()
+    )
+    by_class = bool(tree.classes) and meanings[rows[0]].label is not None and not has_label
+    if (by_class or not samples.in_archive_order) and not samples.keep_order:
+        # ImageFolder's order: by class, by folder, by name.
+        rows.sort(key=lambda row: (meanings[row].label or "", *samples.names[row].rpartition("/")[::2]))
+    table = Table(origin="layout=" if samples.meanings else "the paths")
+    _add_columns(table, tree, rows, list(samples.columns))
+    if by_class:
+        table.add_labels([meanings[row].label for row in rows], tree.classes)
+    return table
+
+
+def _add_columns(table: Table, tree: Tree, rows: list[int], names: list[str]) -> None:
+    samples, table.optional = tree.samples, tree.samples.optional
+    for name in names:
+        cells = [samples.columns[name][row] for row in rows]
+        if any(cells) or name in samples.optional:
+            is_array = name not in samples.images and all(
+                cell and extension(cell.name) == "npy" for cell in cells
+            )
+            table.add_files(
+                name,
+                "image" if name in samples.images else "array" if is_array else "value",
+                cells,
+                samples.masks,
+            )
+    for name, values in samples.values.items():
+        table.add_values(Field(name), values.take(rows))
 
 
 def _resolve_names(cells: list[object], name_list: Listing, finder: Finder) -> tuple[list[Any], list[object]]:
@@ -86,9 +125,7 @@ def _named_files(name_list: Listing, finder: Finder, warnings: list[str]) -> dic
     if not any(next(iter(files.values()))):
         raise SourceError(f"{name_list.origin} names none of the images: it has {listing(missing, 3)}")
     if missing:
-        warnings.append(
-            f"{name_list.origin}: left out {counted(len(missing), 'row')} with no image: {listing(missing, 3)}"
-        )
+        warnings.append(f"{name_list.origin}: left out {some(missing, 'row', 'with no image')}")
     return files
 
 
@@ -114,18 +151,15 @@ def _with_further_images(
         if not pairs or any(other in (None, lead) for lead, other in pairs):
             continue
         name = re.sub(r"(?i)[-_ ]?(file_?)?(path|file|name)$", "", title) or title
-        if title == "image_2" and (tree.mask_of(pairs[0][0]) is pairs[0][1] or are_masks(pairs)):
+        if title == "image_2" and (pairs[0][1] in tree.samples.columns.get("mask", ()) or are_masks(pairs)):
             name = "mask"  # the list has no header
         if name not in files:
             files, values = files | {name: resolved}, values.drop_columns([title])
     return files, values
 
 
-def _merged(pieces: list[_Piece], tree: Tree) -> Table:
+def _merged(pieces: list[Selection], tree: Tree) -> Table:
     origins = listing(piece.origin for piece in pieces)
-    listed = [set(members_in(next(iter(piece.files.values())))) for piece in pieces]
-    if len(set().union(*listed)) < sum(map(len, listed)):
-        raise SourceError(f"{origins} list the same images. Choose one with metadata= (--metadata).")
     if any(
         schema_features(piece.values.schema) != schema_features(pieces[0].values.schema) for piece in pieces
     ):
@@ -135,14 +169,16 @@ def _merged(pieces: list[_Piece], tree: Tree) -> Table:
         files = {name: [cell for piece in pieces for cell in piece.files[name]] for name in pieces[0].files}
     except (pa.ArrowException, KeyError) as error:
         raise SourceError(f"{origins} have different columns: {error}") from None
-    table = Table()
+    table = Table(origin=", ".join(piece.origin for piece in pieces))
     for name, cells in files.items():
-        table.add_files(name, "images" if isinstance(cells[0], list) else "image", cells)
+        table.add_files(name, "images" if isinstance(cells[0], list) else "image", cells, tree.samples.masks)
     if values.num_columns and len(values) != len(table):
         raise SourceError(f"of {origins}, some have labels and some have none")
-    leads = [next(members_in([cell])) for cell in table.first_members]
-    if len(files) == 1:
-        tree.add_paired_columns(table, leads)
+    leads = [lead for piece in pieces for lead in piece.leads]
+    if len(files) == 1 and all(
+        lead in tree.row_of for lead in leads
+    ):  # masks and the like are paired by path
+        _add_columns(table, tree, [tree.row_of[lead] for lead in leads], list(tree.samples.columns)[1:])
     values = with_names(
         values, [f"{name}_value" if name in table.files else name for name in values.column_names]
     )
@@ -159,11 +195,9 @@ def _label(table: Table, folders: list[str | None], tree: Tree, origins: str) ->
     If the list's labels are the folders' names, they get the folders' numbers.
     """
     column = next((name for name in table.values if name.lower() in LABEL_NAMES), None)
-    if column is None:
-        if None not in folders:
+    if column is None or not tree.classes:
+        if tree.classes and None not in folders:
             table.add_labels(folders, tree.classes)
-        return
-    if not tree.classes:
         return
     classes = {composed(name): name for name in tree.classes}
     labels = table.values[column].to_pylist()

@@ -12,6 +12,8 @@ from fastimg.decoding.other_formats import not_data
 from fastimg.errors import SourceError
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import with_names
+from fastimg.sources.signatures import stem_of
+from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.tables.header import NAME_TITLES, name_place, tidy_title, unique_names
 from fastimg.sources.tables.text_table import PROBED_LINES, TextTable
 from fastimg.sources.trees.finder import Finder, Place
@@ -30,10 +32,17 @@ class Listing:
     """For each image column of the result, the table's column that has its names."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    given_split: str | None = None
 
     @property
     def origin(self) -> str:
         return self.place.origin
+
+    @property
+    def split(self) -> str | None:
+        """The split that its file's name states."""
+        stem = stem_of(self.origin.replace("\\", "/").rpartition(": ")[2]).lower()
+        return stem if stem in SPLIT_WORDS else split_in_name(stem)
 
     def first_names(self) -> list[str]:
         cells = self.table[next(iter(self.name_columns.values()))][:PROBED_LINES].to_pylist()

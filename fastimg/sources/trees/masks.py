@@ -13,9 +13,10 @@ import numpy as np
 
 from fastimg.decoding.pillow import opened
 from fastimg.sources.sampling import spread_rows
-from fastimg.sources.signatures import extension, stem_of
-from fastimg.sources.splits import split_in_name, split_of
+from fastimg.sources.signatures import stem_of
+from fastimg.sources.splits import SPLIT_WORDS, split_in_name, split_of
 from fastimg.sources.trees.members import Member, read_together
+from fastimg.sources.trees.patterns import suggested_layout
 from fastimg.sources.trees.samples import GroupedFiles
 from fastimg.units import counted, listing
 
@@ -29,7 +30,9 @@ _PHOTO_WORD = re.compile(
 _SEPARATORS = "-_. "
 _PROBED_PAIRS = 3
 _MAX_KINDS = 16
-_MAX_TWIN_FOLDERS = 4
+_MAX_TWINS = 3
+_SAMPLED_IMAGES = 64
+_AFFIXED = (r"(?P<core>.+)[-_. ](?P<word>\d*[^\W\d_]+\d?)", r"(?P<word>[^\W\d_]+)[-_. ](?P<core>.+)")
 _MAX_PROBED_PIXELS = 1 << 26
 MaskPair = tuple[Member, Member]
 """A photo, and what may be its mask."""
@@ -43,16 +46,49 @@ class _PixelStats(NamedTuple):
     levels: int
 
 
-def with_masks(samples: GroupedFiles) -> GroupedFiles:
+_Test = Callable[[_PixelStats, _PixelStats], bool]
+
+
+def with_masks(samples: GroupedFiles, words: re.Pattern[str] = _MASK_WORD) -> GroupedFiles:
     """Masks that pair up one to one become a column. Others are left out, with a warning."""
     images = [member for member in samples.columns[samples.images[0]] if member]
     if len(samples.images) > 1 or "mask" in samples.columns:
+        for name in samples.images[1:] if samples.in_archive_order else ():  # as `x.jpg` beside `x.png`
+            pairs = [
+                (a, b)
+                for a, b in zip(samples.columns[samples.images[0]], samples.columns[name], strict=True)
+                if a and b
+            ]
+            if pairs and name not in samples.masks and are_masks(pairs, _is_twin):
+                samples.masks.append(name)
+                samples.notes.append(
+                    f"{name}: treated as a mask, as its images are flat and of their photos' size"
+                )
         return samples
-    kinds = dict(sorted(_named_like_masks(images).items(), key=lambda item: -len(item[1]))[:_MAX_KINDS])
+    kinds = dict(sorted(named_like_masks(images, words).items(), key=lambda item: -len(item[1]))[:_MAX_KINDS])
     stats = _pixel_stats([pair for pairs in kinds.values() for pair in _probed(pairs)])
     kinds = {kind: pairs for kind, pairs in kinds.items() if _mostly(pairs, stats, _is_mask)}
     if not kinds:
-        return replace(samples, warnings=[*samples.warnings, *_twin_folders(images)])
+        if not (twins := _twins(images)):
+            return samples
+        (photo, mask), *_ = next(iter(twins.values()))
+        # Two folders whose files differ in nothing else may be classes, unless one is named for its photos.
+        marks = [
+            own
+            for affix, folder, photos in twins
+            for own in (folder, affix)
+            if own and (affix or not photos or _PHOTO_WORD.search(photos))
+        ]
+        if marks and words is _MASK_WORD:
+            own_words = "|".join(map(re.escape, marks))
+            return with_masks(
+                samples, re.compile(rf"(?<![^\W\d_])(?:{own_words})(?![^\W\d_])|{words.pattern}")
+            )
+        warning = (
+            f"the images in {mask.folder!r} look like the masks of those in {photo.folder!r}, and were taken as "
+            f"photos. If they are masks, give {suggested_layout(photo.name, mask.name, 'mask')}"
+        )
+        return replace(samples, warnings=[*samples.warnings, warning])
 
     pairs = [pair for kind_pairs in kinds.values() for pair in kind_pairs]
     masks, mask_of = {mask for _, mask in pairs}, dict(pairs)
@@ -67,33 +103,41 @@ def with_masks(samples: GroupedFiles) -> GroupedFiles:
     if len(mask_of) == len(pairs) and None not in unmasked and unmasked.isdisjoint(masked):
         columns["mask"] = [mask_of.get(images[row]) for row in rows]
         return replace(samples, images=[*samples.images, "mask"])
+    photo, mask = pairs[0]
+    # With an optional column, a mask of another kind that lies among the photos would become a row.
+    is_optional = unmasked & masked and (len(kinds) == 1 or photo.folder != mask.folder)
     warning = (
         f"left out {counted(len(masks), 'image')} that look like masks, as they don't pair up one to one with the "
         f"photos: {listing((kind_pairs[0][1].name for kind_pairs in kinds.values()), 3)}. "
         "To keep one kind, give a pattern such as "
-        + _suggestion(*pairs[0], "mask?" if unmasked & masked else "mask")
+        + suggested_layout(photo.name, mask.name, "mask?" if is_optional else "mask")
     )
     return replace(samples, warnings=[*samples.warnings, warning])
 
 
-def are_masks(pairs: Sequence[MaskPair]) -> bool:
-    return _mostly(pairs, _pixel_stats(_probed(pairs)), _is_mask)
+def _is_mask(photo: _PixelStats, mask: _PixelStats) -> bool:
+    is_plainer = photo.flatness < 0.6 or 4 * mask.levels < photo.levels or photo.is_colour > mask.is_colour
+    return mask.flatness >= 0.8 and is_plainer
 
 
-def _named_like_masks(images: list[Member]) -> dict[Hashable, list[MaskPair]]:
+def are_masks(pairs: Sequence[MaskPair], test: _Test = _is_mask) -> bool:
+    return _mostly(pairs, _pixel_stats(_probed(pairs)), test)
+
+
+def named_like_masks(
+    images: list[Member], words: re.Pattern[str] = _MASK_WORD
+) -> dict[Hashable, list[MaskPair]]:
     """Pairs each image with a word such as "mask" in its path with its photo, grouped by those words."""
     folders = {member.folder for member in images}
     top = len(posixpath.commonpath(list(folders)))  # folders that hold every image say nothing about masks
-    marked = {folder: tuple(match[0] for match in _MASK_WORD.finditer(folder[top:])) for folder in folders}
-    suspects = [
-        member for member in images if marked[member.folder] or _MASK_WORD.search(stem_of(member.name))
-    ]
+    marked = {folder: tuple(match[0] for match in words.finditer(folder[top:])) for folder in folders}
+    suspects = [member for member in images if marked[member.folder] or words.search(stem_of(member.name))]
     if len(suspects) in (0, len(images)):
         return {}
 
     def keys(member: Member, stem: str) -> list[Hashable]:
         """From the closest fit to the loosest."""
-        place = _without_roles(member.folder)
+        place = _without_roles(member.folder, words)
         return [(stem, place), (stem, place[-1:], None), stem]
 
     photos: dict[Hashable, Member] = {}
@@ -105,7 +149,7 @@ def _named_like_masks(images: list[Member]) -> dict[Hashable, list[MaskPair]]:
                 photos.setdefault(key, member)
     kinds: dict[Hashable, list[MaskPair]] = {}
     for member in suspects:
-        stem, rest = _core(stem_of(member.name), _MASK_WORD)
+        stem, rest = _core(stem_of(member.name), words)
         fits = [*keys(member, stem), *keys(member, _core(stem, _PHOTO_WORD)[0])]
         if photo := next(filter(None, map(photos.get, fits)), None):
             kinds.setdefault((marked[member.folder], re.sub(r"\d+", "0", rest)), []).append((photo, member))
@@ -122,46 +166,57 @@ def _core(stem: str, words: re.Pattern[str]) -> tuple[str, str]:
 
 
 @lru_cache(4096)
-def _without_roles(folder: str) -> tuple[str, ...]:
+def _without_roles(folder: str, words: re.Pattern[str]) -> tuple[str, ...]:
     """`train` for `train/images`, `trainannot` and `gtFine/train` alike."""
     pieces = (
         split_in_name(rest) or ("" if rest != piece else piece)
         for piece in folder.split("/")
-        for rest in [_PHOTO_WORD.sub(" ", _MASK_WORD.sub(" ", piece))]
+        for rest in [_PHOTO_WORD.sub(" ", words.sub(" ", piece))]
     )
     return tuple(filter(None, pieces))
 
 
-def _twin_folders(images: list[Member]) -> list[str]:
-    """Warns of a class folder that has another's file names, and whose images look like masks."""
-    siblings: dict[str, list[str]] = {}
-    for folder in sorted({member.folder for member in images}):
-        siblings.setdefault(posixpath.dirname(folder), []).append(folder)
-    folders = next((group for group in siblings.values() if 1 < len(group) <= _MAX_TWIN_FOLDERS), [])
-    by_stem = {
-        folder: {stem_of(image.name): image for image in images if image.folder == folder}
-        for folder in folders
-    }
-    for photos, masks in ((by_stem[a], by_stem[b]) for a in folders for b in folders if a != b):
-        pairs = [(photos[stem], mask) for stem, mask in masks.items() if stem in photos]
-        if 10 * len(pairs) < 9 * len(masks):
-            continue
-        # Looking into a compressed tar costs a pass over it, so there the sizes must suggest it first.
-        if pairs[0][1].container.is_stream and 2 * sum(b.size for _, b in pairs) > sum(
-            a.size for a, _ in pairs
-        ):
-            continue
-        if _mostly(
-            pairs,
-            _pixel_stats(_probed(pairs)),
-            lambda a, b: a.size == b.size and b.levels <= 64 and _is_mask(a, b),
-        ):
-            photo, mask = pairs[0]
-            return [
-                f"the images in {mask.folder!r} look like the masks of those in {photo.folder!r}, and were taken as "
-                f"photos. If they are masks, give {_suggestion(photo, mask, 'mask')}"
+def _twins(images: list[Member]) -> dict[tuple[str, str, str], list[MaskPair]]:
+    """Finds masks that no known word marks: flat images with the name and size of a photo nearby.
+
+    Each kind is known by the word that its names add, its own folder, and its photos' own folder.
+    """
+    sample = [images[row] for row in spread_rows(len(images), _SAMPLED_IMAGES)]
+    namesakes: dict[str, list[Member]] = {own: [] for image in sample for own, _ in _cores(image)}
+    for image in images:
+        if (own := namesakes.get(stem_of(image.name))) is not None:
+            own.append(image)
+    kinds: dict[tuple[str, str, str], list[MaskPair]] = {}
+    for mask in sample:
+        for core, affix in _cores(mask):
+            near = [
+                ((affix, "".join(ours), "".join(theirs)), photo)
+                for photo in namesakes[core]
+                for a, b in [(set(mask.folder.split("/")), set(photo.folder.split("/")))]
+                if len(ours := a - b) < 2 and len(theirs := b - a) < 2 and (affix or ours)
+                if affix or not (ours | theirs) <= SPLIT_WORDS.keys()
             ]
-    return []
+            for kind, photo in near if len(near) <= _MAX_TWINS else ():  # more are just numbered alike
+                kinds.setdefault(kind, []).append((photo, mask))
+    twins = {}
+    for (affix, folder, photos), pairs in sorted(kinds.items(), key=lambda item: -len(item[1]))[:_MAX_KINDS]:
+        marked = sum(affix in stem_of(own.name) and folder in ("", *own.folder.split("/")) for own in sample)
+        # Looking into a compressed tar costs a pass over it, so there the sizes must suggest it first.
+        is_likely = not pairs[0][1].container.is_stream or sum(a.size - 2 * b.size for a, b in pairs) >= 0
+        if is_likely and len(pairs) >= max(0.9 * marked, len(sample) / 8) and are_masks(pairs, _is_twin):
+            twins[affix, folder, photos] = pairs
+    return twins
+
+
+def _cores(image: Member) -> list[tuple[str, str]]:
+    """The stem, also without its last or first word, each with that word."""
+    stem = stem_of(image.name)
+    matches = (re.fullmatch(pattern, stem) for pattern in _AFFIXED)
+    return [(stem, ""), *((match["core"], match["word"]) for match in matches if match)]
+
+
+def _is_twin(photo: _PixelStats, mask: _PixelStats) -> bool:
+    return photo.size == mask.size and mask.levels <= 64 and _is_mask(photo, mask)
 
 
 def _probed(pairs: Sequence[MaskPair]) -> list[MaskPair]:
@@ -171,19 +226,10 @@ def _probed(pairs: Sequence[MaskPair]) -> list[MaskPair]:
     return [pairs[row] for row in spread_rows(len(pairs), _PROBED_PAIRS)]
 
 
-def _mostly(
-    pairs: Sequence[MaskPair],
-    stats: dict[Member, _PixelStats],
-    test: Callable[[_PixelStats, _PixelStats], bool],
-) -> bool:
+def _mostly(pairs: Sequence[MaskPair], stats: dict[Member, _PixelStats], test: _Test) -> bool:
     """Whether most of the probed pairs pass `test`."""
     votes = Counter(test(stats[a], stats[b]) for a, b in _probed(pairs) if a in stats and b in stats)
     return votes[True] > votes[False]
-
-
-def _is_mask(photo: _PixelStats, mask: _PixelStats) -> bool:
-    is_plainer = photo.flatness < 0.6 or 4 * mask.levels < photo.levels or photo.is_colour > mask.is_colour
-    return mask.flatness >= 0.8 and is_plainer
 
 
 def _pixel_stats(pairs: Sequence[MaskPair]) -> dict[Member, _PixelStats]:
@@ -198,27 +244,3 @@ def _pixel_stats(pairs: Sequence[MaskPair]) -> dict[Member, _PixelStats]:
                 flatness = float(np.mean(rows[:, 1:] == rows[:, :-1])) if image.width > 1 else 0.0
                 stats[member] = _PixelStats(image.size, is_colour, flatness, len(np.unique(rows)))
     return stats
-
-
-def _suggestion(photo: Member, mask: Member, column: str) -> str:
-    """A `layout=` for the user to copy, with a field for each piece that the two paths share."""
-    stem = stem_of(photo.name)
-    shared = stem if stem in stem_of(mask.name) else _core(stem, _PHOTO_WORD)[0]
-    top = posixpath.commonpath([photo.folder, mask.folder]).split("/")[:-1]
-    fields: dict[str, str] = {}
-    for piece in photo.folder.split("/"):
-        if piece and piece not in top and split_in_name(piece) and "{split}" not in fields.values():
-            fields[piece] = "{split}"
-        elif piece and piece not in top and piece in mask.folder.split("/"):
-            fields[piece] = f"{{folder{len(fields) + 1}}}"
-
-    def pattern(member: Member) -> str:
-        pieces = member.folder.split("/")
-        for piece, field in fields.items():
-            pieces = [
-                name.replace(piece, field) if field == "{split}" or name == piece else name for name in pieces
-            ]
-        name = stem_of(member.name).replace(shared, "{id}", 1)
-        return posixpath.join(*pieces, f"{name}.{extension(member.name)}")
-
-    return f'layout={{"image": "{pattern(photo)}", "{column}": "{pattern(mask)}"}}'

@@ -2,16 +2,17 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fastimg.errors import SourceError
 from fastimg.format.validate import is_text
 from fastimg.network.filesystems import is_url
-from fastimg.sources.files import CLUTTER, is_clutter, read_file
+from fastimg.options import Options
+from fastimg.sources.files import CLUTTER, is_clutter, read_file, reading
 from fastimg.sources.remote.session import Unreachable, at_once
 from fastimg.sources.rows import Unreadable
-from fastimg.sources.text import ENCODING_ADVICE, respellings
+from fastimg.sources.text import ENCODING_ADVICE, composed, respellings, text_of
 from fastimg.units import format_bytes
 
 _UNTIDY = re.compile(rf"\\|/([./]|({'|'.join(map(re.escape, CLUTTER))})/)", re.IGNORECASE)
@@ -35,11 +36,14 @@ class Member:
     def folder(self) -> str:
         return self.name.rpartition("/")[0]
 
-    def read(self) -> bytes:
-        (content,) = self.container.read([self])
-        if isinstance(content, Unreadable):
-            raise SourceError(f"can't read {self.full_name}: {content.cause}")
-        return content
+    @property
+    def path(self) -> str:
+        """As if its archive were a folder."""
+        return self.place if isinstance(self.place, str) else f"{self.container.path}/{self.name}"
+
+    @property
+    def folder_path(self) -> str:
+        return self.path.rpartition("/")[0]
 
 
 @dataclass(eq=False)
@@ -126,11 +130,25 @@ def unify_spellings(members: list[Member]) -> None:
             member.name = "/".join(respelt.get(piece, piece) for piece in member.name.split("/"))
 
 
-def check_metadata_size(member: Member, limit: int) -> None:
-    if member.size > limit:
+def contents_of(members: Sequence[Member | None], limit: int) -> Iterator[tuple[str, bytes]]:
+    """The name and content of each list or annotation file. None stands for an empty file."""
+    if large := next((file for file in members if file and file.size > limit), None):
         raise SourceError(
-            f"{member.full_name} has {format_bytes(member.size)}, over the limit of {format_bytes(limit)}; "
+            f"{large.full_name} has {format_bytes(large.size)}, over the limit of {format_bytes(limit)}; "
             "max_metadata_bytes= (--max-metadata-bytes) raises the limit"
+        )
+    contents = read_together(filter(None, members))
+    for member in members:
+        if isinstance(content := contents[member] if member else b"", Unreadable):
+            raise SourceError(f"can't read {member and member.full_name}: {content.cause}")
+        yield member.full_name if member else "", content
+
+
+def lines_of(member: Member, options: Options) -> list[str]:
+    ((origin, content),) = contents_of([member], options.max_metadata_bytes)
+    with reading(origin, "a list of names"):
+        return list(
+            filter(None, map(str.strip, composed(text_of(content, origin, options.encoding)).splitlines()))
         )
 
 

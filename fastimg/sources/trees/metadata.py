@@ -4,23 +4,25 @@ import os
 import posixpath
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from fastimg.errors import SourceError, UsageError
-from fastimg.network.filesystems import is_url, without_query
+from fastimg.network.filesystems import without_query
 from fastimg.options import Options
-from fastimg.sources.files import exists, file_at, reading
+from fastimg.sources.files import file_at, reading
 from fastimg.sources.objects.values import arrow_column
 from fastimg.sources.signatures import TABLE_EXTENSIONS, extension, stem_of
-from fastimg.sources.splits import SPLIT_WORDS
+from fastimg.sources.splits import SPLIT_WORDS, usual_name
 from fastimg.sources.text import NotText
-from fastimg.sources.trees.assembling import Tree
+from fastimg.sources.trees.annotation_files import AnnotationFiles, on_disk
+from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.finder import Finder, Place
-from fastimg.sources.trees.joining import split_of_list
+from fastimg.sources.trees.folders import Meaning
 from fastimg.sources.trees.lists import Listing, listing_of, read_listing
-from fastimg.sources.trees.members import LooseFiles, Member, check_metadata_size
+from fastimg.sources.trees.members import LooseFiles, Member, contents_of
 from fastimg.sources.trees.unused import is_prose
 from fastimg.units import listing
 
@@ -54,35 +56,30 @@ def loose_member(path: str, options: Options) -> Member:
 
 
 def given_path(options: Options) -> str | None:
-    path = os.fspath(options.metadata) if isinstance(options.metadata, str | os.PathLike) else None
-    return path if path is None or is_url(path) else os.path.abspath(os.path.expanduser(path))
+    return on_disk(os.fspath(options.metadata)) if isinstance(options.metadata, str | os.PathLike) else None
 
 
-def given_listing(options: Options, members: list[Member], finder: Finder) -> Listing:
-    given, path = options.metadata, given_path(options)
-    if path is None:
+def given_listings(options: Options, files: AnnotationFiles, finder: Finder) -> list[Listing]:
+    """The tables that the caller gave: as `metadata=`, or with `boxes=` as `annotations=`."""
+    given, listings = options.metadata, dict[str, Listing | None]()
+    names = (
+        [(None, os.fspath(given))] if given_path(options) else options.annotations if options.boxes else None
+    )
+    if not names:
         with reading(_GIVEN):
-            name_list = listing_of(_as_table(given), Place(_GIVEN), finder)
-    else:
-        inside = [member for member in members if member.place == path]
-        inside = inside or [member for member in members if member.name == str(given)]
-        inside = inside or [member for member in members if member.name.endswith(f"/{given}")]
-        if not exists(path) and len(inside) != 1:
-            raise SourceError(
-                f"the metadata file {given} does not exist, on disk or as one file in the source"
-            )
-        on_disk = exists(path) and not any(member.place == path for member in inside)
-        name_list = read_member(loose_member(path, options) if on_disk else inside[0], finder, options)
-    if name_list is None:
-        raise SourceError(f"the metadata {given!r:.200} names none of the images")
-    return name_list
+            listings[f"{given!r:.200}"] = listing_of(_as_table(given), Place(_GIVEN), finder)
+    for split, member in ((split, member) for split, name in names or () for member in files.named(name)):
+        listings[member.full_name] = (own := read_member(member, finder, options)) and replace(
+            own, given_split=split
+        )
+    for origin in (origin for origin, own in listings.items() if own is None):
+        raise SourceError(f"the metadata {origin} names none of the images")
+    return list(filter(None, listings.values()))
 
 
 def read_member(member: Member, finder: Finder, options: Options) -> Listing | None:
-    check_metadata_size(member, options.max_metadata_bytes)
-    return read_listing(
-        member.read(), Place(member.full_name, member.name, member.container), finder, options.encoding
-    )
+    ((origin, content),) = contents_of([member], options.max_metadata_bytes)
+    return read_listing(content, Place(origin, member.name, member.container), finder, options.encoding)
 
 
 def found_listings(
@@ -90,16 +87,14 @@ def found_listings(
 ) -> tuple[list[Listing], list[Listing]]:
     """The lists to join, and the others that name images.
 
-    A `metadata.*` is always joined. Any other list is joined only if it names images that their folders give no
-    label, or no split.
+    A `metadata.*` is always joined. Any other list is joined if it names images that have no label otherwise. Lists
+    that are named after splits are also joined where the folders don't give those splits.
     """
     tables = [member for member in files if is_table(member.name)]
     if named := [member for member in tables if is_metadata(member.name)]:
         listings = [read_member(member, finder, options) for member in named]
         if None in listings:
-            raise SourceError(
-                f"{named[listings.index(None)].full_name} has no file_name column, and names no image"
-            )
+            raise SourceError(f"{named[listings.index(None)].full_name} has no row that names an image")
         return list(filter(None, listings)), []
     # A file with an image's own name is about that image, as YOLO's boxes are, whatever its numbers look like.
     stems = {stem_of(lead.name) for lead in tree.leads} - SPLIT_WORDS.keys() if tables else set()
@@ -112,24 +107,49 @@ def found_listings(
         return [], []
     tables.sort(key=lambda member: member.name.count("/"))
 
-    candidates, wanted = tables, tree.unlabelled()
-    by_split = [
-        table for table in tables if posixpath.basename(table.name).partition(".")[0].lower() in SPLIT_WORDS
-    ]
-    if not wanted and len(by_split) > 1:
-        candidates, wanted = by_split, tree.unsplit()
+    rows = zip(tree.leads, tree.meanings, strict=True)
+    wanted = [] if options.annotations else [lead for lead, meaning in rows if not meaning.label]
     joined, among_wanted = {}, finder.among(wanted)
-    for member in _near(candidates, wanted)[:_MAX_CANDIDATES]:
+    for member in _near(tables, wanted)[:_MAX_CANDIDATES]:
         with suppress(NotText):
             name_list = read_member(member, among_wanted, options)
             if name_list and _share_known(name_list, among_wanted) >= 0.5:
                 joined[member] = name_list
-    others = []
+    others = {}
     for member in [table for table in tables if table not in joined][:_MAX_CANDIDATES]:
-        with suppress(SourceError):  # these lists are read only for a warning
+        with suppress(SourceError):  # it may be about anything
             if (name_list := read_member(member, finder, options)) and _share_known(name_list, finder):
-                others.append(name_list)
-    return list(joined.values()), others
+                others[member] = name_list
+    if options.annotations:  # they give the labels, so only plain lists of a split's images count
+        others = {member: own for member, own in others.items() if own.split and own.table.num_columns == 1}
+    by_split = {
+        member: others[member]
+        for member in (others if options.annotations else _near(list(others), tree.leads))
+        if posixpath.basename(member.name).partition(".")[0].lower() in SPLIT_WORDS
+        and _share_known(others[member], finder) >= 0.5
+    }
+    if (
+        not joined
+        and len(by_split) > 1
+        and any(_moves_images(own, _meanings(own, tree, finder)) for own in by_split.values())
+    ):
+        joined = by_split
+    return list(joined.values()), [own for member, own in others.items() if member not in joined]
+
+
+def _meanings(name_list: Listing, tree: Tree, finder: Finder) -> list[Meaning | None]:
+    """What the folders say of each row's image. Empty if the names have several readings."""
+    names = list(map(str, name_list.table[next(iter(name_list.name_columns.values()))].to_pylist()))
+    with suppress(SourceError):
+        member_of = finder.find(names, name_list.place)
+        return [tree.meaning_of(member_of[name]) if name in member_of else None for name in names]
+    return []
+
+
+def _moves_images(name_list: Listing, meanings: list[Meaning | None]) -> bool:
+    """Whether the list's name puts some image in another split than its folder does."""
+    splits = {usual_name(meaning.split) for meaning in meanings if meaning}
+    return name_list.split is not None and bool(splits - {usual_name(name_list.split)})
 
 
 def _near(tables: list[Member], images: list[Member]) -> list[Member]:
@@ -151,30 +171,16 @@ def unused_lists(listings: list[Listing], tree: Tree, finder: Finder) -> str | N
     """A warning for the lists that say more than the folders do."""
 
     def adds_information(name_list: Listing) -> bool:
-        column = next(iter(name_list.name_columns.values()))
-        names = list(map(str, name_list.table[column].to_pylist()))
-        try:
-            member_of = finder.find(names, name_list.place)
-        except SourceError:
-            return True
-        meanings = [tree.meaning_of(member_of[name]) if name in member_of else None for name in names]
-        if split_of_list(name_list.origin) and not any(meaning and meaning.split for meaning in meanings):
-            return True
-        if name_list.table.num_columns > 1 and not any(meaning and meaning.label for meaning in meanings):
-            return True
+        if not (meanings := _meanings(name_list, tree, finder)) or _moves_images(name_list, meanings):
+            is_everything = name_list.table.num_columns == 1 and sum(map(bool, meanings)) >= len(tree.leads)
+            return not (name_list.split == "train" and tree.splits == {None} and is_everything)
         folders = [meaning and (meaning.split, meaning.label) for meaning in meanings]
-        return any(
-            len(
-                {
-                    pair
-                    for pair in zip(folders, map(str, name_list.table[title].to_pylist()), strict=True)
-                    if pair[0]
-                }
-            )
-            > len(set(filter(None, folders)))
-            for title in name_list.table.column_names
-            if title != column
-        )
+        has_labels = any(meaning and meaning.label for meaning in meanings)
+        for title in set(name_list.table.column_names) - {next(iter(name_list.name_columns.values()))}:
+            pairs = zip(folders, map(str, name_list.table[title].to_pylist()), strict=True)
+            if not has_labels or len({pair for pair in pairs if pair[0]}) > len(set(filter(None, folders))):
+                return True
+        return False
 
     if informative := [name_list.place.name for name_list in listings if adds_information(name_list)]:
         return (

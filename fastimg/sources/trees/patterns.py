@@ -1,10 +1,12 @@
 """One path pattern of `layout=`, such as `{split}/{label}/*.jpg`."""
 
+import posixpath
 import re
 
 from fastimg.errors import UsageError
-from fastimg.sources.signatures import is_image_file
-from fastimg.sources.text import composed
+from fastimg.sources.signatures import is_image_file, stem_of
+from fastimg.sources.splits import SPLIT_WORDS, split_in_name
+from fastimg.sources.text import composed, shared_start
 
 _TOKEN = re.compile(r"(\{[^{}]*\}|\*\*/|\*\*?)")
 _FIELD = re.compile(r"\{([^\W\d]\w*)(?::(d|\*\*))?\}")
@@ -71,6 +73,36 @@ class Pattern:
                     pieces.append(re.escape(token))
             readings.append(re.compile("".join(pieces), re.DOTALL))
         return readings
+
+
+def suggested_layout(photo: str, other: str, column: str, label: str | None = None) -> str:
+    """A `layout=` for the user to copy, with a field for each piece that a photo's path and its partner's share."""
+    folders, stems = (
+        [name.split("/")[:-1] for name in (photo, other)],
+        [stem_of(name) for name in (photo, other)],
+    )
+    shared = stems[0] if stems[0] in stems[1] else shared_start(stems).rstrip("-_. ")
+    shared = shared or shared_start([stem[::-1] for stem in stems])[::-1].lstrip("-_. ")
+    top, fields = posixpath.commonpath(["/".join(own) for own in folders]).split("/")[:-1], dict[str, str]()
+    for piece in folders[0]:
+        if (
+            split_in_name(piece)
+            and "{split}" not in fields.values()
+            and (piece not in top or piece.lower() in SPLIT_WORDS)
+        ):
+            fields[piece] = "{split}"
+        elif piece == label or (piece not in top and piece in folders[1]):
+            fields[piece] = "{label}" if piece == label else f"{{folder{len(fields) + 1}}}"
+
+    def pattern(name: str) -> str:
+        *pieces, file = name.split("/")
+        for piece, field in fields.items():
+            pieces = [
+                own.replace(piece, field) if field == "{split}" or own == piece else own for own in pieces
+            ]
+        return "/".join([*pieces, file.replace(shared, "{id}", 1)])
+
+    return f'layout={{"image": "{pattern(photo)}", "{column}": "{pattern(other)}"}}'
 
 
 def _match_each(readings: list[re.Pattern[str]], path: str) -> list[dict[str, str] | None]:

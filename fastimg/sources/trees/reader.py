@@ -1,6 +1,7 @@
 """The reader for folders of images and for archives."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from fastimg.decoding import other_formats
 from fastimg.errors import SourceError
@@ -13,11 +14,11 @@ from fastimg.sources.signatures import is_archive_name, is_image_file
 from fastimg.sources.splits import split_in_name
 from fastimg.sources.trees import doubts, metadata, tar, zip
 from fastimg.sources.trees.annotated import Annotated
-from fastimg.sources.trees.annotation_files import unnamed_annotations
-from fastimg.sources.trees.assembling import Tree
+from fastimg.sources.trees.annotation_files import AnnotationFiles, unnamed_annotations
+from fastimg.sources.trees.description import Tree, describe
 from fastimg.sources.trees.fetching import FILE_NAME, direct_parts, streamed_parts
 from fastimg.sources.trees.finder import Finder
-from fastimg.sources.trees.joining import joined_tables
+from fastimg.sources.trees.joining import selections_of, tables_of
 from fastimg.sources.trees.lists import Listing
 from fastimg.sources.trees.masks import with_masks
 from fastimg.sources.trees.members import (
@@ -51,57 +52,63 @@ def read(files: FileSet, options: Options) -> Source:
         raise SourceError(
             f"{files.name} has no images. It holds {listing(names)}{other_formats.explanation(names)}"
         )
-    is_chosen = options.metadata is not None
+    named, given = AnnotationFiles(members, options), options
+    is_chosen = options.metadata is not None or bool(options.boxes and options.annotations)
+    options = replace(options, annotations=None) if options.boxes else options
     has_table = is_chosen or any(metadata.is_metadata(member.name) for member in members)
     voc = None if options.layout or has_table else voc_folder(members, options)
-    samples = voc.samples if voc else _samples(members, stated, options, has_table)
-    samples.keep_order = files.keep_order or voc is not None
-    tree, finder = Tree(samples, stated), Finder(images, samples.columns.get("mask", ()), files.name)
-    tree.notes += voc.notes if voc else []
+    samples, lists = voc or (_samples(members, stated, options, has_table), [])
+    samples.keep_order = files.keep_order
+    tree = Tree(samples, stated, has_classes=bool(has_table or options.layout or not options.annotations))
+    finder = Finder(images, samples.columns.get("mask", ()), files.name)
+    annotated = Annotated(named, tree, files.name, options) if options.annotations else None
+    unused = [member for member in samples.unused if member not in named.used]
 
-    nearby = (
-        [path for archive in containers[1:] for path in metadata.beside(archive.path)]
-        if files.look_beside
-        else []
-    )
-    nearby = list(dict.fromkeys(nearby))
-    listings: list[Listing] = []
-    passed_over: list[Listing] = []
+    nearby = [
+        path for archive in containers[1:] if files.look_beside for path in metadata.beside(archive.path)
+    ]
+    nearby, listings, passed_over = list(dict.fromkeys(nearby)), list[Listing](), list[Listing]()
     if is_chosen:
-        listings = [metadata.given_listing(options, members, finder)]
-    elif not samples.in_archive_order and not voc and (has_table or not options.annotations):
-        beside = (
-            [] if has_table else [metadata.loose_member(path, options) for path in nearby if exists(path)]
-        )
-        listings, passed_over = metadata.found_listings([*samples.unused, *beside], tree, finder, options)
-    photos = voc.photos if voc else tree.leads
-    annotated = Annotated(members, photos, tree, files.name, options) if options.annotations else None
-    if annotated and not listings and not voc:
-        tables = annotated.tables()
-    else:
-        tables = tree.tables(joined_tables(listings, tree, finder), chosen=is_chosen)
-        tables = annotated.added_to(tables) if annotated else tables
+        listings = metadata.given_listings(given, named, finder)
+    elif not samples.in_archive_order and not voc:
+        beside = [metadata.loose_member(path, options) for path in nearby if not has_table and exists(path)]
+        listings, passed_over = metadata.found_listings([*unused, *beside], tree, finder, options)
 
+    lists += selections_of(listings, tree, finder)
+    by_annotations = annotated.selections if annotated else []
+    lists_choose = has_table or (bool(lists) and not any(own.split for own in by_annotations))
+    description = describe(
+        tree,
+        *((lists, by_annotations) if lists_choose else (by_annotations, lists)),
+        [tree.row_of[image] for image in annotated.entries]
+        if annotated and not has_table
+        else range(len(tree.leads)),
+        is_named_by_caller=files.is_named_by_caller,
+        is_complete=is_chosen or (lists_choose and voc is not None),
+    )
+    tables = tables_of(description, tree, options)
+    tables = annotated.added_to(tables, are_chosen=lists_choose) if annotated else tables
+
+    is_stated = bool(options.layout or options.annotations or options.boxes)
     warnings = [*(warning for container in containers for warning in container.warnings), *tree.warnings]
-    warnings += doubts.numbered_classes(tree, tables.values())
-    is_stated = bool(options.layout or options.annotations)
+    warnings += [*doubts.numbered_classes(tree, tables.values()), *doubts.copies(tables.values())]
     warnings += () if listings or is_stated or voc else doubts.other_readings(tree, tables)
     warnings += filter(None, [metadata.unused_lists(passed_over, tree, finder)])
     read_lists = {name_list.origin for name_list in (*listings, *passed_over)}
     used = set(_members_of(tables.values())) if listings else set()
-    if annotated:
-        used.update(annotated.used)
-    elif options.boxes is None:
+    if not annotated and options.boxes is None:
         sidecars = (
-            [] if options.layout else [*samples.columns.get("xml", ()), *samples.columns.get("txt", ())]
+            cell
+            for name in ("json", "xml", "txt")
+            for cell in samples.columns.get(name, ())
+            if not options.layout
         )
-        with_boxes, box_warnings = unnamed_annotations([*samples.unused, *members_in(sidecars)], photos)
+        with_boxes, box_warnings = unnamed_annotations([*unused, *members_in(sidecars)], tree.leads)
         used.update(with_boxes)
         warnings += box_warnings
-    unused = [
-        member for member in samples.unused if member.full_name not in read_lists and member not in used
-    ]
-    notes, unused_warnings = account_for(unused, samples, tables, is_stated=is_chosen or is_stated)
+        is_stated |= bool(box_warnings)  # class lists and the like go with those
+    unused = [member for member in unused if member.full_name not in read_lists and member not in used]
+    notes, unused_warnings = account_for(unused, tree, tables, is_stated=is_chosen or is_stated)
     joined = _digest(listings, tables) if listings or annotated else ""
 
     splits = {}
@@ -121,10 +128,9 @@ def read(files: FileSet, options: Options) -> Source:
             for name, (table, fields) in chosen.items():
                 yield from direct_parts(name, table, fields)
 
-    paths = list(dict.fromkeys([*nearby, *filter(None, [metadata.given_path(options)])]))
-    paths += dict.fromkeys(annotated.files.watched if annotated else ())
+    paths = list(dict.fromkeys([*nearby, *named.watched]))
     return Source(files.name, splits, parts, paths=paths, joined=joined).reporting(
-        [*tree.notes, *notes], [*warnings, *unused_warnings]
+        dict.fromkeys([*tree.notes, *notes]), dict.fromkeys([*warnings, *unused_warnings])
     )
 
 
@@ -140,7 +146,9 @@ def _split(table: Table, options: Options) -> Split:
         field.name != FILE_NAME for field in table.fields
     )
     size = sum(member.size for member in _members_of([table]))
-    return Split([*table.fields, *([Field(FILE_NAME)] if wants_names else [])], len(table), size)
+    return Split(
+        [*table.fields, *([Field(FILE_NAME)] if wants_names else [])], len(table), size, origin=table.origin
+    )
 
 
 def _members_of(tables: Collection[Table]) -> Iterator[Member]:

@@ -30,6 +30,8 @@ class GroupedFiles:
     """Each row's split and class, where `layout=` gives them."""
     optional: frozenset[str] = frozenset()
     """Columns that a row needn't have."""
+    masks: list[str] = field(default_factory=lambda: ["mask"])
+    notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 

@@ -10,7 +10,7 @@ from fastimg.sources.trees.folders import Meaning
 from fastimg.sources.trees.members import Container, Member, StatedSplits
 from fastimg.sources.trees.patterns import Pattern
 from fastimg.sources.trees.samples import GroupedFiles, is_image
-from fastimg.units import counted, listing
+from fastimg.units import counted, listing, some
 
 Matches = dict[Member, dict[str, str]]
 
@@ -46,9 +46,7 @@ def stated_samples(
 
     used = {member for partners in columns.values() for member in partners.values()}
     if unmatched := [member.name for member in members if member not in used and is_image(member)]:
-        warnings.append(
-            f"left out {counted(len(unmatched), 'image')} that the layout gives no row: {listing(unmatched, 3)}"
-        )
+        warnings.append(f"left out {some(unmatched, 'image', 'that the layout gives no row')}")
     kinds = {name: kind for pattern in reversed(patterns) for name, kind in pattern.fields.items()}
     has_classes = "label" in first.fields and kinds["label"] != "d"
     names = dict.fromkeys(name for pattern in patterns for name in pattern.fields)

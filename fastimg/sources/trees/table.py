@@ -20,6 +20,7 @@ class Table:
     """Columns of masks that are blank where a row has no file."""
     numbers: np.ndarray | None = None
     """In a sample, each row's number in the whole split."""
+    origin: str = ""
 
     def __len__(self) -> int:
         return len(self.first_members)
@@ -28,9 +29,9 @@ class Table:
     def first_members(self) -> list[Any]:
         return self.files[self.fields[0].name]
 
-    def add_files(self, name: str, kind: str, cells: list[Any]) -> None:
+    def add_files(self, name: str, kind: str, cells: list[Any], masks: Sequence[str]) -> None:
         self.files[name] = cells
-        self.fields.append(Field(name, kind, mask=kind == "image" and name == "mask"))
+        self.fields.append(Field(name, kind, mask=kind == "image" and name in masks))
 
     def add_values(self, column: Field, values: pa.Array) -> None:
         """Adds a column, or replaces the one of that name."""

@@ -7,8 +7,10 @@ from collections.abc import Collection
 from fastimg.decoding import other_formats
 from fastimg.sources.signatures import TABLE_EXTENSIONS, extension, is_archive_name, stem_of
 from fastimg.sources.splits import split_in_name
+from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.members import Member
-from fastimg.sources.trees.samples import GroupedFiles, is_image
+from fastimg.sources.trees.patterns import suggested_layout
+from fastimg.sources.trees.samples import is_image
 from fastimg.sources.trees.table import Table
 from fastimg.units import counted, listing
 
@@ -27,41 +29,53 @@ def is_prose(name: str) -> bool:
 
 
 def account_for(
-    unused: list[Member], samples: GroupedFiles, tables: dict[str | None, Table], *, is_stated: bool
+    unused: list[Member], tree: Tree, tables: dict[str | None, Table], *, is_stated: bool
 ) -> tuple[list[str], list[str]]:
     """Notes and warnings about unused files. With `is_stated` the caller gave the labels, so others get only a note."""
     if not unused:
         return [], []
+    samples, folders = (
+        tree.samples,
+        {piece for folder in {lead.folder_path for lead in tree.leads} for piece in folder.split("/")},
+    )
     suffixes = {extension(name) or name for name in samples.columns if name not in samples.images}
     stems = {stem_of(name) for name in samples.names} | {posixpath.basename(name) for name in samples.names}
     has_labels = all(len(table.fields) > 1 for table in tables.values())
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, list[Member]] = {}
     for member in unused:
-        groups.setdefault(
-            _kind(member, suffixes, stems, has_labels, None not in tables, is_stated), []
-        ).append(member.name)
-
-    def count_and_names(kind: str, noun: str = "file") -> tuple[str, str]:
-        return counted(len(groups[kind]), noun), listing(groups[kind], 3)
-
+        kind = _kind(member, suffixes, stems, has_labels, None not in tables, is_stated)
+        is_unpacked = kind == "archive" and posixpath.basename(member.name).partition(".")[0] in folders
+        groups.setdefault("other" if is_unpacked else kind, []).append(member)
     messages = {
         "orphan": "left out {} with no image to go with: {}",
         "picture": "left out {} in a format that isn't read: {}",
         "archive": "left out {} that may hold more images: {}. Unpack those, or give them as the source",
-        "sidecar": "did not use {} named like the images, which may hold their labels: {}. To keep them, give a "
-        'pattern for each column, as in layout={{"image": "images/{{id}}.jpg", "text": "labels/{{id}}.txt"}}',
+        "sidecar": "did not use {} named like the images, which may hold their labels: {}. To keep them, give ",
         "labels": "did not use {} that may hold labels or splits: {}. metadata= (--metadata) joins a table with a "
         "column of the images' names",
+        "other": "did not use {}: {}",
     }
-    warnings = [
-        message.format(*count_and_names(kind))
-        + (other_formats.explanation(groups[kind]) if kind != "orphan" else "")
-        for kind, message in messages.items()
-        if kind in groups
-    ]
-    return [
-        "did not use {}: {}".format(*count_and_names("other", "other file"))
-    ] if "other" in groups else [], warnings
+    said = {}
+    for kind, files in groups.items():
+        names = [file.name for file in files]
+        said[kind] = messages[kind].format(
+            counted(len(names), "other file" if kind == "other" else "file"), listing(names, 3)
+        )
+        if kind == "sidecar":
+            photo = next(
+                (
+                    lead
+                    for lead in tree.leads
+                    if stem_of(lead.name) in (stem_of(names[0]), stem_of(stem_of(names[0])))
+                ),
+                tree.leads[0],
+            )
+            said[kind] += suggested_layout(
+                photo.name, names[0], extension(names[0]), tree.meaning_of(photo).label
+            )
+        elif kind not in ("orphan", "other"):
+            said[kind] += other_formats.explanation(names)
+    return [said.pop("other")] if "other" in said else [], list(said.values())
 
 
 def _kind(
@@ -81,7 +95,7 @@ def _kind(
         return "orphan"
     if (other := other_formats.by_name(name)) and other.is_picture:
         return "picture"
-    if is_archive_name(name) and not isinstance(member.place, str):
+    if is_archive_name(name):
         return "archive"
     if suffix not in _DATA_EXTENSIONS or is_stated:
         return "other"

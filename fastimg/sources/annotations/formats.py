@@ -1,0 +1,51 @@
+"""Tells the formats of annotation files apart, also those that aren't read."""
+
+import posixpath
+import re
+
+from fastimg.sources.annotations import yolo
+from fastimg.sources.signatures import extension
+
+HEAD_BYTES = 1 << 16
+_EXPORT = "Export or convert its shapes to COCO, Pascal VOC or YOLO"
+UNREAD = {
+    **dict.fromkeys(("CVAT's XML", "labelme", "CreateML", "KITTI", "VGG Image Annotator"), _EXPORT),
+    "COCO captions": "A table with the columns file_name and caption can be given as metadata= (--metadata)",
+    "COCO panoptic": "COCO's instances files have the same objects' boxes and masks",
+}
+FOR_EACH_IMAGE = ("Pascal VOC", "YOLO", "labelme", "KITTI")
+# The first that fits counts.
+_SIGNS = {
+    ("xml", "Pascal VOC"): rb"<bndbox",
+    ("xml", "CVAT's XML"): rb"(?s)<annotations>.*<(image|track) ",
+    ("txt", "KITTI"): rb"\A\s*[A-Za-z]\S*( +[-+.\deE]+){14,15}\s*(\n|\Z)",
+    ("json", "labelme"): rb'"shape_type"\s*:|"imagePath"\s*:',
+    ("json", "CreateML"): rb'"coordinates"\s*:\s*\{\s*"(x|y|width|height)"',
+    ("json", "VGG Image Annotator"): rb'"shape_attributes"\s*:',
+    ("json", "COCO panoptic"): rb'"segments_info"\s*:',
+    ("json", "COCO captions"): rb'(?s)\A(?!.*"bbox")(?=.*"image_id").*"caption"\s*:',
+    ("json", "COCO"): rb'"(images|annotations|categories)"\s*:\s*\[\s*\{',
+}
+
+
+def kind_of(name: str, content: bytes, is_whole: bool) -> str | None:
+    """`content` is the whole file, or its start, or empty."""
+    ends = content[:HEAD_BYTES] + content[HEAD_BYTES:][-HEAD_BYTES:]
+    signs = (
+        kind for (suffix, kind), sign in _SIGNS.items() if suffix == extension(name) and re.search(sign, ends)
+    )
+    kind = next(signs, "YOLO" if extension(name) == "txt" and yolo.fits(content) else None)
+    if b'"bbox"' in content or not (kind == "COCO" or (not content and is_named_like_coco(name))):
+        return kind
+    word = re.search("captions|panoptic", posixpath.basename(name))  # the start shows only its images
+    return None if is_whole else f"COCO {word[0]}" if word else "COCO"
+
+
+def is_named_like_coco(name: str) -> bool:
+    return extension(name) == "json" and bool(
+        re.search("(?i)coco|instances|keypoints", posixpath.basename(name))
+    )
+
+
+def not_read(kind: str) -> str:
+    return f"has no boxes in a format that fastimg reads: it is {kind}. {UNREAD[kind]}"
