@@ -11,7 +11,7 @@ from fastimg.format.names import match_split
 from fastimg.options import Options
 from fastimg.sources import stores
 from fastimg.sources.annotations import torchvision_datasets
-from fastimg.sources.annotations.lines import by_image
+from fastimg.sources.annotations.lines import with_lines_joined
 from fastimg.sources.annotations.marking import with_boxes
 from fastimg.sources.combining import combine, with_classes
 from fastimg.sources.files import expand, is_folder
@@ -45,22 +45,18 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
 
     `read` is for a caller that has already chosen the source's files.
     """
-    if options.layout and not is_only_names(given):
-        raise UsageError(
-            f"layout= describes the paths in a folder or an archive, not a {type(given).__name__}"
+    if (options.layout or options.annotations) and not is_only_names(given):
+        option, remedy = (
+            ("layout", "") if options.layout else ("annotations", ". boxes= marks a table's boxes")
         )
-    if options.annotations and not is_only_names(given):
-        raise UsageError(
-            f"annotations= goes with a folder or an archive of images, not a {type(given).__name__}. "
-            "boxes= marks the boxes that a table holds"
-        )
+        raise UsageError(f"{option}= goes with a folder or an archive, not a {type(given).__name__}{remedy}")
     slices = slices_of(options.split)
     # A reader knows nothing of slices, and must not take its sample before they are cut.
     whole = replace(options, split=None, limit=None) if slices else options
     if read is None and (repo := hub.repo_id(given)):
         read = hub.choose(repo, options).read
     with session().keeping(), hub.hinting(given):
-        source = by_image(_read(given, whole) if read is None else read(whole), options)
+        source = with_lines_joined(_read(given, whole) if read is None else read(whole), options)
     slices = [] if options.split in source.splits else slices
     names = [cut.split for cut in slices] or ([] if options.split is None else [options.split])
     if None in source.splits:
@@ -71,11 +67,10 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
         source = replace(source, splits={name: source.splits[name] for name in names})
     source = source.reporting(warnings=[unlabelled[name] for name in source.splits if name in unlabelled])
     if slices:
-        source = sliced(
-            source, [cut._replace(split=name) for cut, name in zip(slices, names, strict=True)], options
-        )
+        slices = [cut._replace(split=name) for cut, name in zip(slices, names, strict=True)]
+        source = sliced(source, slices, options)
 
-    fields = {field.name: field for split in source.splits.values() for field in split.fields}
+    fields = {field.name: field for field in source.all_fields()}
     for name in (*(options.columns or ()), *options.masks):
         if name not in fields:
             raise ColumnError(f"{source.name} has no column {name!r}; it has {listing(fields, 50)}")
@@ -86,23 +81,17 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
         if not spec.fields:
             raise SourceError(f"split {split_name!r} of {source.name} has no columns to convert")
     source = source if options.limit is None else limited(source, options.limit)
-    if (
-        options.boxes is None
-        and source.boxes
-        and source.boxes[0].partition(".")[0] in (options.columns or fields)
-    ):
-        options = replace(options, boxes=source.boxes[0], box_format=source.boxes[1])
-    source = source if options.boxes is None else with_boxes(source, options)
+    boxes, box_format = (options.boxes, options.box_format) if options.boxes else source.boxes or ("", "")
+    if boxes and box_format and (options.boxes or boxes.partition(".")[0] in (options.columns or fields)):
+        source = with_boxes(source, boxes, box_format, options.classes)
     source = _checked_for_boxes(source)
     source = source if options.classes is None else with_classes(source, options.classes)
-    for name in {field.name for split in source.splits.values() for field in split.fields}:
-        lists = {
-            field.classes for split in source.splits.values() for field in split.fields if field.name == name
-        }
-        if len({tuple(map(composed, classes)) for classes in lists if classes is not None}) > 1:
+    lists: dict[str, list[str]] = {}
+    for field in source.all_fields():
+        if field.classes and lists.setdefault(field.name, own := list(map(composed, field.classes))) != own:
             raise SourceError(
-                f"the splits of {source.name} have different classes in column {name!r}, so one number would mean "
-                "two things. Give one list for all with classes= (--classes)."
+                f"the splits of {source.name} have different classes in column {field.name!r}, so one number would "
+                "mean two things. Give one list for all with classes= (--classes)."
             )
     return source
 

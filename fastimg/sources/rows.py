@@ -198,6 +198,10 @@ class Source:
         """A copy with further notes and warnings."""
         return replace(self, notes=(*self.notes, *notes), warnings=(*self.warnings, *warnings))
 
+    def all_fields(self) -> list[Field]:
+        """Of every split, so a column may come several times."""
+        return [field for split in self.splits.values() for field in split.fields]
+
     def with_fields(self, change: Callable[[str | None, Sequence[Field]], Sequence[Field]]) -> "Source":
         splits = {
             name: replace(split, fields=change(name, split.fields)) for name, split in self.splits.items()

@@ -149,10 +149,8 @@ class StoredTargets(Column):
 
 def _as_in_source(values: object, field: TensorField) -> np.ndarray:
     array = np.asarray(values)
-    if array.dtype != field["dtype"] and np.array_equal(
-        cast := array.astype(field["dtype"]), array, equal_nan=True
-    ):
-        array = cast
+    if not array.size or np.can_cast(array.dtype, field["dtype"], "same_kind") or array.dtype.kind == "i":
+        array = array.astype(field["dtype"], copy=False)  # never fractions to whole numbers
     return array.reshape(0, *field["item_shape"]) if array.shape == (0,) else array
 
 

@@ -15,153 +15,132 @@ from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, wanted_fi
 from fastimg.store.finding_boxes import is_named_like_boxes
 from fastimg.store.nested import innermost, is_number, lengths, lists_of
 
-Lines = tuple[Sequence[Hashable], dict[str, pa.Array]]
-"""Each line's image, and the table's other columns."""
+Tables = dict[str | None, tuple[Sequence[Field], Rows]]
+"""Each split's columns and all its rows, whose images are still files."""
 
 
-class ByImage:
-    """Groups the lines of all splits alike. A column that varies within some image belongs to the objects."""
+class _Lines:
+    """One split's lines, and which belong to one image."""
 
-    def __init__(self, splits: Mapping[str | None, Lines], options: Options, origin: str) -> None:
-        self.first_lines: dict[str | None, np.ndarray] = {}
-        """For each split that was grouped, the first line of each image."""
-        self.warnings: list[str] = []
-        self._lines: dict[str | None, tuple[np.ndarray, np.ndarray]] = {}
-        self._texts: dict[str, set[str]] = {}
-        self._boxes: dict[str | None, dict[str, pa.Array]] = {}
-        is_needed = False
-        for split, (images, values) in splits.items():
-            if options.boxes is None:
-                if (advice := _advice(values)) and len(set(images)) < len(images):
-                    self.warnings = [
-                        f"{origin} seems to have a line for each box, and each line became a row. For a row for "
-                        f"each image, give {advice} (--boxes, --box-format)"
-                    ]
-            elif (names := box_columns(options.boxes, values)) and (
-                counts := self._counts(split, names, values, options)
-            ) is not None:
-                firsts: dict[Hashable, int] = {}
-                owners = np.array([firsts.setdefault(image, line) for line, image in enumerate(images)])
-                self.first_lines[split] = np.array(list(firsts.values()))
-                self._lines[split] = owners, np.repeat(np.arange(len(owners)), counts)
-                is_needed |= len(firsts) < len(owners) or bool((counts != 1).any())
-                for name, column in values.items():
-                    if name in names or plain_name(name) in LABEL_NAMES or _varies(column, owners):
-                        self._texts.setdefault(name, set())
-        self.first_lines = self.first_lines if is_needed else {}
-        for split in self.first_lines:
-            for name, column in splits[split][1].items():
-                if (
-                    name in self._texts
-                    and plain_name(name) in LABEL_NAMES
-                    and pa.types.is_string(column.type)
-                ):
-                    self._texts[name].update(
-                        column.take(self._lines[split][1]).drop_null().unique().to_pylist()
-                    )
-
-    def column(self, split: str | None, field: Field, values: pa.Array) -> tuple[Field, pa.Array]:
-        """A column of a grouped split, with a row for each image."""
-        firsts, (owners, lines) = self.first_lines[split], self._lines[split]
-        if field.name not in self._texts:
-            return field, values.take(firsts)
-        items = self._boxes[split][field.name] if field.name in self._boxes[split] else values.take(lines)
-        counts = np.bincount(owners[lines], minlength=len(owners))[firsts]
-        lists = lists_of(items.take(np.argsort(owners[lines], kind="stable")), counts)
-        return replace(field, feature=None, object_texts=frozenset(self._texts[field.name])), lists
-
-    def _counts(
-        self, split: str | None, names: list[str], values: Mapping[str, pa.Array], options: Options
-    ) -> np.ndarray | None:
-        """The boxes on each line. None if a line is an image's whole list already."""
-        boxes, kind = (
-            as_boxes({name: values[name] for name in names}, str(options.box_format)),
-            values[names[0]].type,
+    def __init__(self, fields: Sequence[Field], rows: Rows, image: str) -> None:
+        self.fields, self.rows, firsts = fields, rows, dict[Hashable, int]()
+        self.owners = np.array(
+            [firsts.setdefault(own or at, at) for at, own in enumerate(rows.columns[image])]
         )
-        self._boxes[split] = {}
-        if pa.types.is_string(kind) and len(names) == 1:
-            self._boxes[split] = {names[0]: boxes.flatten()}
-            return lengths(boxes)
-        is_one_box = innermost(boxes.type)[1] == 1 and not pa.types.is_null(innermost(boxes.type)[0])
-        return np.minimum(lengths(boxes), 1) if is_one_box else None
+        """The first line of each line's image."""
+        self.repeats = len(firsts) < len(self.owners)
+
+    def find_objects(self, values: dict[str, pa.Array], names: list[str], box_format: str) -> set[str]:
+        """Returns the columns that belong to the objects. There are none if a line has its image's whole list."""
+        boxes = as_boxes({name: values[name] for name in names}, box_format)
+        is_text = len(names) == 1 and pa.types.is_string(values[names[0]].type)
+        if not is_text and innermost(boxes.type)[1] != 1:
+            return set()
+        self.counts = lengths(boxes) if is_text else np.minimum(lengths(boxes), 1)
+        self.lines = np.repeat(np.arange(len(self.owners)), self.counts)
+        self.items = {name: column.take(self.lines) for name, column in values.items()}
+        self.items |= {names[0]: boxes.flatten()} if is_text else {}
+        varying = (name for name, column in values.items() if not column.equals(column.take(self.owners)))
+        return {*names, *varying, *(name for name in values if plain_name(name) in LABEL_NAMES)}
+
+    def joined(self, texts: Mapping[str, frozenset[str]]) -> tuple[list[Field], Rows]:
+        """`texts` has the objects' columns."""
+        firsts, owners = np.unique(self.owners), self.owners[self.lines]
+        counts, rows = np.bincount(owners, minlength=len(self.owners))[firsts], self.rows.take(firsts)
+        for name in texts.keys() & self.items:
+            rows.columns[name] = lists_of(self.items[name].take(np.argsort(owners, kind="stable")), counts)
+        return [
+            replace(own, feature=None, object_texts=texts[own.name]) if own.name in texts else own
+            for own in self.fields
+        ], rows
 
 
-def by_image(source: Source, options: Options) -> Source:
+def by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
+    """The splits whose lines were joined, and warnings.
+
+    A column that varies within some image of any split belongs to the objects, as the boxes and labels do.
+    """
+    splits, of_objects = {}, set[str]()
+    for split, (fields, rows) in tables.items():
+        values = {name: column for name, column in rows.columns.items() if isinstance(column, pa.Array)}
+        names = box_columns(options.boxes, values) if options.boxes else _likely_boxes(values)
+        if not names or not (image := next((field.name for field in fields if field.kind == "image"), None)):
+            continue
+        lines = _Lines(fields, rows, image)
+        if options.box_format and (columns := lines.find_objects(values, names, options.box_format)):
+            splits[split], of_objects = lines, of_objects | columns
+        elif not options.boxes and lines.repeats and (advice := _advice({own: values[own] for own in names})):
+            return {}, [
+                f"{rows.origin} seems to have a line for each box, and each line became a row. {advice}"
+            ]
+    if not any(lines.repeats or (lines.counts != 1).any() for lines in splits.values()):
+        return {}, []
+    texts = dict.fromkeys(of_objects, frozenset[str]())
+    for name, items in (pair for lines in splits.values() for pair in lines.items.items()):
+        if plain_name(name) in LABEL_NAMES and pa.types.is_string(items.type):
+            texts[name] |= frozenset(items.unique().drop_null().to_pylist())
+    return {split: lines.joined(texts) for split, lines in splits.items()}, []
+
+
+def with_lines_joined(source: Source, options: Options) -> Source:
     """For a table that gives its images by their paths. Its lines are all held in memory."""
-    fields = {name: wanted_fields(split.fields, options.columns) for name, split in source.splits.items()}
-    names = {field.name for split_fields in fields.values() for field in split_fields}
-    has_boxes = box_columns(options.boxes, names) if options.boxes else _box_names(names)
+    names = {field.name for field in wanted_fields(source.all_fields(), options.columns)}
+    has_boxes = box_columns(options.boxes, names) if options.boxes else _likely_boxes(names)
     if not has_boxes or not source.repeatable or (source.paths and not source.links_files):
         return source
-    tables: dict[str | None, Rows] = {}
-    lines: dict[str | None, Lines] = {}
-    for split, split_fields in fields.items():
-        image, pieces = next((field.name for field in split_fields if field.kind == "image"), None), []
-        for rows in (rows for part in source.parts([split]) for rows in part.read()):
-            if image is None or not any(isinstance(cell, ImageFile) for cell in rows.columns[image]):
+    tables: Tables = {}
+    for name, split in source.splits.items():
+        pieces = []
+        for rows in (rows for part in source.parts([name]) for rows in part.read()):
+            cells = (cell for column in rows.columns.values() if isinstance(column, list) for cell in column)
+            if not any(isinstance(cell, ImageFile) for cell in cells):
                 return source
             pieces.append(rows)
-        if image is not None and pieces:
-            arrow = [field.name for field in split_fields if field.kind == "value"]
-            table = pa.concat_tables(
-                [pa.table({name: rows.columns[name] for name in arrow}) for rows in pieces],
-                promote_options="permissive",
-            )
-            values = {name: table[name].combine_chunks() for name in arrow}
-            cells = {
-                name: [cell for rows in pieces for cell in rows.columns[name]]
-                for name in pieces[0].columns.keys() - values
-            }
-            tables[split] = Rows(cells | values, pieces[0].origin)
-            lines[split] = (
-                [cell if isinstance(cell, ImageFile) else line for line, cell in enumerate(cells[image])],
-                values,
-            )
-    grouped, splits = ByImage(lines, options, source.name), dict(source.splits)
-    for split, firsts in grouped.first_lines.items():
-        tables[split], values = tables[split].take(firsts), lines[split][1]
-        columns = {
-            field.name: grouped.column(split, field, values[field.name])
-            for field in fields[split]
-            if field.name in values
-        }
-        tables[split].columns |= {name: column for name, (_, column) in columns.items()}
-        new_fields = [columns.get(field.name, [field])[0] for field in splits[split].fields]
-        splits[split] = replace(splits[split], fields=new_fields, rows=len(firsts))
+        tables |= {name: (split.fields, _concatenated(pieces))} if pieces else {}
+    joined, warnings = by_image(tables, options)
+    splits = {
+        name: replace(source.splits[name], fields=own, rows=len(rows)) for name, (own, rows) in joined.items()
+    }
 
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
-        return (Part.holding(split, tables[split]) for split in wanted if split in tables)
+        return (
+            Part.holding(split, rows) for split, (_, rows) in (tables | joined).items() if split in wanted
+        )
 
-    if grouped.first_lines:
-        return cut_by_file_size(replace(source, splits=splits, parts=parts))
-    return source.reporting(warnings=grouped.warnings)
-
-
-def _varies(column: pa.Array, owners: np.ndarray) -> bool:
-    return not column.equals(column.take(owners))
+    if joined:
+        source = cut_by_file_size(replace(source, splits={**source.splits, **splits}, parts=parts))
+    return source.reporting(warnings=warnings)
 
 
-def _box_names(names: Collection[str]) -> list[str]:
-    """The columns that may be boxes: four with usual names, four with no header, or one."""
+def _concatenated(pieces: list[Rows]) -> Rows:
+    whole = Rows({}, pieces[0].origin)
+    for name, first in pieces[0].columns.items():
+        if isinstance(first, pa.Array):
+            tables = [pa.table({name: rows.columns[name]}) for rows in pieces]
+            whole.columns[name] = pa.concat_tables(tables, promote_options="permissive")[
+                name
+            ].combine_chunks()
+        else:
+            whole.columns[name] = [cell for rows in pieces for cell in rows.columns[name]]
+    return whole
+
+
+def _likely_boxes(names: Collection[str]) -> list[str]:
+    """Four columns with usual names, four with no header, or one."""
+    if corners := corners_among(names):
+        return corners[0]
     unnamed = [name for name in names if re.fullmatch(r"column_\d", name)]
-    corners = corners_among(names)
-    return (
-        corners[0]
-        if corners
-        else unnamed
-        if len(unnamed) == 4
-        else list(filter(is_named_like_boxes, names))[:1]
-    )
+    return unnamed if len(unnamed) == 4 else list(filter(is_named_like_boxes, names))[:1]
 
 
-def _advice(values: Mapping[str, pa.Array]) -> str | None:
-    """The options that mark the table's boxes, if it has any."""
-    names = _box_names(values)
-    if not names or is_number(values[names[0]].type) != (len(names) == 4):
+def _advice(columns: Mapping[str, pa.Array]) -> str | None:
+    """None if they can't be boxes after all."""
+    if any(is_number(column.type) != (len(columns) == 4) for column in columns.values()):
         return None
-    if not (corners := corners_among(names)):
-        return f'boxes="{",".join(names)}" with box_format='
-    are_fractions = all(
-        is_number(values[name].type) and (pc.max(values[name]).as_py() or 0) <= 1 for name in names
+    box_format = ""
+    if corners := corners_among(columns):
+        are_fractions = all((pc.max(column).as_py() or 0) <= 1 for column in columns.values())
+        box_format = f'"{"relative_" * are_fractions}{corners[1][0]}"'
+    return (
+        f'For a row for each image, give boxes="{",".join(columns)}" (--boxes) with box_format={box_format}'
     )
-    return f'boxes="{",".join(names)}", box_format="{"relative_" * are_fractions}{corners[1][0]}"'

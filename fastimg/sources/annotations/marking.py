@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from fastimg.errors import ColumnError, SourceError, UsageError
 from fastimg.format.objects import ObjectsSpec
-from fastimg.options import Options
 from fastimg.sources.annotations.columns import (
     LABEL_NAMES,
     as_boxes,
@@ -83,11 +82,9 @@ class _Marker:
         return replace(rows, columns={**columns, self.marked.name: objects})
 
 
-def with_boxes(source: Source, options: Options) -> Source:
-    assert options.boxes is not None
-    assert options.box_format is not None
-    fields = {field.name: field for split in source.splits.values() for field in split.fields}
-    place = _locate_boxes(options.boxes, options.box_format, fields, source.name)
+def with_boxes(source: Source, path: str, box_format: str, given_classes: tuple[str, ...] | None) -> Source:
+    fields = {field.name: field for field in source.all_fields()}
+    place = _locate_boxes(path, box_format, fields, source.name)
     source, probed = _probed(source, place)
     inner_fields, boxes = fields_in(probed), place.name
     if boxes not in inner_fields and (inner_fields or not is_list(probed.type)):
@@ -95,11 +92,9 @@ def with_boxes(source: Source, options: Options) -> Source:
             f"column {place.column!r} of {source.name} has no field {boxes!r}; it holds {probed.type}"
         )
     if inner_fields and not _may_be_numbers(inner_fields[boxes].type):
-        path = boxes_in(options.boxes, kind := inner_fields[boxes].type)
-        example = f", as in {path!r}" if path else ""
-        raise UsageError(
-            f"boxes= must name lists of four numbers{example}, and {options.boxes!r} holds {kind}"
-        )
+        inner_path = boxes_in(path, kind := inner_fields[boxes].type)
+        example = f", as in {inner_path!r}" if inner_path else ""
+        raise UsageError(f"boxes= must name lists of four numbers{example}, and {path!r} holds {kind}")
 
     features = nested_features(fields[place.column].feature)
     classes_of = {name: class_names(feature) for name, feature in features.items()}
@@ -107,29 +102,25 @@ def with_boxes(source: Source, options: Options) -> Source:
     if earlier := fields[place.column].objects:
         classes_of[earlier.labels or ""] = fields[place.column].classes
     labels = _label_field(inner_fields, boxes, classes_of)
-    spec = ObjectsSpec(_image_of(fields, source.name), boxes, options.box_format, labels)
+    spec = ObjectsSpec(_image_of(fields, source.name), boxes, box_format, labels)
     for name in (name for name in _KEYPOINT_NAMES if name in inner_fields and spec.keypoints is None):
         if shape := keypoint_shape(inner_fields[name], inner_fields[boxes]):
             spec = replace(spec, keypoints=name, keypoint_count=shape[0], has_visibility=shape[1] == 3)
 
     classes, ids = classes_of.get(labels or ""), None
     if labels is not None and pa.types.is_string(innermost(inner_fields[labels].type)[0]):
-        texts = fields[labels].object_texts if labels in place.siblings else None
-        classes = classes or options.classes
-        classes = classes or class_list(
-            numbered(set(map(class_key, texts or _names_in(source, place, labels))) - {""})
-        )
-        ids = {class_key(name): number for number, name in enumerate(classes or ())}
+        classes = classes or given_classes or _classes_in(source, place, labels)
+        ids = {class_key(name): number for number, name in enumerate(classes)}
     name, dropped = place.column, list[str]()
     if place.field is None:
-        kept = [
-            own
-            for own in place.siblings
-            if own in (labels, spec.keypoints) or fields[own].object_texts is not None
-        ]
-        place = replace(place, siblings=tuple(kept))
+        of_objects = (
+            labels,
+            spec.keypoints,
+            *(own for own in fields if fields[own].object_texts is not None),
+        )
+        place = replace(place, siblings=tuple(own for own in place.siblings if own in of_objects))
         # The one label of an image with one box stays a column too, as a classifier wants it.
-        dropped = [*place.columns, *(own for own in kept if is_list(inner_fields[own].type))]
+        dropped = [*place.columns, *(own for own in place.siblings if is_list(inner_fields[own].type))]
         name = place.column if OBJECTS in fields else OBJECTS
     marked = Field(name, classes=classes, feature=features or None, objects=spec)
     source = with_rows(source, _Marker(place, marked, tuple(dropped), ids)).with_fields(
@@ -140,10 +131,8 @@ def with_boxes(source: Source, options: Options) -> Source:
         ]
     )
     if labels is None:
-        warning = (
-            f"{name}: the boxes have no labels, as nothing beside them has class names or is called 'labels'"
-        )
-        return source.reporting(warnings=[warning])
+        cause = "nothing beside them has class names or is called 'labels'"
+        return source.reporting(warnings=[f"{name}: the boxes have no labels, as {cause}"])
     keypoints = f", and its keypoints from {spec.keypoints!r}" if spec.keypoints else ""
     return source.reporting([f"{name}: took each box's label from {labels!r}{keypoints}"])
 
@@ -159,16 +148,12 @@ def _locate_boxes(path: str, box_format: str, fields: dict[str, Field], origin: 
         raise UsageError(f"boxes= names column {columns[0]!r}, which holds images")
     if not whole:
         return _BoxLocation(box_format, tuple(columns), path[len(columns[0]) + 1 :])
+    others = (own for own in fields.values() if own.name not in columns and not own.kind.startswith("image"))
+    usual = (*LABEL_NAMES, *_KEYPOINT_NAMES)
     siblings = (
-        name
-        for name, field in fields.items()
-        if name not in columns
-        and not field.kind.startswith("image")
-        and (
-            field.classes
-            or field.object_texts is not None
-            or plain_name(name) in (*LABEL_NAMES, *_KEYPOINT_NAMES)
-        )
+        own.name
+        for own in others
+        if own.classes or own.object_texts is not None or plain_name(own.name) in usual
     )
     return _BoxLocation(box_format, tuple(columns), None, tuple(siblings))
 
@@ -200,20 +185,18 @@ def _probed(source: Source, place: _BoxLocation) -> tuple[Source, pa.Array]:
 
     A source that can be read only once is returned as one that replays those parts.
     """
-    with_column = [
-        name for name, split in source.splits.items() if any(f.name == place.column for f in split.fields)
+    splits = [
+        name for name, own in source.splits.items() if place.column in (field.name for field in own.fields)
     ]
-    parts, consumed = (
-        source.parts(list(source.splits) if not source.repeatable else with_column),
-        list[Part](),
-    )
-    values = pa.array([], pa.list_(pa.null()))
-    for part in itertools.islice(parts, _MAX_PROBED_PIECES):
-        consumed.append(part)
-        for rows in part.read() if part.split in with_column else ():
-            values = place.values(rows)
-            if _has_objects(values, place):
-                break
+    parts = source.parts(splits if source.repeatable else list(source.splits))
+    values, consumed = pa.array([], pa.list_(pa.null())), list[Part]()
+
+    def probed_rows() -> Iterator[Rows]:
+        for part in itertools.islice(parts, _MAX_PROBED_PIECES):
+            consumed.append(part)
+            yield from part.read() if part.split in splits else ()
+
+    for values in map(place.values, probed_rows()):
         if _has_objects(values, place):
             break
 
@@ -244,28 +227,27 @@ def _label_field(
 
     rank = {name: LABEL_NAMES.index(plain_name(name)) for name in fields if plain_name(name) in LABEL_NAMES}
     names = [
-        name
-        for name in fields
-        if name != boxes and (classes_of.get(name) or name in rank) and fits(fields[name])
+        own for own in fields if own != boxes and (classes_of.get(own) or own in rank) and fits(fields[own])
     ]
     return min(
-        names, key=lambda name: (name not in rank, not classes_of.get(name), rank.get(name, 0)), default=None
+        names, key=lambda own: (own not in rank, not classes_of.get(own), rank.get(own, 0)), default=None
     )
 
 
-def _names_in(source: Source, place: _BoxLocation, labels: str) -> set[str]:
-    """Labels that are names are numbered in sorted order, which takes a pass over the source."""
+def _classes_in(source: Source, place: _BoxLocation, labels: str) -> tuple[str, ...]:
+    """Labels that are names are numbered in sorted order, which may take a pass over the source."""
+    names = {
+        text for field in source.all_fields() if field.name == labels for text in field.object_texts or ()
+    }
     if not source.repeatable:
         raise SourceError(
-            f"the labels in {source.name} are names, and it can be read only once. List them with classes="
+            f"the labels in {source.name} are names, and it can be read only once. Give classes="
         )
-    names: set[str] = set()
-    for rows in (rows for part in source.parts(list(source.splits)) for rows in part.read()):
+    for rows in (
+        rows for part in ([] if names else source.parts(list(source.splits))) for rows in part.read()
+    ):
         if place.column in rows.columns and (values := fields_in(place.values(rows)).get(labels)) is not None:
             names.update(
-                map(
-                    str,
-                    (values.flatten() if is_list(values.type) else values).unique().drop_null().to_pylist(),
-                )
+                (values.flatten() if is_list(values.type) else values).unique().drop_null().to_pylist()
             )
-    return names
+    return class_list(numbered({class_key(str(name)) for name in names} - {""})) or ()

@@ -192,11 +192,7 @@ def joined(
     starts = dict(zip(pieces, starts_of([len(piece.objects) for piece in pieces]).tolist(), strict=False))
     with reading(origins):
         tables = [pa.table({OBJECTS: piece.objects, **piece.values}) for piece in pieces]
-        table = pa.concat_tables(tables, promote_options="permissive").take(
-            [starts[piece] + row for piece, row in rows]
-        )
+        table = pa.concat_tables(tables, promote_options="permissive")
+    table = table.take([starts[piece] + row for piece, row in rows])
     marked = Field(OBJECTS, classes=classes, objects=replace(pieces[0].spec, image=image))
-    return [
-        (marked if name == OBJECTS else Field(name), table[name].combine_chunks())
-        for name in table.column_names
-    ]
+    return [(own, table[own.name].combine_chunks()) for own in (marked, *map(Field, table.column_names[1:]))]

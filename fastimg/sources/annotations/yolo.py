@@ -26,6 +26,7 @@ from fastimg.units import listing
 _SPEC = ObjectsSpec("image", box_format="relative_cxcywh")
 _MAX_FRACTION = 2  # a box may reach over the edge, but beyond this its numbers are pixels
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_KEYS = {"names", "nc", "kpt_shape", "train"}
 _NULLS = ("", "~", "null", "None")
 
 
@@ -61,21 +62,13 @@ def settings_in(content: bytes, origin: str, encoding: str | None) -> Settings |
         if not is_yaml(origin):
             return Settings(origin, dict(enumerate(filter(None, map(str.strip, text.splitlines())))))
         document = yaml.load(text, yaml.BaseLoader)  # only text, so that a class called "no" stays one
-        document = (
-            {key: own for key, own in document.items() if own not in _NULLS}
-            if isinstance(document, dict)
-            else {}
-        )
-        if "backbone" in document or document.keys().isdisjoint(("names", "nc", "kpt_shape", "train")):
+        if not isinstance(document, dict) or "backbone" in document or not document.keys() & _KEYS:
             return None
-        names, settings = (
-            document.get("names"),
-            Settings(origin, count=int(float(document.get("nc", 0))), yaml=origin),
-        )
-        pairs = (
-            names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
-        )
-        settings.names = {int(number): name for number, name in pairs}
+        document = {key: value for key, value in document.items() if value not in _NULLS}
+        settings = Settings(origin, count=int(float(document.get("nc", 0))), yaml=origin)
+        if isinstance(names := document.get("names"), list | dict):
+            pairs = names.items() if isinstance(names, dict) else enumerate(names)
+            settings.names = {int(number): name for number, name in pairs}
         if not all(isinstance(name, str) for name in settings.names.values()):
             raise SourceError(f"{origin}: its names are not all text")
         if not 0 <= settings.count < MAX_CLASSES:
@@ -87,24 +80,22 @@ def settings_in(content: bytes, origin: str, encoding: str | None) -> Settings |
                     f"{origin}: its kpt_shape is [{count}, {size}], and not a number and 2 or 3"
                 )
         for key in filter(_SPLIT_KEYS.__contains__, document):
-            entries = document[key] if isinstance(document[key], list) else [document[key]]
-            paths = (
-                posixpath.join(*(own.replace("\\", "/") for own in (document.get("path", ""), entry)))
-                for entry in entries
-                if isinstance(entry, str)
+            entries = (
+                document[key]
+                if isinstance(document[key], list)
+                else [document[key]] * isinstance(document[key], str)
             )
-            settings.splits[key] = list(map(posixpath.normpath, paths))
+            paths = (posixpath.join(document.get("path", ""), own.replace("\\", "/")) for own in entries)
+            settings.splits[key] = [posixpath.normpath(path.replace("\\", "/")) for path in paths]
         return settings
 
 
 def combined(stated: list[Settings], *, has_names: bool) -> Settings:
     """Each setting from the first that has it. Without `has_names`, classes with none get Ultralytics' own."""
-    named = next((own for own in stated if own.names), None) or next(
-        (own for own in stated if own.count), Settings()
+    named = max(
+        stated, key=lambda own: (bool(own.names), bool(own.count and not own.names)), default=Settings()
     )
-    main = next((own for own in stated if own.splits), None) or next(
-        (own for own in stated if own.yaml), Settings()
-    )
+    main = max(stated, key=lambda own: (bool(own.splits), bool(own.yaml)), default=Settings())
     names = named.names or {number: f"class_{number}" for number in range(0 if has_names else named.count)}
     keypoints = next((own.keypoints for own in stated if own.keypoints), None)
     return Settings(named.origin, names, named.count or main.count, keypoints, main.splits, main.yaml)
@@ -126,17 +117,16 @@ def read(
     encoding: str | None,
 ) -> Annotations:
     """`files` has each image's file, as its name and its content."""
-    rows, lines = [], []
+    rows, lines = [], list[list[list[float]]]()
     for name, content in files:
         rows.append(row := Stated(name))
+        lines.append([])
         try:
-            lines.append(_lines(text_of(content, name, encoding), settings))
+            lines[-1] = _lines(text_of(content, name, encoding), settings)
         except (NotText, UnicodeError) as error:
             problems.in_row(row, f"{name}: it can't be read as text ({error})")
-            lines.append([])
         except ValueError as error:
             problems.in_row(row, f"{name}, {error}")
-            lines.append([])
     objects, warnings = [line for file_lines in lines for line in file_lines], []
     shape = settings.keypoints or _keypoint_shape(objects)
     polygons = [line[1:] if len(line) > 6 and not shape else None for line in objects]
@@ -149,14 +139,9 @@ def read(
         warnings.append(
             f"{settings.yaml} has nc: {settings.count}; took the {len(settings.names)} names in {settings.origin}"
         )
-    boxes = [
-        _bounding_box(polygon) if polygon else line[1:5]
-        for line, polygon in zip(objects, polygons, strict=True)
-    ]
-    fields = {
-        "boxes": float_lists(boxes, 4),
-        "labels": pa.array([int(line[0]) for line in objects], pa.int64()),
-    }
+    boxes = [_bounding_box(line[1:]) if len(line) > 6 and not shape else line[1:5] for line in objects]
+    labels = pa.array([int(line[0]) for line in objects], pa.int64())
+    fields = {"boxes": float_lists(boxes, 4), "labels": labels}
     spec = _SPEC
     if shape:
         fields["keypoints"] = float_lists([line[5:] for line in objects], shape[0] * shape[1])
@@ -169,7 +154,7 @@ def read(
             warnings.append(f"{origin}: long lines were read as polygons. {_keypoint_advice(objects[0])}")
     if any(len(line) == 6 for line in objects):
         fields["score"] = pa.array([line[5] if len(line) == 6 else None for line in objects], pa.float32())
-    notes = [f"took the class names from {settings.origin}"] if settings.origin else []
+    notes = [f"took the class names from {settings.origin}"] if settings.names else []
     array = objects_array(fields, list(map(len, lines)), rows)
     return Annotations(origin, array, spec, settings.names, settings.origin, notes=notes, warnings=warnings)
 
@@ -181,10 +166,8 @@ def _lines(text: str, settings: Settings) -> list[list[float]]:
             continue
         if (numbers := as_floats(words)) is None or len(numbers) < 5:
             raise ValueError(f"line {number}: {line!r:.80} is not a class and four numbers")
-        label = numbers[0]
-        if not (label.is_integer() and 0 <= label < 1 << 31) or (
-            settings.names and label not in settings.names
-        ):
+        label, names = numbers[0], settings.names
+        if not (label.is_integer() and 0 <= label < 1 << 31) or (names and label not in names):
             known = f"one of the {len(settings.names):,} in {settings.origin}" if settings.names else "an id"
             raise ValueError(f"line {number}: its class {words[0]:.60} is not {known}")
         if max(map(abs, numbers[1:5])) > _MAX_FRACTION:

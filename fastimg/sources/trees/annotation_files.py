@@ -4,6 +4,7 @@ import fnmatch
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -17,10 +18,10 @@ from fastimg.sources.splits import split_in_name, split_of
 from fastimg.sources.text import composed, shared_start
 from fastimg.sources.trees.folders import IMAGE_FOLDERS
 from fastimg.sources.trees.members import LooseFiles, Member, contents_of, lines_of, read_together
-from fastimg.units import counted, listing
+from fastimg.units import listing, some
 
 _MAX_PROBED_BYTES = 16 << 20
-_PROBED_FILES = 8
+_PROBED_FILES, _PROBED_FOLDERS = 8, 16
 _ROLES = IMAGE_FOLDERS | {"labels", "label", "annotations", "annotation", "xmls", "xml"}
 _DEPTHS = (1000, 2, 1, 0)
 """How many of the folders above a file must agree with its image's, from the closest fit to the loosest."""
@@ -41,7 +42,7 @@ class AnnotationFiles:
         self.watched: list[str] = []
         """The paths on disk that decide the result, even by being absent."""
         self.used: set[Member | None] = set()
-        self._members, self._options = members, options
+        self._options = options
         self._known = {member.path: member for member in members if not is_image_file(member.name)}
         self._outside = LooseFiles("", options.max_metadata_bytes)
 
@@ -50,8 +51,7 @@ class AnnotationFiles:
         if exists(path):
             return self._on_disk(path)
         pattern = posixpath.normpath(name.replace("\\", "/"))
-        inside = re.compile("|".join(map(fnmatch.translate, (f"*/{pattern}", f"*/{pattern}/*"))))
-        if members := [member for member in self._known.values() if inside.match(f"/{member.name}")]:
+        if members := _matching(pattern, self._known.values()):
             return [member for member in members if member.name == pattern] or members
         if (paths := expand(name)) == [path]:
             raise SourceError(f"{name} does not exist, on disk or in the source")
@@ -66,17 +66,15 @@ class AnnotationFiles:
             return self._on_disk(path)[0] if exists(path) and not is_folder(path) else None
         return self._known[path]
 
-    def in_folder(self, folder: str, suffix: str | None = None) -> list[Member]:
-        """With a suffix, it also looks outside the source."""
-        files = self._by_folder.get(folder, [])
-        if suffix and not files and not is_url(folder):
-            self.watched.append(folder)
-            files = (
-                [file for file in self._on_disk(folder) if file.folder_path == folder]
-                if is_folder(folder)
-                else []
-            )
-        return [file for file in files if suffix in (None, extension(file.name))]
+    def in_folder(self, folder: str, *, look_outside: bool = False) -> list[Member]:
+        if folder in self._by_folder or not look_outside or is_url(folder):
+            return self._by_folder.get(folder, [])
+        self.watched.append(folder)
+        return (
+            [file for file in self._on_disk(folder) if file.folder_path == folder]
+            if is_folder(folder)
+            else []
+        )
 
     def beside(self, file: Member) -> list[Member]:
         """All that is in a file's folder, at any depth."""
@@ -85,10 +83,8 @@ class AnnotationFiles:
             return self._on_disk(folder)
         return [member for path, member in self._known.items() if path.startswith(f"{folder}/")]
 
-    def contents(
-        self, members: Iterable[Member | None], are_used: bool = True
-    ) -> Iterator[tuple[str, bytes]]:
-        self.used.update((members := list(members)) * are_used)
+    def contents(self, members: Iterable[Member | None]) -> Iterator[tuple[str, bytes]]:
+        self.used.update(members := list(members))
         return contents_of(members, self._options.max_metadata_bytes)
 
     def lines(self, file: Member) -> list[str]:
@@ -97,20 +93,28 @@ class AnnotationFiles:
 
     @cached_property
     def _by_folder(self) -> dict[str, list[Member]]:
-        files: dict[str, list[Member]] = {}
-        for path, member in self._known.items():
-            files.setdefault(posixpath.dirname(path), []).append(member)
+        files = defaultdict(list)
+        for member in self._known.values():
+            files[member.folder_path].append(member)
         return files
 
     def _on_disk(self, path: str) -> list[Member]:
         self.watched.append(path)
-        return [
-            self._known.setdefault(
-                file.path, Member(posixpath.basename(file.name), file.size, self._outside, file.path)
-            )
+        files = [
+            file
             for file in (walk(path) if is_folder(path) else [file_at(path)])
             if not is_image_file(file.name)
         ]
+        members = (
+            Member(posixpath.basename(file.name), file.size, self._outside, file.path) for file in files
+        )
+        return [self._known.setdefault(member.path, member) for member in members]
+
+
+def _matching(pattern: str, files: Iterable[Member]) -> list[Member]:
+    """A pattern may fit the end of a file's path, or of a folder's above it."""
+    regex = re.compile("|".join(map(fnmatch.translate, (f"*/{pattern}", f"*/{pattern}/*"))))
+    return [file for file in files if regex.match(f"/{file.name}")]
 
 
 def paired(files: list[Member], images: list[Member]) -> dict[Member, Member]:
@@ -139,7 +143,7 @@ def paired(files: list[Member], images: list[Member]) -> dict[Member, Member]:
                 rest.append(file)
             elif len(fits) > 1:
                 raise SourceError(
-                    f"{file.full_name} fits several images: {listing((image.name for image in fits), 4)}. "
+                    f"{file.full_name} fits several images: {listing(fits, 4)}. "
                     "Convert only the folder of the images that it is about."
                 )
             elif (other := file_of.setdefault(fits[0], file)) is not file:
@@ -158,30 +162,28 @@ def refuse_other_formats(files: list[Member]) -> None:
             raise SourceError(f"{file.full_name} {formats.not_read(kind)}")
 
 
-def unnamed_annotations(files: list[Member], images: list[Member]) -> tuple[list[Member], list[str]]:
+def unnamed_annotations(files: list[Member], images: list[Member]) -> tuple[set[Member], list[str]]:
     """The files that hold annotations, and a warning for each kind of them."""
-    stems, kinds = {stem_of(image.name) for image in images} if files else set(), dict[str, list[Member]]()
+    stems = {stem_of(image.name) for image in images} if files else set()
+    beside = [file for file in files if stem_of(file.name) in stems]
+    kinds: dict[str, list[Member]] = {}
     for suffix in ("json", "xml", "txt"):
-        own = [file for file in files if extension(file.name) == suffix]
-        beside = [file for file in own if stem_of(file.name) in stems]
-        for file, kind in _kinds(beside, _PROBED_FILES).items():
+        own = [file for file in beside if extension(file.name) == suffix]
+        for file, kind in _kinds(own, _PROBED_FILES).items():
             if kind != "COCO" and kind not in kinds:
-                kinds[kind] = [file, *(other for other in beside if other is not file)]
-        for file, kind in _kinds(
-            [file for file in own if stem_of(file.name) not in stems], 4 * _PROBED_FILES
-        ).items():
-            if kind not in formats.FOR_EACH_IMAGE:
-                kinds.setdefault(kind, []).append(file)
+                kinds[kind] = list(dict.fromkeys([file, *own]))
+    others = [own for own in files if stem_of(own.name) not in stems and extension(own.name) != "txt"]
+    for file, kind in _kinds(others, 4 * _PROBED_FILES).items():
+        if kind not in formats.FOR_EACH_IMAGE:
+            kinds.setdefault(kind, []).append(file)
     readable, warnings = kinds.keys() - formats.UNREAD, []
     for kind, own in kinds.items():
         if kind in readable:
-            warnings.append(
-                f"took no boxes from {counted(len(own), f'{kind} file')}: {listing((file.name for file in own), 3)}. "
-                f"To read them, give annotations={_option_for(kind, own, files)} (--annotations)"
-            )
+            advice = f"To read them, give annotations={_option_for(kind, own, files)} (--annotations)"
+            warnings.append(f"took no boxes from {some(own, f'{kind} file')}. {advice}")
         elif not readable:
             warnings.append(f"{own[0].name!r} {formats.not_read(kind)}")
-    return [file for kind in kinds for file in kinds[kind]], warnings
+    return {file for own in kinds.values() for file in own}, warnings
 
 
 def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str:
@@ -189,46 +191,33 @@ def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str
     if kind == "COCO":  # one file for each split, as COCO also has keypoints for the same images
         files = [file for file in files if "instances" in posixpath.basename(file.name)] or files
         files = list({split_of(file.name): file for file in reversed(files)}.values())[::-1]
-    names, wanted = [posixpath.basename(file.name) for file in files], set(files)
+    names = [posixpath.basename(file.name) for file in files]
     folder, suffix = posixpath.commonpath([file.folder for file in files]), extension(names[0])
     patterns = [files[0].name, names[0], f"{shared_start(names)}*.{suffix}"] * (kind == "COCO")
     patterns += [folder] * (kind != "COCO" and folder != "") + [posixpath.join(folder, f"*.{suffix}")]
-    others = [
-        file
-        for file in everything
-        if extension(file.name) in ({suffix} if kind == "COCO" else {"xml", "txt"} - {suffix})
-    ]
+    rivals = {suffix} if kind == "COCO" else {"xml", "txt"} - {suffix}
+    others = [file for file in everything if extension(file.name) in rivals]
     for pattern in patterns:
-        inside = re.compile("|".join(map(fnmatch.translate, (f"*/{pattern}", f"*/{pattern}/*"))))
-        if {file for file in (*others, *files) if inside.match(f"/{file.name}")} == wanted:
+        if set(_matching(pattern, [*others, *files])) == set(files):
             return f'"{pattern}"'
     return "[" + ", ".join(f'"{file.name}"' for file in files) + "]"
 
 
 def _kinds(files: list[Member], most: int) -> dict[Member, str]:
     """The format of the first few files in each of a few folders. A costly file may be known only by its name."""
-    folders: dict[str, list[Member]] = {}
+    folders = defaultdict(list)
     for file in (file for file in files if may_annotate(file.name) and (file.size or is_url(file.path))):
-        folders.setdefault(file.folder, []).append(file)
-    files = [
-        file
-        for own in list(folders.values())[: 1 if files and files[0].container.is_stream else 16]
-        for file in own[:most]
-    ]
-    small = [
-        file
-        for file in files
-        if file.size <= _MAX_PROBED_BYTES
-        and not (file.container.is_stream and formats.is_named_like_coco(file.name))
-    ]
-    contents, kinds = read_together(small), {}
-    for file in files:
-        content = contents.get(
-            file,
-            read_file(file.place, formats.HEAD_BYTES)
-            if isinstance(file.place, str) and file not in contents
-            else b"",
+        folders[file.folder].append(file)
+    is_stream = any(file.container.is_stream for file in files[:1])
+    kinds = {}
+    for group in list(folders.values())[: 1 if is_stream else _PROBED_FOLDERS]:
+        cheap = [own for own in group[:most] if own.size <= _MAX_PROBED_BYTES]
+        whole = read_together(
+            own for own in cheap if not (is_stream and formats.is_named_like_coco(own.name))
         )
-        if isinstance(content, bytes) and (kind := formats.kind_of(file.name, content, file in contents)):
-            kinds[file] = kind
+        for file in group[:most]:
+            is_loose = isinstance(file.place, str) and file not in whole
+            content = read_file(file.path, formats.HEAD_BYTES) if is_loose else whole.get(file, b"")
+            if isinstance(content, bytes) and (kind := formats.kind_of(file.name, content, file in whole)):
+                kinds[file] = kind
     return kinds

@@ -1,11 +1,9 @@
 """The one decision on a tree's splits: options come first, then what its files state, and last its folders."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import combinations
-from typing import Any
 
 import pyarrow as pa
 
@@ -14,16 +12,17 @@ from fastimg.sources.splits import in_usual_order, usual_name
 from fastimg.sources.trees.folders import FolderKey, Meaning, interpret
 from fastimg.sources.trees.members import Member, StatedSplits, members_in
 from fastimg.sources.trees.samples import GroupedFiles
-from fastimg.units import counted, listing
+from fastimg.sources.trees.table import Files
+from fastimg.units import listing, some
 
 
-@dataclass
+@dataclass(eq=False)
 class Selection:
     """The rows that one list or annotation file gives, and their split if it states one."""
 
     origin: str
     split: str | None
-    files: dict[str, list[Any]]
+    files: Files
     values: pa.Table = field(default_factory=lambda: pa.table({}))
     is_option: bool = False
     """The caller named its split."""
@@ -35,18 +34,18 @@ class Selection:
 
     def by_split(self, splits: Iterable[str | None]) -> list["Selection"]:
         """Divides it, given a split for each row."""
-        rows: dict[str | None, list[int]] = {}
+        rows = defaultdict(list)
         for row, split in enumerate(splits):
-            rows.setdefault(split, []).append(row)
+            rows[split].append(row)
         return [replace(self.take(own), split=split) for split, own in rows.items()]
 
     def take(self, rows: list[int]) -> "Selection":
         files = {name: [cells[row] for row in rows] for name, cells in self.files.items()}
-        return replace(
-            self,
-            files=files,
-            values=self.values.take(rows) if self.values.num_columns and rows else self.values[:0],
-        )
+        values = self.values.take(pa.array(rows, pa.int64())) if self.values.num_columns else self.values
+        return replace(self, files=files, values=values)
+
+    def __str__(self) -> str:
+        return f"{self.split!r} by {self.origin}"
 
 
 Description = dict[str | None, list[Selection] | list[int]]
@@ -56,7 +55,11 @@ Description = dict[str | None, list[Selection] | list[int]]
 class Tree:
     """The samples of a folder or an archive, each with the split and the class that its path suggests."""
 
-    def __init__(self, samples: GroupedFiles, stated: StatedSplits, *, has_classes: bool) -> None:
+    def __init__(
+        self, samples: GroupedFiles, stated: StatedSplits, *, has_classes: bool, is_named_by_caller: bool
+    ) -> None:
+        self.is_named_by_caller = is_named_by_caller
+        """Whether `stated` has the caller's own names."""
         self.notes, self.warnings, self.samples = list(samples.notes), list(samples.warnings), samples
         columns = (samples.columns[name] for name in samples.images)
         self.leads = [next(filter(None, row)) for row in zip(*columns, strict=True)]
@@ -85,53 +88,56 @@ class Tree:
     def meaning_of(self, image: Member) -> Meaning:
         return self.meanings[self.row_of[image]] if image in self.row_of else Meaning(None, ())
 
+    def selection(
+        self, origin: str, split: str | None, images: list[Member], is_option: bool = False
+    ) -> Selection:
+        return Selection(origin, split, {self.samples.images[0]: images}, is_option=is_option)
+
 
 def describe(
     tree: Tree,
     selections: list[Selection],
     others: list[Selection],
-    candidates: Iterable[int],
+    rest: Iterable[int],
     *,
-    is_named_by_caller: bool,
     is_complete: bool,
 ) -> Description:
     """Puts each row in its split.
 
-    `selections` give rows. `others` only state splits. `candidates` are the tree's rows that may make up further
-    splits, unless the selections are known to be complete. `is_named_by_caller` says where the tree's splits are from.
+    `selections` give rows, and `others` only state splits. The tree's rows in `rest` may make up further splits,
+    unless the selections are known to be complete.
     """
     stated = {usual_name(own.split) for own in (*selections, *others)}
     other_of = {lead: other for other in others if other.split for lead in other.leads}
     # A split keeps its folder's spelling, such as `valid`, unless the caller spelt it.
     spelling = {usual_name(split): split for split in sorted(tree.splits, key=str)}
     spelling |= {usual_name(own.split): own.split for own in (*others, *selections) if own.is_option}
+    clashes: dict[str, list[Member]] = defaultdict(list)
 
     def split_of(selection: Selection, lead: Member) -> str | None:
-        other, folder = other_of.get(lead), tree.meaning_of(lead).split
-        winner = other if other and (other.is_option or not selection.split) else selection
-        if other and selection.split and usual_name(other.split) != usual_name(selection.split):
-            clashes.setdefault((_named(winner), _named(selection if winner is other else other)), []).append(
-                lead
-            )
+        winner, loser, folder = selection, other_of.get(lead), tree.meaning_of(lead).split
+        if loser and (loser.is_option or not winner.split):
+            winner, loser = loser, winner
+        if loser and loser.split and usual_name(loser.split) != usual_name(winner.split):
+            clashes[f"in split {winner}, and not in {loser}"].append(lead)
         if not winner.split or winner.is_option:
             return winner.split or folder
-        if is_named_by_caller and usual_name(folder) != usual_name(winner.split):
+        if tree.is_named_by_caller and usual_name(folder) != usual_name(winner.split):
             if usual_name(folder) not in stated:  # only another name for it
                 return folder
-            clashes.setdefault((_named(winner), f"{folder!r} by the source's mapping"), []).append(lead)
+            clashes[f"in split {winner}, and not in {folder!r} by the source's mapping"].append(lead)
         return spelling.get(usual_name(winner.split), winner.split)
 
-    clashes: dict[tuple[str, str], list[Member]] = {}
-    listed: dict[str | None, list[Selection]] = {}
-    for selection in selections:
-        for piece in selection.by_split(split_of(selection, lead) for lead in selection.leads):
-            listed.setdefault(piece.split, []).append(piece)
-    tree.warnings += [
-        f"put {counted(len(images), 'image')} in split {taken}, and not in {other}: {_names(images)}"
-        for (taken, other), images in clashes.items()
+    pieces = [
+        piece for own in selections for piece in own.by_split(split_of(own, lead) for lead in own.leads)
     ]
-    tree.warnings += _overlaps([piece for pieces in listed.values() for piece in pieces])
-    description: Description = {**listed, **_unlisted(tree, listed, candidates, is_complete)}
+    tree.warnings += [f"put {some(images, 'image', clash)}" for clash, images in clashes.items()]
+    tree.warnings += _overlaps(pieces)
+    listed = {
+        split: [own for own in pieces if own.split == split]
+        for split in dict.fromkeys(own.split for own in pieces)
+    }
+    description: Description = {**listed, **_unlisted(tree, pieces, rest, is_complete)}
     if None in description and len(description) > 1:
         raise SourceError(
             f"some images are in the splits {listing(filter(None, description))}, and others in none, as from "
@@ -142,17 +148,15 @@ def describe(
 
 
 def _unlisted(
-    tree: Tree, listed: dict[str | None, list[Selection]], candidates: Iterable[int], is_complete: bool
+    tree: Tree, pieces: list[Selection], rows: Iterable[int], is_complete: bool
 ) -> dict[str | None, list[int]]:
     """The folders give the splits that no selection covers. Their other images are left out."""
-    pieces = [piece for own in listed.values() for piece in own]
     used = {member for piece in pieces for cells in piece.files.values() for member in members_in(cells)}
-    covered = {
-        split for split in tree.splits if listed and usual_name(split) in {None, *map(usual_name, listed)}
-    }
-    rest: dict[str | None, list[int]] = {}
+    listed = {None, *(usual_name(piece.split) for piece in pieces)}
+    covered = {split for split in tree.splits if pieces and usual_name(split) in listed}
+    splits: dict[str | None, list[int]] = defaultdict(list)
     unlisted, loose = [], []
-    for row in candidates:
+    for row in rows:
         if (lead := tree.leads[row]) in used:
             continue
         if is_complete or (meaning := tree.meanings[row]).split in covered:
@@ -160,41 +164,28 @@ def _unlisted(
         elif meaning.left_out:
             loose.append(lead)
         else:
-            rest.setdefault(meaning.split, []).append(row)
+            splits[meaning.split].append(row)
     if unlisted:
-        where = "the metadata" if not pieces or "metadata" in pieces[0].origin else pieces[0].origin
-        (tree.notes if is_complete else tree.warnings).append(
-            f"left out {counted(len(unlisted), 'image')} with no row in {where}: {_names(unlisted)}"
-        )
+        where = "the metadata" if "metadata" in pieces[0].origin else pieces[0].origin
+        report = tree.notes if is_complete else tree.warnings
+        report.append(f"left out {some(unlisted, 'image', f'with no row in {where}')}")
     if loose:
-        tree.warnings.append(
-            f"left out {counted(len(loose), 'image')} outside the class or split folders: {_names(loose)}"
-        )
-    return rest
+        tree.warnings.append(f"left out {some(loose, 'image', 'outside the class or split folders')}")
+    return splits
 
 
-def _overlaps(pieces: list[Selection]) -> list[str]:
+def _overlaps(pieces: list[Selection]) -> Iterator[str]:
     """Refuses an image that one split has from two selections, and warns of one in two splits."""
-    warnings, leads = [], [set(piece.leads) for piece in pieces]
-    if len(set().union(*leads)) == sum(map(len, leads)):
-        return []
-    for (first, _), (second, others) in combinations(zip(pieces, leads, strict=True), 2):
-        if not (shared := [lead for lead in dict.fromkeys(first.leads) if lead in others]):
-            continue
-        if first.split == second.split:
+    first_piece: dict[Member, Selection] = {}
+    for piece in pieces:
+        shared = [
+            lead for lead in dict.fromkeys(piece.leads) if first_piece.setdefault(lead, piece) is not piece
+        ]
+        if twin := next(
+            (first_piece[lead] for lead in shared if first_piece[lead].split == piece.split), None
+        ):
             raise SourceError(
-                f"{first.origin} and {second.origin} list the same images. Choose one with metadata= (--metadata)."
+                f"{twin.origin} and {piece.origin} list the same images. Choose one with metadata= (--metadata)."
             )
-        warnings.append(
-            f"split {_named(first)} and split {_named(second)} share {counted(len(shared), 'image')}: "
-            + _names(shared)
-        )
-    return warnings
-
-
-def _named(selection: Selection) -> str:
-    return f"{selection.split!r} by {selection.origin}"
-
-
-def _names(images: Sequence[Member]) -> str:
-    return listing((image.name for image in images), 3)
+        if shared:
+            yield f"split {first_piece[shared[0]]} and split {piece} share {some(shared, 'image')}"

@@ -5,12 +5,11 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from fastimg.sources.sampling import spread_rows
 from fastimg.sources.signatures import extension, stem_of
 from fastimg.sources.splits import split_in_name
 from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.folders import are_plainly_splits
-from fastimg.sources.trees.masks import named_like_masks
+from fastimg.sources.trees.masks import named_like_masks, probed
 from fastimg.sources.trees.members import Member, read_together
 from fastimg.sources.trees.patterns import suggested_layout
 from fastimg.sources.trees.table import Table
@@ -24,7 +23,6 @@ _WORD_AND_NUMBER = re.compile(r"(\D*[^\W\d_])([-_. ]*)\d+")
 _CAMERA_WORDS = frozenset({"img", "image", "dsc", "dscn", "dscf", "p", "pxl", "photo", "frame", "screenshot"})
 _MIN_CLASS_SIZE = 3
 _EXAMINED_NAMES = 10_000
-_COMPARED_COPIES = 3
 
 
 def numbered_classes(tree: Tree, tables: Iterable[Table]) -> Iterator[str]:
@@ -41,34 +39,26 @@ def numbered_classes(tree: Tree, tables: Iterable[Table]) -> Iterator[str]:
 
 def copies(tables: Iterable[Table]) -> Iterator[str]:
     """Warns of a copy of a folder or an archive: files of one name and size, of which a few are compared."""
-    images = [
-        image for table in tables if table.fields[0].kind == "image" for image in table.first_members if image
-    ]
+    images = [image for table in tables for image in table.first_members if isinstance(image, Member)]
     firsts: dict[tuple[int, str], Member] = {}
-    pairs = [
-        (first, image)
-        for image in images
-        if (first := firsts.setdefault((image.size, image.name.rpartition("/")[2]), image)) is not image
-        for one, other in [sorted((first.folder, image.folder), key=len)]
-        if other.startswith(one) or one.rpartition("/")[2] == other.rpartition("/")[2]
-    ]
-    if pairs and 20 * len(pairs) >= len(images):
-        # A stream is read from its start.
-        rows = (
-            range(_COMPARED_COPIES)
-            if pairs[0][1].container.is_stream
-            else spread_rows(len(pairs), _COMPARED_COPIES)
+    pairs = []
+    for image in images:
+        if (first := firsts.setdefault((image.size, image.name.rpartition("/")[2]), image)) is image:
+            continue
+        # A copy lies in a folder of the same name, or in one that extends the other's path.
+        for own in (first, image):
+            twin = firsts.setdefault((own.size, "/" + "/".join(own.name.split("/")[-2:])), own)
+        outer, inner = sorted((first.folder, image.folder))
+        if twin is not image or inner.startswith(outer):
+            pairs.append((first if twin is image else twin, image))
+    if not pairs or 20 * len(pairs) < len(images):
+        return
+    contents = read_together(image for pair in probed(pairs) for image in pair)
+    if all(isinstance(contents[a], bytes) and contents[a] == contents[b] for a, b in probed(pairs)):
+        yield (
+            f"{counted(len(pairs), 'image')} seem to be in the source twice, such as {pairs[0][0].full_name} and "
+            f"{pairs[0][1].full_name}, and both copies became rows. Give only one of the two places as the source"
         )
-        compared = [pairs[row] for row in rows if row < len(pairs)]
-        contents = read_together(image for pair in compared for image in pair)
-        if all(
-            isinstance(contents[first], bytes) and contents[first] == contents[other]
-            for first, other in compared
-        ):
-            yield (
-                f"{counted(len(pairs), 'image')} seem to be in the source twice, such as {pairs[0][0].full_name} and "
-                f"{pairs[0][1].full_name}, and both copies became rows. Give only one of the two places as the source"
-            )
 
 
 def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]:
@@ -79,7 +69,7 @@ def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]
     if "mask" in samples.columns:
         if classes and not samples.in_archive_order and samples.names[0] != tree.leads[0].name:
             photo, mask = next((a, b) for a, b in zip(tree.leads, samples.columns["mask"], strict=True) if b)
-            layout = suggested_layout(photo.name, mask.name, "mask")
+            layout = suggested_layout((photo, mask), tree.leads, "mask")
             yield (
                 f"the folders {listing(classes, 4)} were taken as classes, so a dataset's target is the label unless "
                 f'it is given target="mask". If they are no classes, give {layout}'
@@ -87,7 +77,7 @@ def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]
         return
     if odd := [name for name in (*classes, *tables) if name and _NOT_A_CLASS.search(name)]:
         layouts = [
-            suggested_layout(a.name, b.name, "mask") for (a, b), *_ in named_like_masks(tree.leads).values()
+            suggested_layout(own[0], tree.leads, "mask") for own in named_like_masks(tree.leads).values()
         ]
         yield (
             f"the folders {listing(odd)} were taken as classes or splits, but their names suggest masks or splits. "
@@ -97,9 +87,8 @@ def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]
     named = [name for name in classes if split_in_name(name) or _SHORT_SPLIT.search(name)]
     # SUN397 sorts its classes by first letter, and PACS has the same classes in each of its domains.
     below = {meaning.below[:2] for meaning in tree.folders.values() if meaning.below and not meaning.left_out}
-    inner = (
-        sorted({own[1] for own in below}) if len(below) > len(classes) and min(map(len, below)) > 1 else []
-    )
+    is_deep = len(below) > len(classes) and min(map(len, below)) > 1
+    inner = sorted({own[1] for own in below if is_deep})
     if None in tables and len(named) > 1 and len(classes) <= 8:
         yield (
             f"the folders {listing(classes)} were taken as classes, though {listing(named)} are named like splits. "
@@ -124,9 +113,7 @@ def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]
 
 def _layout(tree: Tree, rest: str, image: Member | None = None) -> str:
     """A `layout=` that goes down to an image's class folder, or else to its own, and then on with `rest`."""
-    image = image or next(
-        lead for lead, meaning in zip(tree.leads, tree.meanings, strict=True) if meaning.label
-    )
+    image = image or next(lead for lead in tree.leads if tree.meaning_of(lead).label)
     pieces, meaning = list(filter(None, image.folder.split("/"))), tree.meaning_of(image)
     pieces = pieces[: len(pieces) - len(meaning.below)]
     split = next((piece for piece in pieces if meaning.split and split_in_name(piece)), None)
@@ -145,11 +132,8 @@ def _labels_in_names(tree: Tree, table: Table) -> str | None:
         (image, parts) for image in examined if (parts := _WORD_AND_NUMBER.fullmatch(stem_of(image.name)))
     ]
     words = Counter(parts[1] for _, parts in numbered if parts[1].lower() not in _CAMERA_WORDS)
-    if (
-        len(words) < 2
-        or 10 * words.total() < 9 * len(examined)
-        or statistics.median(words.values()) < _MIN_CLASS_SIZE
-    ):
+    are_most = len(words) > 1 and 10 * words.total() >= 9 * len(examined)
+    if not are_most or statistics.median(words.values()) < _MIN_CLASS_SIZE:
         return None
     image, parts = numbered[0]
     field = "split" if all(map(split_in_name, words)) else "label"

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from fastimg.sources.signatures import is_image_file, stem_of, without_extension
 from fastimg.sources.splits import split_in_name, split_of
 from fastimg.sources.text import composed
 from fastimg.sources.trees.members import Container, Member
-from fastimg.units import listing
+from fastimg.units import listing, some
 
 _WHOLE_PATH = 0
 _LEADING = re.compile(r"^(\.\./|/)+")
@@ -30,6 +30,10 @@ class Place:
     @property
     def folder(self) -> str:
         return self.name.rpartition("/")[0]
+
+
+def no_image(origin: str, names: Sequence[object]) -> str:
+    return f"{origin}: left out {some(names, 'row', 'with no image')}"
 
 
 def _normal(name: str) -> str:
@@ -160,7 +164,7 @@ class Finder:
             if len(members) > 1:
                 raise SourceError(
                     f"{place.origin}: the name {name!r} fits several images: "
-                    f"{listing((member.name for member in members), 4)}. "
+                    f"{listing(members, 4)}. "
                     "Give more of its path in the list, or convert one folder at a time, with its list as "
                     "metadata= (--metadata)."
                 )

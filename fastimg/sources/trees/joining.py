@@ -1,25 +1,26 @@
 """Carries out a description: joins lists to the images that they name, and makes each split's table."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
-from fastimg.sources.annotations.lines import ByImage
+from fastimg.sources.annotations.lines import Tables, by_image
 from fastimg.sources.huggingface.features import fields_of, plain_values, schema_features, with_names
-from fastimg.sources.rows import Field
+from fastimg.sources.rows import Field, Rows
 from fastimg.sources.signatures import extension, is_image_file
 from fastimg.sources.text import composed
 from fastimg.sources.trees.description import Description, Selection, Tree
-from fastimg.sources.trees.finder import Finder
+from fastimg.sources.trees.finder import Finder, no_image
 from fastimg.sources.trees.lists import Listing
 from fastimg.sources.trees.masks import are_masks
 from fastimg.sources.trees.members import Member
-from fastimg.sources.trees.table import Table
+from fastimg.sources.trees.table import Files, Table
 from fastimg.store.roles import LABEL_NAMES
-from fastimg.units import listing, some
+from fastimg.units import listing
 
 
 def selections_of(listings: list[Listing], tree: Tree, finder: Finder) -> list[Selection]:
@@ -28,19 +29,14 @@ def selections_of(listings: list[Listing], tree: Tree, finder: Finder) -> list[S
     for name_list in listings:
         tree.notes += [f"joined {name_list.origin}", *name_list.notes]
         tree.warnings += name_list.warnings
-        files, values = _with_further_images(
-            name_list, _named_files(name_list, finder, tree.warnings), finder, tree
-        )
+        files, values = _with_further_images(name_list, finder, tree)
         stated = values["split"].to_pylist() if "split" in values.column_names else [None]
         by_column = not name_list.given_split and all(isinstance(name, str) and name for name in stated)
         split = name_list.given_split or (name_list.split if len(listings) > 1 else None)
         values = values.drop_columns(["split"] * by_column)
         whole = Selection(name_list.origin, split, files, values, is_option=bool(name_list.given_split))
-        rows = [
-            row
-            for row, cells in enumerate(zip(*files.values(), strict=True))
-            if None not in cells and cells[0]
-        ]
+        cells = zip(*files.values(), strict=True)
+        rows = [row for row, own in enumerate(cells) if None not in own and own[0]]
         selections += whole.take(rows).by_split(stated[row] if by_column else split for row in rows)
     return selections
 
@@ -50,25 +46,21 @@ def tables_of(description: Description, tree: Tree, options: Options) -> dict[st
         split: _merged(own, tree) if isinstance(own[0], Selection) else _from_paths(own, tree)  # type: ignore[arg-type]
         for split, own in description.items()
     }
-    listed = {
-        split: (table.first_members, table.values)
-        for split, table in tables.items()
-        if table.fields[0].kind == "image"
+    lines: Tables = {
+        split: (own.fields, Rows(own.files | own.values, own.origin)) for split, own in tables.items()
     }
-    grouped = ByImage(listed, options, "the metadata")
-    tree.warnings += grouped.warnings
-    for split, firsts in grouped.first_lines.items():
-        lines, tables[split] = tables[split], tables[split].sample(firsts)
-        tables[split].numbers = None
-        for field in (field for field in lines.fields if field.name in lines.values):
-            tables[split].add_values(*grouped.column(split, field, lines.values[field.name]))
+    joined, warnings = by_image(lines, options)
+    tree.warnings += warnings
+    for split, (fields, rows) in joined.items():
+        files = {name: rows.columns.pop(name) for name in tables[split].files}
+        tables[split] = replace(tables[split], fields=list(fields), files=files, values=rows.columns)
     return tables
 
 
 def _from_paths(rows: list[int], tree: Tree) -> Table:
     samples, meanings = tree.samples, tree.meanings
     has_label = any(
-        name in LABEL_NAMES and any(cells[row] for row in rows) for name, cells in samples.columns.items()
+        samples.columns[name][row] for name in samples.columns.keys() & LABEL_NAMES for row in rows
     )
     by_class = bool(tree.classes) and meanings[rows[0]].label is not None and not has_label
     if (by_class or not samples.in_archive_order) and not samples.keep_order:
@@ -86,15 +78,9 @@ def _add_columns(table: Table, tree: Tree, rows: list[int], names: list[str]) ->
     for name in names:
         cells = [samples.columns[name][row] for row in rows]
         if any(cells) or name in samples.optional:
-            is_array = name not in samples.images and all(
-                cell and extension(cell.name) == "npy" for cell in cells
-            )
-            table.add_files(
-                name,
-                "image" if name in samples.images else "array" if is_array else "value",
-                cells,
-                samples.masks,
-            )
+            is_array = all(cell and extension(cell.name) == "npy" for cell in cells)
+            kind = "image" if name in samples.images else "array" if is_array else "value"
+            table.add_files(name, kind, cells, samples.masks)
     for name, values in samples.values.items():
         table.add_values(Field(name), values.take(rows))
 
@@ -117,7 +103,7 @@ def _resolve_names(cells: list[object], name_list: Listing, finder: Finder) -> t
     return list(map(resolve, cells)), [name for name in names if text(name) not in member_of]
 
 
-def _named_files(name_list: Listing, finder: Finder, warnings: list[str]) -> dict[str, list[Any]]:
+def _named_files(name_list: Listing, finder: Finder, warnings: list[str]) -> Files:
     files, missing = {}, []
     for image, column in name_list.name_columns.items():
         files[image], lacking = _resolve_names(name_list.table[column].to_pylist(), name_list, finder)
@@ -125,29 +111,24 @@ def _named_files(name_list: Listing, finder: Finder, warnings: list[str]) -> dic
     if not any(next(iter(files.values()))):
         raise SourceError(f"{name_list.origin} names none of the images: it has {listing(missing, 3)}")
     if missing:
-        warnings.append(f"{name_list.origin}: left out {some(missing, 'row', 'with no image')}")
+        warnings.append(no_image(name_list.origin, missing))
     return files
 
 
-def _with_further_images(
-    name_list: Listing, files: dict[str, list[Any]], finder: Finder, tree: Tree
-) -> tuple[dict[str, list[Any]], pa.Table]:
+def _with_further_images(name_list: Listing, finder: Finder, tree: Tree) -> tuple[Files, pa.Table]:
     """Turns other columns of image names into image columns. Returns all of those, and the remaining values."""
     values = name_list.table.drop_columns(list(name_list.name_columns.values()))
+    files = _named_files(name_list, finder, tree.warnings)
     leads = next(iter(files.values()))
     for title in values.column_names:
         first = values[title][:1].to_pylist()[0]
-        if not (isinstance(first, str) and is_image_file(first)) or (
-            title.lower() in LABEL_NAMES and len(files) > 1
-        ):
+        if not is_image_file(str(first)) or (title.lower() in LABEL_NAMES and len(files) > 1):
             continue
         try:
             resolved, _ = _resolve_names(values[title].to_pylist(), name_list, finder)
         except SourceError:  # names with several readings stay text
             continue
-        pairs = [
-            (lead, other) for lead, other in zip(leads, resolved, strict=True) if isinstance(lead, Member)
-        ]
+        pairs = [pair for pair in zip(leads, resolved, strict=True) if isinstance(pair[0], Member)]
         if not pairs or any(other in (None, lead) for lead, other in pairs):
             continue
         name = re.sub(r"(?i)[-_ ]?(file_?)?(path|file|name)$", "", title) or title
@@ -160,9 +141,8 @@ def _with_further_images(
 
 def _merged(pieces: list[Selection], tree: Tree) -> Table:
     origins = listing(piece.origin for piece in pieces)
-    if any(
-        schema_features(piece.values.schema) != schema_features(pieces[0].values.schema) for piece in pieces
-    ):
+    features = [schema_features(piece.values.schema) for piece in pieces]
+    if any(own != features[0] for own in features):
         raise SourceError(f"{origins} have different features, so one number could mean two classes")
     try:
         values = pa.concat_tables([piece.values for piece in pieces], promote_options="permissive")
@@ -175,13 +155,9 @@ def _merged(pieces: list[Selection], tree: Tree) -> Table:
     if values.num_columns and len(values) != len(table):
         raise SourceError(f"of {origins}, some have labels and some have none")
     leads = [lead for piece in pieces for lead in piece.leads]
-    if len(files) == 1 and all(
-        lead in tree.row_of for lead in leads
-    ):  # masks and the like are paired by path
+    if len(files) == 1 and all(lead in tree.row_of for lead in leads):  # masks are paired by path
         _add_columns(table, tree, [tree.row_of[lead] for lead in leads], list(tree.samples.columns)[1:])
-    values = with_names(
-        values, [f"{name}_value" if name in table.files else name for name in values.column_names]
-    )
+    values = with_names(values, [name + "_value" * (name in table.files) for name in values.column_names])
     for field in fields_of(values.schema, schema_features(values.schema), lambda _: []):
         column = plain_values(values[field.name].combine_chunks(), field.feature)
         table.add_values(Field(field.name, classes=field.classes, feature=field.feature), column)

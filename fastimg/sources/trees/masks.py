@@ -51,54 +51,28 @@ _Test = Callable[[_PixelStats, _PixelStats], bool]
 
 def with_masks(samples: GroupedFiles, words: re.Pattern[str] = _MASK_WORD) -> GroupedFiles:
     """Masks that pair up one to one become a column. Others are left out, with a warning."""
-    images = [member for member in samples.columns[samples.images[0]] if member]
-    if len(samples.images) > 1 or "mask" in samples.columns:
-        for name in samples.images[1:] if samples.in_archive_order else ():  # as `x.jpg` beside `x.png`
-            pairs = [
-                (a, b)
-                for a, b in zip(samples.columns[samples.images[0]], samples.columns[name], strict=True)
-                if a and b
-            ]
-            if pairs and name not in samples.masks and are_masks(pairs, _is_twin):
-                samples.masks.append(name)
-                samples.notes.append(
-                    f"{name}: treated as a mask, as its images are flat and of their photos' size"
-                )
+    first, *others = (samples.columns[name] for name in samples.images)
+    for name, cells in zip(samples.images[1:], others, strict=True):  # as `x.jpg` beside `x.png`
+        pairs = [(photo, other) for photo, other in zip(first, cells, strict=True) if photo and other]
+        if pairs and name not in samples.masks and are_masks(pairs, _is_twin):
+            samples.masks.append(name)
+            samples.notes.append(f"{name}: taken for masks, as its images are flat and of their photos' size")
+    if others or "mask" in samples.columns:
         return samples
+    images = list(filter(None, first))
     kinds = dict(sorted(named_like_masks(images, words).items(), key=lambda item: -len(item[1]))[:_MAX_KINDS])
-    stats = _pixel_stats([pair for pairs in kinds.values() for pair in _probed(pairs)])
+    stats = _pixel_stats([pair for pairs in kinds.values() for pair in probed(pairs)])
     kinds = {kind: pairs for kind, pairs in kinds.items() if _mostly(pairs, stats, _is_mask)}
     if not kinds:
-        if not (twins := _twins(images)):
-            return samples
-        (photo, mask), *_ = next(iter(twins.values()))
-        # Two folders whose files differ in nothing else may be classes, unless one is named for its photos.
-        marks = [
-            own
-            for affix, folder, photos in twins
-            for own in (folder, affix)
-            if own and (affix or not photos or _PHOTO_WORD.search(photos))
-        ]
-        if marks and words is _MASK_WORD:
-            own_words = "|".join(map(re.escape, marks))
-            return with_masks(
-                samples, re.compile(rf"(?<![^\W\d_])(?:{own_words})(?![^\W\d_])|{words.pattern}")
-            )
-        warning = (
-            f"the images in {mask.folder!r} look like the masks of those in {photo.folder!r}, and were taken as "
-            f"photos. If they are masks, give {suggested_layout(photo.name, mask.name, 'mask')}"
-        )
-        return replace(samples, warnings=[*samples.warnings, warning])
+        return _with_twins(samples, images, may_pair=words is _MASK_WORD)
 
     pairs = [pair for kind_pairs in kinds.values() for pair in kind_pairs]
     masks, mask_of = {mask for _, mask in pairs}, dict(pairs)
     rows = [row for row, member in enumerate(images) if member not in masks]
     columns = {name: [cells[row] for row in rows] for name, cells in samples.columns.items()}
     samples = replace(samples, names=[samples.names[row] for row in rows], columns=columns)
-    unmasked = {
-        split_of(f"{folder}/")
-        for folder in {images[row].folder for row in rows if images[row] not in mask_of}
-    }
+    bare = {images[row].folder for row in rows if images[row] not in mask_of}
+    unmasked = {split_of(f"{folder}/") for folder in bare}
     masked = {split_of(f"{folder}/") for folder in {photo.folder for photo in mask_of}}
     if len(mask_of) == len(pairs) and None not in unmasked and unmasked.isdisjoint(masked):
         columns["mask"] = [mask_of.get(images[row]) for row in rows]
@@ -110,9 +84,28 @@ def with_masks(samples: GroupedFiles, words: re.Pattern[str] = _MASK_WORD) -> Gr
         f"left out {counted(len(masks), 'image')} that look like masks, as they don't pair up one to one with the "
         f"photos: {listing((kind_pairs[0][1].name for kind_pairs in kinds.values()), 3)}. "
         "To keep one kind, give a pattern such as "
-        + suggested_layout(photo.name, mask.name, "mask?" if is_optional else "mask")
+        + suggested_layout((photo, mask), images, "mask?" if is_optional else "mask")
     )
     return replace(samples, warnings=[*samples.warnings, warning])
+
+
+def _with_twins(samples: GroupedFiles, images: list[Member], *, may_pair: bool) -> GroupedFiles:
+    """Learns the words that mark masks. Two folders may be classes, unless one is named for its photos."""
+    twins = _twins(images)
+    sure = [
+        (affix, folder)
+        for affix, folder, photos in twins
+        if affix or not photos or _PHOTO_WORD.search(photos)
+    ]
+    if sure and may_pair:
+        words = "|".join(re.escape(word) for affix, folder in sure for word in (folder, affix) if word)
+        return with_masks(samples, re.compile(rf"(?<![^\W\d_])(?:{words})(?![^\W\d_])|{_MASK_WORD.pattern}"))
+    for (photo, mask), *_ in list(twins.values())[:1]:
+        samples.warnings.append(
+            f"the images in {mask.folder!r} look like the masks of those in {photo.folder!r}, and were taken as "
+            f"photos. If they are masks, give {suggested_layout((photo, mask), images, 'mask')}"
+        )
+    return samples
 
 
 def _is_mask(photo: _PixelStats, mask: _PixelStats) -> bool:
@@ -121,7 +114,7 @@ def _is_mask(photo: _PixelStats, mask: _PixelStats) -> bool:
 
 
 def are_masks(pairs: Sequence[MaskPair], test: _Test = _is_mask) -> bool:
-    return _mostly(pairs, _pixel_stats(_probed(pairs)), test)
+    return _mostly(pairs, _pixel_stats(probed(pairs)), test)
 
 
 def named_like_masks(
@@ -189,13 +182,11 @@ def _twins(images: list[Member]) -> dict[tuple[str, str, str], list[MaskPair]]:
     kinds: dict[tuple[str, str, str], list[MaskPair]] = {}
     for mask in sample:
         for core, affix in _cores(mask):
-            near = [
-                ((affix, "".join(ours), "".join(theirs)), photo)
-                for photo in namesakes[core]
-                for a, b in [(set(mask.folder.split("/")), set(photo.folder.split("/")))]
-                if len(ours := a - b) < 2 and len(theirs := b - a) < 2 and (affix or ours)
-                if affix or not (ours | theirs) <= SPLIT_WORDS.keys()
-            ]
+            near = []
+            for photo in namesakes[core]:
+                a, b = (set(own.folder.split("/")) for own in (mask, photo))
+                if len(a - b) < 2 and len(b - a) < 2 and (affix or (a - b and (a ^ b) - SPLIT_WORDS.keys())):
+                    near.append(((affix, "".join(a - b), "".join(b - a)), photo))
             for kind, photo in near if len(near) <= _MAX_TWINS else ():  # more are just numbered alike
                 kinds.setdefault(kind, []).append((photo, mask))
     twins = {}
@@ -219,7 +210,7 @@ def _is_twin(photo: _PixelStats, mask: _PixelStats) -> bool:
     return photo.size == mask.size and mask.levels <= 64 and _is_mask(photo, mask)
 
 
-def _probed(pairs: Sequence[MaskPair]) -> list[MaskPair]:
+def probed(pairs: Sequence[MaskPair]) -> list[MaskPair]:
     """The few pairs whose pixels are examined."""
     if pairs[0][0].container.is_stream:  # the first pairs, as a stream is read from its start
         return list(pairs[:_PROBED_PAIRS])
@@ -228,7 +219,7 @@ def _probed(pairs: Sequence[MaskPair]) -> list[MaskPair]:
 
 def _mostly(pairs: Sequence[MaskPair], stats: dict[Member, _PixelStats], test: _Test) -> bool:
     """Whether most of the probed pairs pass `test`."""
-    votes = Counter(test(stats[a], stats[b]) for a, b in _probed(pairs) if a in stats and b in stats)
+    votes = Counter(test(stats[a], stats[b]) for a, b in probed(pairs) if a in stats and b in stats)
     return votes[True] > votes[False]
 
 

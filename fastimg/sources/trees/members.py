@@ -20,13 +20,16 @@ MemberPlace = int | str | tuple[int, ...]
 """An offset in a tar, the path of a loose file, or the numbers from a zip's directory."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Member:
     name: str
     size: int
     container: "Container"
     place: MemberPlace
     """Where its container finds it. Places sort in the order in which they are best read."""
+
+    def __repr__(self) -> str:
+        return repr(self.name)
 
     @property
     def full_name(self) -> str:

@@ -7,6 +7,7 @@ from fastimg.errors import UsageError
 from fastimg.sources.signatures import is_image_file, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.text import composed, shared_start
+from fastimg.sources.trees.members import Member
 
 _TOKEN = re.compile(r"(\{[^{}]*\}|\*\*/|\*\*?)")
 _FIELD = re.compile(r"\{([^\W\d]\w*)(?::(d|\*\*))?\}")
@@ -75,23 +76,19 @@ class Pattern:
         return readings
 
 
-def suggested_layout(photo: str, other: str, column: str, label: str | None = None) -> str:
+def suggested_layout(
+    pair: tuple[Member, Member], images: list[Member], column: str, label: str | None = None
+) -> str:
     """A `layout=` for the user to copy, with a field for each piece that a photo's path and its partner's share."""
-    folders, stems = (
-        [name.split("/")[:-1] for name in (photo, other)],
-        [stem_of(name) for name in (photo, other)],
-    )
+    (photo, other), stems = pair, [stem_of(file.name) for file in pair]
     shared = stems[0] if stems[0] in stems[1] else shared_start(stems).rstrip("-_. ")
     shared = shared or shared_start([stem[::-1] for stem in stems])[::-1].lstrip("-_. ")
-    top, fields = posixpath.commonpath(["/".join(own) for own in folders]).split("/")[:-1], dict[str, str]()
-    for piece in folders[0]:
-        if (
-            split_in_name(piece)
-            and "{split}" not in fields.values()
-            and (piece not in top or piece.lower() in SPLIT_WORDS)
-        ):
+    top, fields = posixpath.commonpath(list({image.folder for image in images})).split("/"), dict[str, str]()
+    for piece in filter(None, photo.folder.split("/")):
+        is_split = piece.lower() in SPLIT_WORDS or (piece not in top and split_in_name(piece))
+        if is_split and "{split}" not in fields.values():
             fields[piece] = "{split}"
-        elif piece == label or (piece not in top and piece in folders[1]):
+        elif piece == label or (piece not in top and piece in other.folder.split("/")):
             fields[piece] = "{label}" if piece == label else f"{{folder{len(fields) + 1}}}"
 
     def pattern(name: str) -> str:
@@ -102,7 +99,7 @@ def suggested_layout(photo: str, other: str, column: str, label: str | None = No
             ]
         return "/".join([*pieces, file.replace(shared, "{id}", 1)])
 
-    return f'layout={{"image": "{pattern(photo)}", "{column}": "{pattern(other)}"}}'
+    return f'layout={{"image": "{pattern(photo.name)}", "{column}": "{pattern(other.name)}"}}'
 
 
 def _match_each(readings: list[re.Pattern[str]], path: str) -> list[dict[str, str] | None]:

@@ -1,20 +1,19 @@
 """The reader for folders of images and for archives."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from fastimg.decoding import other_formats
 from fastimg.errors import SourceError
 from fastimg.format.manifest import digest_of
 from fastimg.options import Options
-from fastimg.sources.files import FileSet, exists, read_file
+from fastimg.sources.files import FileSet, read_file
 from fastimg.sources.rows import Field, Part, Source, Split, wanted_fields
 from fastimg.sources.sampling import spread_rows
 from fastimg.sources.signatures import is_archive_name, is_image_file
 from fastimg.sources.splits import split_in_name
 from fastimg.sources.trees import doubts, metadata, tar, zip
 from fastimg.sources.trees.annotated import Annotated
-from fastimg.sources.trees.annotation_files import AnnotationFiles, unnamed_annotations
+from fastimg.sources.trees.annotation_files import AnnotationFiles
 from fastimg.sources.trees.description import Tree, describe
 from fastimg.sources.trees.fetching import FILE_NAME, direct_parts, streamed_parts
 from fastimg.sources.trees.finder import Finder
@@ -48,68 +47,49 @@ def accepts(head: bytes, name: str) -> bool:
 def read(files: FileSet, options: Options) -> Source:
     members, containers, stated = _list_members(files, options)
     if not (images := list(filter(is_image, members))):
-        names = [member.name for member in members]
-        raise SourceError(
-            f"{files.name} has no images. It holds {listing(names)}{other_formats.explanation(names)}"
-        )
-    named, given = AnnotationFiles(members, options), options
+        explanation = other_formats.explanation([member.name for member in members])
+        raise SourceError(f"{files.name} has no images. It holds {listing(members)}{explanation}")
+    # With boxes=, annotations= names tables, as metadata= does.
     is_chosen = options.metadata is not None or bool(options.boxes and options.annotations)
-    options = replace(options, annotations=None) if options.boxes else options
+    is_annotated = bool(options.annotations and not options.boxes)
     has_table = is_chosen or any(metadata.is_metadata(member.name) for member in members)
+
+    # What the paths suggest.
     voc = None if options.layout or has_table else voc_folder(members, options)
     samples, lists = voc or (_samples(members, stated, options, has_table), [])
-    samples.keep_order = files.keep_order
-    tree = Tree(samples, stated, has_classes=bool(has_table or options.layout or not options.annotations))
-    finder = Finder(images, samples.columns.get("mask", ()), files.name)
-    annotated = Annotated(named, tree, files.name, options) if options.annotations else None
-    unused = [member for member in samples.unused if member not in named.used]
+    samples.keep_order, has_classes = files.keep_order, bool(has_table or options.layout or not is_annotated)
+    tree = Tree(samples, stated, has_classes=has_classes, is_named_by_caller=files.is_named_by_caller)
+    tree.warnings[:0] = (warning for container in containers for warning in container.warnings)
 
-    nearby = [
-        path for archive in containers[1:] if files.look_beside for path in metadata.beside(archive.path)
-    ]
-    nearby, listings, passed_over = list(dict.fromkeys(nearby)), list[Listing](), list[Listing]()
-    if is_chosen:
-        listings = metadata.given_listings(given, named, finder)
-    elif not samples.in_archive_order and not voc:
-        beside = [metadata.loose_member(path, options) for path in nearby if not has_table and exists(path)]
-        listings, passed_over = metadata.found_listings([*unused, *beside], tree, finder, options)
-
+    # What the files state.
+    named, finder = (
+        AnnotationFiles(members, options),
+        Finder(images, samples.columns.get("mask", ()), files.name),
+    )
+    annotated = Annotated(named, tree, files.name, options) if is_annotated else None
+    listings = metadata.given_listings(options, named, finder) if is_chosen else []
+    if not (is_chosen or samples.in_archive_order or voc):
+        archives = containers[1:] if files.look_beside and not has_table else []
+        listings = metadata.found_listings(named, archives, tree, finder, options)
     lists += selections_of(listings, tree, finder)
-    by_annotations = annotated.selections if annotated else []
-    lists_choose = has_table or (bool(lists) and not any(own.split for own in by_annotations))
+
+    lists_choose = annotated is None or has_table or (bool(lists) and not annotated.states_splits)
+    statements = [lists, annotated.selections if annotated else []]
+    selections, others = statements if lists_choose else statements[::-1]
+    rest = annotated.rows() if annotated and not has_table else range(len(tree.leads))
     description = describe(
-        tree,
-        *((lists, by_annotations) if lists_choose else (by_annotations, lists)),
-        [tree.row_of[image] for image in annotated.entries]
-        if annotated and not has_table
-        else range(len(tree.leads)),
-        is_named_by_caller=files.is_named_by_caller,
-        is_complete=is_chosen or (lists_choose and voc is not None),
+        tree, selections, others, rest, is_complete=is_chosen or bool(lists_choose and voc)
     )
     tables = tables_of(description, tree, options)
-    tables = annotated.added_to(tables, are_chosen=lists_choose) if annotated else tables
+    if annotated:
+        annotated.add_to(tables, are_chosen=lists_choose)
 
-    is_stated = bool(options.layout or options.annotations or options.boxes)
-    warnings = [*(warning for container in containers for warning in container.warnings), *tree.warnings]
-    warnings += [*doubts.numbered_classes(tree, tables.values()), *doubts.copies(tables.values())]
-    warnings += () if listings or is_stated or voc else doubts.other_readings(tree, tables)
-    warnings += filter(None, [metadata.unused_lists(passed_over, tree, finder)])
-    read_lists = {name_list.origin for name_list in (*listings, *passed_over)}
-    used = set(_members_of(tables.values())) if listings else set()
-    if not annotated and options.boxes is None:
-        sidecars = (
-            cell
-            for name in ("json", "xml", "txt")
-            for cell in samples.columns.get(name, ())
-            if not options.layout
-        )
-        with_boxes, box_warnings = unnamed_annotations([*unused, *members_in(sidecars)], tree.leads)
-        used.update(with_boxes)
-        warnings += box_warnings
-        is_stated |= bool(box_warnings)  # class lists and the like go with those
-    unused = [member for member in unused if member.full_name not in read_lists and member not in used]
-    notes, unused_warnings = account_for(unused, tree, tables, is_stated=is_chosen or is_stated)
-    joined = _digest(listings, tables) if listings or annotated else ""
+    tree.warnings += [*doubts.numbered_classes(tree, tables.values()), *doubts.copies(tables.values())]
+    is_stated = bool(is_chosen or options.layout or options.annotations or options.boxes)
+    if not (listings or is_stated or voc):
+        tree.warnings += doubts.other_readings(tree, tables)
+    used = named.used.union(_members_of(tables.values()) if listings else ())
+    account_for([member for member in samples.unused if member not in used], tree, tables, options, is_stated)
 
     splits = {}
     for name, table in tables.items():
@@ -128,10 +108,9 @@ def read(files: FileSet, options: Options) -> Source:
             for name, (table, fields) in chosen.items():
                 yield from direct_parts(name, table, fields)
 
-    paths = list(dict.fromkeys([*nearby, *named.watched]))
-    return Source(files.name, splits, parts, paths=paths, joined=joined).reporting(
-        dict.fromkeys([*tree.notes, *notes]), dict.fromkeys([*warnings, *unused_warnings])
-    )
+    joined = _digest(listings, tables) if listings or annotated else ""
+    source = Source(files.name, splits, parts, paths=list(dict.fromkeys(named.watched)), joined=joined)
+    return source.reporting(dict.fromkeys(tree.notes), dict.fromkeys(tree.warnings))
 
 
 def _samples(members: list[Member], stated: StatedSplits, options: Options, has_table: bool) -> GroupedFiles:
@@ -142,13 +121,9 @@ def _samples(members: list[Member], stated: StatedSplits, options: Options, has_
 
 
 def _split(table: Table, options: Options) -> Split:
-    wants_names = FILE_NAME in (options.columns or ()) and all(
-        field.name != FILE_NAME for field in table.fields
-    )
+    wants_names = FILE_NAME in (options.columns or ()) and FILE_NAME not in (table.files | table.values)
     size = sum(member.size for member in _members_of([table]))
-    return Split(
-        [*table.fields, *([Field(FILE_NAME)] if wants_names else [])], len(table), size, origin=table.origin
-    )
+    return Split([*table.fields, *[Field(FILE_NAME)] * wants_names], len(table), size, origin=table.origin)
 
 
 def _members_of(tables: Collection[Table]) -> Iterator[Member]:
@@ -193,16 +168,10 @@ def _drop_wrappers(members: list[Member]) -> None:
         top, second, *_ = [*folder.split("/"), ""]
         tops.setdefault(container, set()).add(top)
         seconds.setdefault(container, set()).add(second)
-    wrapped = (
-        len(tops) > 1
-        and all(len(folders) == 1 for folders in tops.values())
-        and len(set().union(*tops.values())) > 1
+    each_has_one = (
+        all(len(folders) == 1 for folders in tops.values()) and len(set().union(*tops.values())) > 1
     )
-    if (
-        wrapped
-        and not any("" in folders for folders in seconds.values())
-        and any(len(folders) > 1 for folders in seconds.values())
-    ):
+    if each_has_one and "" not in set().union(*seconds.values()) and max(map(len, seconds.values())) > 1:
         for member in members:
             (top,) = tops.get(member.container, {""})
             if split_in_name(top) is None:

@@ -9,12 +9,14 @@ import pyarrow as pa
 
 from fastimg.sources.rows import Field
 
+Files = dict[str, list[Any]]
+"""Columns of members, or of lists of them."""
+
 
 @dataclass
 class Table:
     fields: list[Field] = field(default_factory=list)
-    files: dict[str, list[Any]] = field(default_factory=dict)
-    """Columns of members, or of lists of them."""
+    files: Files = field(default_factory=dict)
     values: dict[str, pa.Array] = field(default_factory=dict)
     optional: frozenset[str] = frozenset()
     """Columns of masks that are blank where a row has no file."""

@@ -6,12 +6,13 @@ from fastimg.errors import SourceError
 from fastimg.format.names import SPLIT_SYNONYMS
 from fastimg.options import Options
 from fastimg.sources.signatures import is_image_file, stem_of, without_extension
+from fastimg.sources.splits import usual_name
 from fastimg.sources.text import composed
 from fastimg.sources.trees.description import Selection
+from fastimg.sources.trees.finder import no_image
 from fastimg.sources.trees.folders import Meaning
 from fastimg.sources.trees.members import Member, lines_of
 from fastimg.sources.trees.samples import GroupedFiles, is_image
-from fastimg.units import some
 
 _BOTH = "trainval"
 _PATH = re.compile(
@@ -30,9 +31,8 @@ def voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, l
     for member in members:
         if (match := _PATH.fullmatch(member.name)) and (match["split"] or is_image(member)):
             name = (match["split"] or "").lower() or composed(without_extension(match["name"]))
-            files.setdefault((match["root"] or "", (match["role"] or match["task"] or "").lower()), {})[
-                name
-            ] = member
+            role = (match["role"] or match["task"] or "").lower()
+            files.setdefault((match["root"] or "", role), {})[name] = member
         elif "imagesets/" not in member.name.lower():
             unused.append(member)
     samples, selections = GroupedFiles([], {}, unused=unused), []
@@ -44,19 +44,14 @@ def voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, l
         if not (lists := next((files[root, task] for task in tasks if (root, task) in files), None)):
             return None
         # `trainval` repeats two others, so it is taken only on request, or where one of those is missing.
-        is_joint = _BOTH in lists and (
-            options.split == _BOTH or "train" not in map(SPLIT_SYNONYMS.get, lists)
-        )
+        is_joint = _BOTH in lists and (options.split == _BOTH or "train" not in map(usual_name, lists))
         for split, file in lists.items():
-            if (split == _BOTH) == is_joint or SPLIT_SYNONYMS.get(split) == "test":
+            if (split == _BOTH) == is_joint or usual_name(split) == "test":
                 names = [stem_of(line) if is_image_file(line) else line for line in lines_of(file, options)]
-                selections.append(
-                    Selection(file.name, split, {"image": [photos[name] for name in names if name in photos]})
-                )
+                images = [photos[name] for name in names if name in photos]
+                selections.append(Selection(file.name, split, {"image": images}))
                 if missing := [name for name in names if name not in photos]:
-                    samples.warnings.append(
-                        f"{file.full_name}: left out {some(missing, 'row', 'with no image')}"
-                    )
+                    samples.warnings.append(no_image(file.full_name, missing))
     if not mask_of:
         return None
     if not (listed := [mask_of[photo] for selection in selections for photo in selection.leads]):

@@ -2,8 +2,9 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
+from itertools import combinations
 
 from fastimg.options import Options
 from fastimg.sources.annotations import yolo
@@ -14,9 +15,10 @@ from fastimg.sources.splits import split_in_name
 from fastimg.sources.text import shared_start
 from fastimg.sources.trees.annotation_files import AnnotationFiles
 from fastimg.sources.trees.description import Selection, Tree
-from fastimg.sources.trees.finder import Finder, Place
+from fastimg.sources.trees.finder import Finder, Place, no_image
 from fastimg.sources.trees.members import Member
-from fastimg.units import listing, some
+from fastimg.sources.trees.metadata import is_table
+from fastimg.units import listing
 
 _USUAL_NAMES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
 _LEVELS = 3  # from labels/train up to the folder with data.yaml
@@ -31,51 +33,53 @@ class YoloFolder:
     def labels_for(self, yaml: Member) -> list[Member]:
         """The labels of `x/images/y` are in `x/labels/y`. Failing that, they are anywhere beside the YAML file."""
         folders = {"/labels/".join(f"{folder}/".rsplit("/images/", 1))[:-1] for folder in self._photos}
-        files = [file for folder in sorted(folders) for file in self._files.in_folder(folder, "txt")]
+        files = [
+            file for folder in sorted(folders) for file in self._files.in_folder(folder, look_outside=True)
+        ]
         stems = {stem_of(photo.name) for photo in self._tree.leads}
-        return files if any(stem_of(file.name) in stems for file in files) else self._files.beside(yaml)
+        texts = [file for file in files if extension(file.name) == "txt"]
+        return texts if any(stem_of(file.name) in stems for file in texts) else self._files.beside(yaml)
 
     def settings_for(self, label: Member, given: list[Member], yaml: Member | None) -> yolo.Settings:
-        """What the named YAML file states, and then the nearest files above a label file."""
+        """What the named YAML file states, and then the nearest files above a label file, or else the given ones."""
         folder, files = label.path, list[Member]()
-        for _ in range(_LEVELS):
-            files += self._in_folder(folder := posixpath.dirname(folder), isinstance(label.place, str))
-        files = [yaml, *(file for file in files if not yolo.is_yaml(file.name))] if yaml else files or given
+        for level in range(max(_LEVELS, label.name.count("/") + 1)):
+            folder = posixpath.dirname(folder)
+            files += self._in_folder(folder, level < _LEVELS and isinstance(label.place, str))
+        if yaml:
+            files = [yaml, *(file for file in files if not yolo.is_yaml(file.name))]
+        files = files or [file for file in given if yolo.is_settings_file(file.name)]
         stated = list(filter(None, map(self._read, files)))
-        named = [own for own in stated if own.names]
-        chosen = [own for own in named if tuple(own.names.values()) == self._options.classes]
-        split = [own for own in stated if own.splits]
-        for first, other in ((own[0], other) for own in (named * (not chosen), split) for other in own[1:]):
-            ids = [
-                n
-                for n in first.names
-                if class_key(first.names[n]) != class_key(other.names.get(n, first.names[n]))
-            ]
-            if ids or (first.splits and other.splits and first.splits != other.splits):
-                what = (
-                    f"class {ids[0]}, {first.names[ids[0]]!r:.60} or {other.names[ids[0]]!r:.60}"
-                    if ids
-                    else "the splits"
-                )
-                remedy = (
-                    "classes= (--classes) with the right list"
-                    if ids and not self._options.classes
-                    else "Removing the wrong one"
-                )
-                self._tree.warnings.append(
-                    f"{first.origin} and {other.origin} disagree on {what}; took the first. {remedy} settles it"
-                )
+        chosen = [own for own in stated if tuple(own.names.values()) == self._options.classes]
+        for first, other in combinations(stated, 2):
+            if clash := self._clash(first, other, has_right_names=bool(chosen)):
+                self._tree.warnings.append(f"{first.origin} and {other.origin} disagree on {clash}")
         return yolo.combined([*chosen, *stated], has_names=self._options.classes is not None)
 
-    def selections(self, settings: yolo.Settings) -> Iterator[Selection]:
-        for split, entries in settings.splits.items():
-            images = [image for entry in entries for image in self._images_at(entry, split, settings.yaml)]
-            if images:
-                yield Selection(
-                    f"{settings.yaml} ({listing(entries, 3)})",
-                    split,
-                    {self._tree.samples.images[0]: list(dict.fromkeys(images))},
+    def _clash(self, first: yolo.Settings, other: yolo.Settings, *, has_right_names: bool) -> str | None:
+        for number, name in () if has_right_names else first.names.items():
+            if class_key(name) != class_key(other_name := other.names.get(number, name)):
+                remedy = (
+                    "Remove the wrong one" if self._options.classes else "Give the right list as classes="
                 )
+                return (
+                    f"class {number}, {name!r:.60} or {other_name!r:.60}, and the first was taken. {remedy}"
+                )
+        if first.splits and other.splits and first.splits != other.splits:
+            return "the splits, and the first was taken. Give the right one as annotations="
+        return None
+
+    def selections(self, settings: Iterable[yolo.Settings]) -> list[Selection]:
+        selections = []
+        for yaml, splits in {own.yaml: own.splits for own in settings}.items():
+            for split, entries in splits.items():
+                if images := dict.fromkeys(
+                    own for entry in entries for own in self._images_at(entry, split, yaml)
+                ):
+                    selections.append(
+                        self._tree.selection(f"{yaml} ({listing(entries, 3)})", split, list(images))
+                    )
+        return selections
 
     @cached_property
     def _photos(self) -> dict[str, list[Member]]:
@@ -90,8 +94,7 @@ class YoloFolder:
         files = [*self._files.in_folder(folder), *filter(None, map(self._files.at, paths))]
         files = [file for file in dict.fromkeys(files) if yolo.is_settings_file(file.name)]
         return sorted(
-            files,
-            key=lambda file: (not yolo.is_yaml(file.name), posixpath.basename(file.name) not in _USUAL_NAMES),
+            files, key=lambda own: (not yolo.is_yaml(own.name), not own.name.endswith(_USUAL_NAMES))
         )
 
     def _settings_in(self, file: Member) -> yolo.Settings | None:
@@ -101,17 +104,12 @@ class YoloFolder:
 
     def _images_at(self, entry: str, split: str, origin: str) -> list[Member]:
         """The images in the folder or the list that an entry names."""
-        home = self._file_of[origin].folder_path
-        paths = list(self._readings(entry, home))
+        paths = list(self._readings(entry, self._file_of[origin].folder_path))
         for path in paths:
-            folders = [
-                folder
-                for folder in self._photos
-                if f"{posixpath.normpath(folder)}/".startswith(f"{posixpath.normpath(path)}/")
-            ]
-            if folders:
+            top = f"{posixpath.normpath(path)}/"
+            if folders := [own for own in self._photos if f"{posixpath.normpath(own)}/".startswith(top)]:
                 return [photo for folder in folders for photo in self._photos[folder]]
-            if extension(path) and (file := self._files.at(path)):
+            if is_table(path) and (file := self._files.at(path)):
                 return self._listed(file)
         # Ultralytics needs no test split, and exports often name one that they lack.
         is_harmless = split == "test" or any(exists(path) for path in paths if os.path.isabs(path))
@@ -125,20 +123,16 @@ class YoloFolder:
         yield posixpath.normpath(posixpath.join(home, entry)) if os.path.isabs(home) else f"{home}/{entry}"
         yield os.path.abspath(entry)
         top, bases = shared_start([f"{folder}/" for folder in self._photos]), [home]
-        for _ in range(
-            0 if top.startswith(f"{home}/") else _LEVELS
-        ):  # the file was kept apart from its dataset
-            bases.append(top := posixpath.dirname(top))
+        if not top.startswith(f"{home}/"):  # the file was kept apart from its dataset
+            bases += [top := posixpath.dirname(top) for _ in range(_LEVELS)]
         pieces = [piece for piece in entry.split("/") if piece not in ("", ".", "..")]
-        last = max(
-            (at for at, piece in enumerate(pieces) if at >= len(pieces) - 2 and split_in_name(piece)),
-            default=len(pieces) - 1,
-        )
-        yield from (f"{base}/{'/'.join(pieces[cut:])}" for cut in range(last + 1) for base in bases)
+        kept = 2 if len(pieces) > 1 and split_in_name(pieces[-2]) else 1  # `valid/images` is never `images`
+        for cut in range(len(pieces) - kept + 1):
+            yield from (f"{base}/{'/'.join(pieces[cut:])}" for base in bases)
 
     def _listed(self, file: Member) -> list[Member]:
         names = self._files.lines(file)
         images = self._finder.find(names, Place(file.full_name, file.name, file.container))
         if missing := [name for name in names if name not in images]:
-            self._tree.warnings.append(f"{file.full_name}: left out {some(missing, 'row', 'with no image')}")
+            self._tree.warnings.append(no_image(file.full_name, missing))
         return sorted(images.values(), key=lambda image: image.name)
