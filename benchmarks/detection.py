@@ -1,4 +1,4 @@
-"""torchvision's SSD recipe and a segmentation recipe, against its own datasets and transforms."""
+"""torchvision's recipes for SSD, instance masks and segmentation, against its own datasets and transforms."""
 
 import argparse
 import json
@@ -24,6 +24,8 @@ from fastimg.machine import usable_cores
 WIDTH, HEIGHT, CLASSES = 500, 375, 21
 BATCH_SIZE = 16
 ROWS = {"fastimg": 2048, "torchvision": 256}
+_ANGLES = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+_ELLIPSE = (1 + np.column_stack([np.cos(_ANGLES), np.sin(_ANGLES)])) / 2
 
 
 def ssd(as_pil):
@@ -34,6 +36,13 @@ def ssd(as_pil):
         v2.RandomIoUCrop(),
         v2.RandomHorizontalFlip(),
     ]
+    last = [v2.ToDtype(torch.float32, scale=True), v2.SanitizeBoundingBoxes(), v2.ToPureTensor()]
+    return v2.Compose([*steps, v2.ToImage(), *last] if as_pil else [v2.ToImage(), *steps, *last])
+
+
+def instances(as_pil):
+    """Large-scale jitter, with the sizes of torchvision's references."""
+    steps = [v2.ScaleJitter((1024, 1024)), v2.RandomHorizontalFlip()]
     last = [v2.ToDtype(torch.float32, scale=True), v2.SanitizeBoundingBoxes(), v2.ToPureTensor()]
     return v2.Compose([*steps, v2.ToImage(), *last] if as_pil else [v2.ToImage(), *steps, *last])
 
@@ -57,7 +66,7 @@ def zipped(batch):
 
 
 def annotate(corpus, root):
-    """Lays the photos out as Pascal VOC does, with about seven random boxes each and a mask of their ellipses."""
+    """Lays the photos out as Pascal VOC does, with about seven random boxes each, and their ellipses as masks."""
     rng, voc = np.random.default_rng(0), root / "VOCdevkit" / "VOC2012"
     for folder in ("JPEGImages", "SegmentationClass", "ImageSets/Segmentation"):
         (voc / folder).mkdir(parents=True)
@@ -73,7 +82,16 @@ def annotate(corpus, root):
             corner, label = rng.uniform(0, (WIDTH, HEIGHT) - size), int(rng.integers(1, CLASSES))
             ImageDraw.Draw(mask).ellipse([*corner, *corner + size], fill=label)
             box = [*corner.round(2).tolist(), *size.round(2).tolist()]
-            objects.append({"id": len(objects), "image_id": number, "category_id": label, "bbox": box})
+            outline = [(corner + size * _ELLIPSE).round(2).ravel().tolist()]
+            objects.append(
+                {
+                    "id": len(objects),
+                    "image_id": number,
+                    "category_id": label,
+                    "bbox": box,
+                    "segmentation": outline,
+                }
+            )
         mask.save(voc / "SegmentationClass" / f"{photo.stem}.png")
     (voc / "ImageSets/Segmentation/train.txt").write_text("".join(f"{photo.stem}\n" for photo in photos))
     categories = [{"id": label, "name": f"class{label}"} for label in range(1, CLASSES)]
@@ -120,6 +138,17 @@ def recipes(corpus, root):
         "SSD",
         lambda as_pil: fastimg.FastImageDataset(root / "boxes.zarr", transforms=ssd(as_pil)),
         lambda as_pil: wrap(datasets.CocoDetection(photos, root / "coco.json", transforms=ssd(as_pil))),
+        zipped,
+    )
+    keys = ["boxes", "labels", "masks"]
+    yield (
+        "Instance masks",
+        lambda as_pil: fastimg.FastImageDataset(
+            root / "boxes.zarr", transforms=instances(as_pil), target_keys=keys
+        ),
+        lambda as_pil: wrap(
+            datasets.CocoDetection(photos, root / "coco.json", transforms=instances(as_pil)), keys
+        ),
         zipped,
     )
     layout = {"image": "JPEGImages/{id}.jpg", "mask": "SegmentationClass/{id}.png"}

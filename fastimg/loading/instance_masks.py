@@ -9,7 +9,7 @@ import numpy as np
 
 from fastimg.augment.formats import MAX_SIDE
 from fastimg.augment.program import kernels
-from fastimg.errors import UsageError
+from fastimg.errors import import_extra
 from fastimg.format.objects import POLYGONS, RUN_LENGTHS, SOURCE_SIZE
 
 Size = tuple[int, int]
@@ -50,11 +50,7 @@ def resized_masks(masks: np.ndarray, size: Size) -> np.ndarray:
 
 
 def pycocotools() -> ModuleType:
-    try:
-        from pycocotools import mask
-    except ImportError:
-        raise UsageError("masks are made from outlines by pycocotools: pip install pycocotools") from None
-    return mask
+    return import_extra("pycocotools.mask", "masks", "drawing masks from outlines")
 
 
 def _run_lengths(outline: object, source: Size, size: Size) -> bytes:
