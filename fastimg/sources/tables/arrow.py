@@ -83,16 +83,9 @@ class _Arrow(TableFile):
         with reading(self.path, self.format_name), self._open() as (_, batches):
             names, first = [field.name for field in fields], 0
             for table in part_sized(batch.select(names) for batch in batches):
-                read_in_other_process = (
-                    None if self.rows is None else partial(self._read, fields, first, first + len(table))
-                )
-                yield Part(
-                    split,
-                    partial(self.rows_of, table.to_batches(), fields, first),
-                    True,
-                    read_in_other_process,
-                    rows=len(table),
-                )
+                held = partial(self.rows_of, table.to_batches(), fields, first)
+                again = None if self.rows is None else partial(self._read, fields, first, first + len(table))
+                yield Part(split, held, in_memory=True, read_in_other_process=again, rows=len(table))
                 first += len(table)
 
     def _read(self, fields: list[Field], start: int, stop: int) -> Iterator[Rows]:

@@ -22,10 +22,6 @@ def _matching(values: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(values, f"^({pattern})$")
 
 
-def _count(flags: pa.Array) -> int:
-    return int(flags.true_count)
-
-
 class CellType:
     """Call `add` for each block of cells, then `settle`, then `converted` for each block."""
 
@@ -43,23 +39,20 @@ class CellType:
     def add(self, cells: pa.Array) -> None:
         values = cells.drop_null()
         self.filled += len(values)
-        self._fitting = {
-            arrow_type: pattern
-            for arrow_type, pattern in self._fitting.items()
-            if not _matching(values, pattern).false_count
-        }
+        for arrow_type, pattern in list(self._fitting.items()):
+            if _matching(values, pattern).false_count:
+                del self._fitting[arrow_type]
         if self._is_label and len(self._labels) < _MAX_LABELS:
             self._labels.update(values.unique().to_pylist())
         if pa.int64() in self._fitting:
             return
-        words = values.filter(
-            pc.or_(pc.invert(_matching(values, _LIKE_A_NUMBER)), _matching(values, _GROUPED))
-        )
+        is_word = pc.or_(pc.invert(_matching(values, _LIKE_A_NUMBER)), _matching(values, _GROUPED))
+        words = values.filter(is_word)
         self._words += len(words)
         self._first_word = self._first_word or next(iter(words[:1].to_pylist()), None)
         if self._fitting:
-            self._commas += _count(pc.match_substring(values, ","))
-            self._thousands += _count(_matching(values, _THOUSANDS))
+            self._commas += pc.match_substring(values, ",").true_count
+            self._thousands += _matching(values, _THOUSANDS).true_count
 
     def settle(self) -> str | None:
         """Fixes the type. Returns why numbers stay text, if they do."""

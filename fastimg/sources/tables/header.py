@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fastimg.errors import SourceError
 from fastimg.sources.signatures import is_image_file, stem_of
@@ -15,6 +15,7 @@ Knows = Callable[[str], bool]
 
 NAME_TITLES = ("file_name", "filename", "file", "path", "filepath", "file_path", "image", "image_path", "img")
 _LIKE_A_NAME_TITLE = re.compile(r"(^|[^a-z])(id|name)|id$|image|img|file|path")
+_LIKE_SPLITS = re.compile(r"(split|partition)s?(?![-_]?\d)")
 _TITLE_WORDS = {"id", "name", "image", "img", "file", "path", "filename", "filepath", "imageid", "url"}
 
 
@@ -24,7 +25,7 @@ class Header:
     first_row: int
     """The line number of the first row."""
     width: int
-    skipped: list[TextLine] = field(default_factory=list)
+    skipped: list[TextLine]
     is_doubtful: bool = False
 
 
@@ -52,23 +53,17 @@ def find_header(lines: Sequence[TextLine], dialect: Dialect, knows: Knows) -> He
     body_start, name_index = first_naming(lines, knows) or (len(lines), 0)
     above, body = lines[:body_start], [cells for _, cells in lines[body_start:]]
     width = dialect.width if not body or isinstance(dialect, Spaced) else max(map(len, body))
-    used = [
-        index for index in range(width) if any(cells[index : index + 1] not in ([], [""]) for cells in body)
-    ]
     columns = [
         [cells[index] for cells in body if len(cells) > index and cells[index]] for index in range(width)
     ]
+    used = [index for index, column in enumerate(columns) if column]
     has_extensions = bool(body) and all(map(is_image_file, columns[name_index]))
 
     def titles_of(cells: list[str]) -> list[str] | None:
         if isinstance(dialect, Spaced):
             cells = " ".join(cells).split()
-        if (
-            len(cells) == width - 1 > 1
-            and has_extensions
-            and name_index == 0
-            and not any(map(_is_name_title, cells))
-        ):
+        lacks_first = len(cells) == width - 1 > 1 and has_extensions and name_index == 0
+        if lacks_first and not any(map(_is_name_title, cells)):
             return ["file_name", *cells]  # CelebA's header leaves it out
         if isinstance(dialect, Spaced):
             return cells if len(cells) == width and not cells[0].startswith("#") else None
@@ -77,50 +72,35 @@ def find_header(lines: Sequence[TextLine], dialect: Dialect, knows: Knows) -> He
         return cells if is_full and (not body or len(cells) > used[-1]) else None
 
     def is_like_rows(cells: list[str]) -> bool:
-        others = [
-            (cell, columns[index]) for index, cell in enumerate(cells[:width]) if index != name_index and cell
-        ]
         return any(
-            cell in column or (_is_number(cell) and column and all(map(_is_number, column)))
-            for cell, column in others
+            cell in column or (_is_number(cell) and _are_numbers(column))
+            for index, (cell, column) in enumerate(zip(cells, columns, strict=False))
+            if cell and index != name_index
         )
 
-    full = [(index, titles) for index, (_, cells) in enumerate(above) if (titles := titles_of(cells))]
-    titled = [
-        candidate
-        for candidate in full
-        if body and any(map(_is_name_title, [candidate[1][name_index]] if has_extensions else candidate[1]))
-    ]
-    if body:
-        full = [
-            candidate
-            for candidate in full
-            if candidate[1][name_index] and (has_extensions or not is_like_rows(candidate[1]))
-        ]
-    choice = (
-        titled[-1:] or (full[-1:] if has_extensions else full[:1]) or ([] if body else [(0, lines[0][1])])
-    )
-    chosen, titles = choice[0] if choice else (-1, None)
+    titled, plausible = [], []
+    for index, (_, cells) in enumerate(above):
+        if found := titles_of(cells):
+            if body and any(map(_is_name_title, [found[name_index]] if has_extensions else found)):
+                titled.append((index, found))
+            if not body or (found[name_index] and (has_extensions or not is_like_rows(found))):
+                plausible.append((index, found))
+    choice = titled[-1:] or (plausible[-1:] if has_extensions else plausible[:1])
+    fallback = (-1, None) if body else (0, lines[0][1])
+    chosen, titles = choice[0] if choice else fallback
 
     def is_row(cells: list[str]) -> bool:
         has_name = len(cells) > name_index and bool(cells[name_index]) and not cells[0].startswith("#")
-        return (
-            not body
-            or is_like_rows(cells)
-            or (has_name and not has_extensions and len(cells) <= width and bool(titles or width == 1))
-        )
+        fits = len(cells) <= width and bool(titles or width == 1)
+        return not body or is_like_rows(cells) or (has_name and not has_extensions and fits)
 
     first = next((index for index in range(chosen + 1, body_start) if is_row(above[index][1])), body_start)
-    return Header(
-        titles,
-        lines[first][0] if first < len(lines) else lines[-1][0] + 1,
-        width if titles is None else len(titles),
-        [line for index, line in enumerate(lines[:first]) if index != chosen],
-        is_doubtful=titles is not None
-        and not titled
-        and not has_extensions
-        and _may_be_a_row(titles, columns),
-    )
+    first_row = lines[first][0] if first < len(lines) else lines[-1][0] + 1
+    skipped = [line for index, line in enumerate(lines[:first]) if index != chosen]
+    if titles is None:
+        return Header(None, first_row, width, skipped)
+    is_doubtful = not titled and not has_extensions and _may_be_a_row(titles, columns)
+    return Header(titles, first_row, len(titles), skipped, is_doubtful)
 
 
 def _is_name_title(cell: str) -> bool:
@@ -133,13 +113,15 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", cell) is not None
 
 
+def _are_numbers(column: list[str]) -> bool:
+    return bool(column) and all(map(_is_number, column))
+
+
 def _may_be_a_row(titles: list[str], columns: list[list[str]]) -> bool:
     """Whether the line that was taken as the header could as well be the first row."""
     if any(columns):
-        return not any(
-            column and all(map(_is_number, column)) and not _is_number(title)
-            for title, column in zip(titles, columns, strict=False)
-        )
+        pairs = zip(titles, columns, strict=False)
+        return not any(_are_numbers(column) and not _is_number(title) for title, column in pairs)
     # pandas titles unnamed columns 0, 1, 2 and so on.
     counts_columns = list(filter(None, titles)) == list(map(str, range(sum(map(bool, titles)))))
     return all(map(_is_number, filter(None, titles))) and not counts_columns
@@ -162,9 +144,8 @@ def name_place(
         if not has_extensions and not any(map(knows, cells)):
             continue
         if not has_extensions and all(cell.isdecimal() for cell in cells):
-            is_labels = re.search(
-                "label|class", title or (stem_of(origin).lower() if len(columns) == 1 else "")
-            )
+            name = title or (stem_of(origin).lower() if len(columns) == 1 else "")
+            is_labels = "label" in name or "class" in name
             if is_labels or (titles and not is_titled) or (not titles and len(set(cells)) < len(cells)):
                 continue
         ranks[index] = has_extensions, tidy_title(title) in NAME_TITLES, is_titled
@@ -181,10 +162,9 @@ def default_titles(
 ) -> tuple[list[str], str | None]:
     """Titles for a table with no header, and a warning if they may be wrong. The label follows the names."""
     titles = [f"column_{index}" for index in range(len(columns))]
-    images = [
-        index for index, cells in enumerate(columns) if index == names_at or all(map(is_image_file, cells))
-    ]
-    for number, index in enumerate(sorted(images, key=lambda index: index != names_at), 1):
+    images = [index for index, cells in enumerate(columns) if all(map(is_image_file, cells))]
+    images = [names_at, *(index for index in images if index != names_at)]
+    for number, index in enumerate(images, 1):
         titles[index] = "image" if number == 1 else f"image_{number}"
     others = [index for index in range(len(columns)) if index not in images]
     after = [index for index in others if index > names_at]
@@ -192,29 +172,20 @@ def default_titles(
     counts_rows = all(cell.isdecimal() and int(cell) - row in (0, 1) for row, cell in enumerate(columns[0]))
     if not others or (not after and counts_rows):
         return titles, None
-    label, stem = (after or others)[0], stem_of(origin)
-    remedy = "A header line names the columns"
+    label, stem, doubt = (after or others)[0], stem_of(origin).lower(), None
     are_numbers = [all(_is_number(cell) for cell in columns[index] if cell) for index in after]
     if are_numbers == [True] * 4 + [False]:  # a box and its class, as keras-retinanet has them
         titles[after[-1]] = "label"
     elif all(cell.lower() in SPLIT_WORDS for cell in columns[label]) and len(set(columns[label])) > 1:
         titles[label] = "split"
-    elif re.search(r"(split|partition)s?(?![-_]?\d)", stem.lower()) and (
-        "partition" in stem.lower() or split_in_name(stem) is None
-    ):
+    elif _LIKE_SPLITS.search(stem) and ("partition" in stem or split_in_name(stem) is None):
         titles[label] = "partition"
-        return (
-            titles,
-            f"its name suggests splits, so its values are kept as 'partition', and not as labels. {remedy}",
-        )
+        doubt = "its name suggests splits, so its values are kept as 'partition', and not as labels"
     else:
         titles[label] = "label"
         if are_numbers[:2] == [True, True]:
-            return (
-                titles,
-                f"it has several numbers after each name, and only the first is taken as the label. {remedy}",
-            )
-    return titles, None
+            doubt = "it has several numbers after each name, and only the first is taken as the label"
+    return titles, doubt and f"{doubt}. A header line names the columns"
 
 
 def unique_names(header: Sequence[str]) -> list[str]:

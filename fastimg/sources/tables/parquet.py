@@ -13,14 +13,13 @@ from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Rows, Sourc
 from fastimg.sources.signatures import extension
 from fastimg.sources.tables.table_file import TableFile, read_tables
 
-_EXTENSIONS = ("parquet", "parq", "pq")
 # The footer's sizes understate repeated values, so batches stay small even where it says that rows are tiny.
 _MAX_BATCH_ROWS = 256
 _MAX_PART_BYTES = 8 * PART_BYTES
 
 
 def claims(name: str) -> bool:
-    return extension(name) in _EXTENSIONS
+    return extension(name) in ("parquet", "parq", "pq")
 
 
 def accepts(head: bytes, name: str) -> bool:
@@ -43,9 +42,8 @@ class _Parquet(TableFile):
             self._groups = [(group.num_rows, group.total_byte_size) for group in groups]
 
     def sample(self, column: str) -> list[Any]:
-        for batch in self._batches(range(len(self._groups)), [column], most_rows=32):
-            return batch[column].to_pylist()
-        return []
+        batches = self._batches(range(len(self._groups)), [column], most_rows=32)
+        return next((batch[column].to_pylist() for batch in batches), [])
 
     def parts(self, split: str | None, fields: list[Field]) -> Iterator[Part]:
         first_row = 0
@@ -70,17 +68,14 @@ class _Parquet(TableFile):
             yield range(start, len(self._groups))
 
     def _read(self, groups: range, fields: list[Field], first_row: int) -> Iterator[Rows]:
-        return self.rows_of(self._batches(groups, [field.name for field in fields]), fields, first_row)
+        batches = self._batches(groups, [field.name for field in fields], _MAX_BATCH_ROWS)
+        return self.rows_of(batches, fields, first_row)
 
-    def _batches(
-        self, groups: range, columns: list[str], most_rows: int = _MAX_BATCH_ROWS
-    ) -> Iterator[pa.RecordBatch]:
+    def _batches(self, groups: range, columns: list[str], most_rows: int) -> Iterator[pa.RecordBatch]:
         with open_file(self.path, read_ahead=False) as stream:
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            if (
-                most_rows == _MAX_BATCH_ROWS
-                and sum(size for _, size in self._groups[groups.start : groups.stop]) <= _MAX_PART_BYTES
-            ):
+            total_size = sum(size for _, size in self._groups[groups.start : groups.stop])
+            if most_rows == _MAX_BATCH_ROWS and total_size <= _MAX_PART_BYTES:
                 prefetch(stream, _spans(parquet.metadata, groups, columns))
             for group in groups:
                 rows, size = self._groups[group]

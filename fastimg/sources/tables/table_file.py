@@ -47,21 +47,16 @@ class TableFile(ABC):
 
     def names_of_images(self, fields: list[Field]) -> list[str]:
         """The columns of text that look like paths of images."""
-        texts = [
-            field.name
-            for field in fields
-            if field.kind == "value" and plain_type(self.schema.field(field.name).type) == pa.string()
-        ]
+        values = [field.name for field in fields if field.kind == "value"]
+        texts = [name for name in values if plain_type(self.schema.field(name).type) == pa.string()]
         return [name for name in texts if any(is_image_file(cell or "") for cell in self.sample(name))]
 
-    def rows_of(
-        self, batches: Iterable[pa.RecordBatch], fields: list[Field], first_row: int
-    ) -> Iterator[Rows]:
+    def rows_of(self, batches: Iterable[pa.RecordBatch], fields: list[Field], start: int) -> Iterator[Rows]:
         with reading(self.path, self.format_name):
             for table in part_sized(batches):
                 table.validate(full=True)
-                yield table_rows(table, fields, self.path, first_row, os.path.dirname(self.path))
-                first_row += len(table)
+                yield table_rows(table, fields, self.path, start, os.path.dirname(self.path))
+                start += len(table)
 
 
 def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Source:
@@ -75,9 +70,8 @@ def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Sour
                 table = kind(file, options)
                 features = {**schema_features(table.schema), **files.features, **files.stated_features}
                 file_fields = table.fields(features)
-                table.warnings += (
-                    _renamed_classes(schema_features(table.schema), features, file.name) if not fields else []
-                )
+                if not fields:
+                    table.warnings += _renamed_classes(schema_features(table.schema), features, file.name)
                 if not (is_url(file.path) and fields):  # a look into every shard would cost a download each
                     is_linked |= links_files(file_fields, table.sample)
                 if not name_columns and all(field.kind == "value" for field in file_fields):
@@ -92,12 +86,8 @@ def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Sour
             tables[split].append(table)
         counts = [table.rows for table in tables[split]]
         rows = None if None in counts else sum(filter(None, counts))
-        splits[split] = Split(
-            fields,
-            rows,
-            sum(file.size for file in members),
-            origin=listing((file.name for file in members), 3),
-        )
+        origin = listing((file.name for file in members), 3)
+        splits[split] = Split(fields, rows, sum(file.size for file in members), origin=origin)
 
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for split in wanted:
@@ -111,13 +101,8 @@ def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Sour
             f"{files.name} gave no images: {listing(name_columns)} has their names, and stays text. To join them, "
             "convert the images' folder or archive, with this table as metadata= (--metadata)"
         )
-    source = Source(
-        files.name,
-        splits,
-        parts,
-        notes=[note for table in all_tables for note in table.notes],
-        warnings=warnings,
-    )
+    notes = [note for table in all_tables for note in table.notes]
+    source = Source(files.name, splits, parts, notes=notes, warnings=warnings)
     return cut_by_file_size(source) if is_linked else source
 
 

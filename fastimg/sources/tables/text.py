@@ -27,11 +27,8 @@ def claims(name: str) -> bool:
 def accepts(head: bytes, name: str) -> bool:
     start = plain_head(head)
     # Only the punctuation matters here. It is ASCII in every encoding, and in UTF-16 has a zero beside it.
-    lines = [
-        line.strip()
-        for line in start.replace(b"\0", b"").decode("ascii", "ignore").splitlines()
-        if line.strip()
-    ]
+    text = start.replace(b"\0", b"").decode("ascii", "ignore")
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     if not start.strip() or looks_like_image(start) or b"\0\0\0" in start[:512]:
         return False
     if extension(name.removesuffix(".gz")) in _DELIMITED:
@@ -51,12 +48,8 @@ class _Text(TableFile):
         self._known: dict[str, bool] = {}
         self._table = table = TextTable(self._open, self.path, options.encoding, self._knows)
         table.survey()
-        self.schema, self.rows, self.notes, self.warnings = (
-            table.schema,
-            table.rows,
-            table.notes,
-            table.warnings,
-        )
+        self.schema, self.rows = table.schema, table.rows
+        self.notes, self.warnings = table.notes, table.warnings
 
     def sample(self, column: str) -> list[Any]:
         return next((batch[column].to_pylist() for batch in self._table.batches(32)), [])

@@ -13,41 +13,28 @@ import pyarrow as pa
 from fastimg.errors import SourceError
 from fastimg.sources.objects.values import arrow_column
 from fastimg.sources.rows import PART_BYTES, PART_ROWS
+from fastimg.sources.tables import header
 from fastimg.sources.tables.cells import CellType, as_cells
-from fastimg.sources.tables.delimited import Delimited, Dialect, Spaced, UnpairedQuotes
-from fastimg.sources.tables.header import (
-    Knows,
-    default_titles,
-    find_header,
-    first_naming,
-    name_place,
-    unique_names,
-)
+from fastimg.sources.tables.delimited import Delimited, Dialect, Spaced, TextLine, UnpairedQuotes
 from fastimg.sources.text import ENCODING_ADVICE, NotText, encoding_of
 from fastimg.units import counted
 
 PROBED_LINES = 200
 _MAX_EXAMINED_BYTES = 256 << 20  # a longer table is taken to be UTF-8
 _Row = TypeVar("_Row", list[str], dict[str, object])
+_Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 class TextTable:
     """A CSV, space-separated or JSON table. Call `survey` before `batches`."""
 
-    def __init__(
-        self,
-        opener: Callable[[], AbstractContextManager[IO[bytes]]],
-        origin: str,
-        encoding: str | None,
-        knows: Knows,
-    ) -> None:
+    def __init__(self, opener: _Opener, origin: str, encoding: str | None, knows: header.Knows) -> None:
         self._open, self._origin, self._knows = opener, origin, knows
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.schema, self.rows = pa.schema([]), 0
         self.names_at: int | None = None
         """The column that names images, as far as the first lines show."""
-        self.has_header = True
         self._encoding = encoding or self._find_encoding()
         with self._lines() as lines:
             start = list(itertools.islice(lines, 5 * PROBED_LINES))
@@ -66,9 +53,8 @@ class TextTable:
                 raise
             # Tab-separated files are mostly written with no quoting at all.
             with self._lines() as lines:
-                self._read_head(
-                    replace(self._dialect, has_quoting=False), list(itertools.islice(lines, PROBED_LINES))
-                )
+                start = list(itertools.islice(lines, PROBED_LINES))
+                self._read_head(replace(self._dialect, has_quoting=False), start)
             self._survey_cells(names_as_text)
             self.notes.append(f"{error}, so quotes are read as plain text")
 
@@ -80,9 +66,7 @@ class TextTable:
                 return
             for block in _blocks(itertools.islice(self._rows_of_cells(lines), most_rows)):
                 columns = list(zip(*block, strict=True))
-                arrays = [
-                    cell_type.converted(as_cells(columns[index])) for index, cell_type in self._types.items()
-                ]
+                arrays = [kind.converted(as_cells(columns[index])) for index, kind in self._types.items()]
                 yield pa.record_batch(arrays, self.schema)
 
     def _find_encoding(self) -> str:
@@ -90,10 +74,8 @@ class TextTable:
             content = stream.read(_MAX_EXAMINED_BYTES + 1)
         encoding = "utf_8" if len(content) > _MAX_EXAMINED_BYTES else encoding_of(content, self._origin)
         if not encoding.startswith("utf"):
-            self.warnings.append(
-                f"{self._origin} is not Unicode, and was read as Windows-1252. If its text looks wrong, "
-                f"{ENCODING_ADVICE}"
-            )
+            advice = f"If its text looks wrong, {ENCODING_ADVICE}"
+            self.warnings.append(f"{self._origin} is not Unicode, and was read as Windows-1252. {advice}")
         return encoding
 
     @contextmanager
@@ -102,53 +84,42 @@ class TextTable:
             try:
                 yield itertools.chain([text.readline().removeprefix("\ufeff")], text)
             except UnicodeError as error:
-                raise NotText(
-                    f"{self._origin} is not in {self._encoding} ({error}); {ENCODING_ADVICE}"
-                ) from None
+                message = f"{self._origin} is not in {self._encoding} ({error}); {ENCODING_ADVICE}"
+                raise NotText(message) from None
+
+    def _probe(self, dialect: Dialect, start: list[str]) -> list[TextLine]:
+        return list(itertools.islice(dialect.rows(start, self._origin, strict=False), PROBED_LINES))
 
     def _choose_dialect(self, start: list[str]) -> Dialect:
         """Picks the splitting that finds more images: `my photo.jpg tabby, tabby cat` has a comma, and isn't CSV."""
         delimited = Delimited.sniff(start)
-        delimited_rows, spaced_rows = (
-            list(itertools.islice(dialect.rows(start, self._origin, strict=False), PROBED_LINES))
-            for dialect in (delimited, Spaced())
-        )
+        delimited_rows, spaced_rows = self._probe(delimited, start), self._probe(Spaced(), start)
         delimited_hits = sum(any(map(self._knows, cells)) for _, cells in delimited_rows)
         if delimited.width > 1 and delimited_hits >= max(len(delimited_rows) - 1, 2):
             return delimited
         spaced_hits = sum(any(map(self._knows, cells)) for _, cells in spaced_rows)
         has_more_cells = delimited.width == 1 and any(len(cells) > 1 for _, cells in spaced_rows)
-        if (
-            spaced_hits < max(delimited_hits + (not has_more_cells), 1)
-            or (naming := first_naming(spaced_rows, self._knows)) is None
-        ):
+        is_better = spaced_hits >= max(delimited_hits + (not has_more_cells), 1)
+        if not is_better or (naming := header.first_naming(spaced_rows, self._knows)) is None:
             return delimited
-        above = [
-            len(" ".join(cells).split())
-            for _, cells in spaced_rows[: naming[0]]
-            if not cells[0].startswith("#")
-        ]
+        above = (cells for _, cells in spaced_rows[: naming[0]] if not cells[0].startswith("#"))
+        widths = [len(" ".join(cells).split()) for cells in above]
         with self._lines() as lines:
-            return Spaced().fitted(itertools.islice(lines, spaced_rows[naming[0]][0] - 1, None), above)
+            return Spaced().fitted(itertools.islice(lines, spaced_rows[naming[0]][0] - 1, None), widths)
 
     def _read_head(self, dialect: Dialect, start: list[str]) -> None:
-        lines = list(itertools.islice(dialect.rows(start, self._origin, strict=False), PROBED_LINES))
-        if not lines:
+        if not (lines := self._probe(dialect, start)):
             raise SourceError(f"{self._origin} has no rows")
-        self._dialect, self._header = dialect, find_header(lines, dialect, self._knows)
-        header = self._header
-        body = [cells + [""] * header.width for number, cells in lines if number >= header.first_row]
-        columns = [[cells[index] for cells in body] for index in range(header.width)]
-        self.names_at = name_place(header.titles, columns, self._knows, self._origin)
-        self.has_header, self._doubt = header.titles is not None, None
-        if header.titles is None:
-            self._titles, self._doubt = default_titles(columns, self.names_at or 0, self._origin)
+        self._dialect = dialect
+        self._header = head = header.find_header(lines, dialect, self._knows)
+        body = [cells + [""] * head.width for number, cells in lines if number >= head.first_row]
+        columns = [[cells[index] for cells in body] for index in range(head.width)]
+        self.names_at = header.name_place(head.titles, columns, self._knows, self._origin)
+        if head.titles is None:
+            self._titles, self._doubt = header.default_titles(columns, self.names_at or 0, self._origin)
         else:
-            self._titles = header.titles
-        if header.is_doubtful:
-            self._doubt = (
-                f"{' '.join(self._titles)!r:.80} was taken as its header. If it is a row, add a header"
-            )
+            doubt = f"{' '.join(head.titles)!r:.80} was taken as its header. If it is a row, add a header"
+            self._titles, self._doubt = head.titles, doubt if head.is_doubtful else None
 
     def _rows_of_cells(self, lines: Iterator[str]) -> Iterator[list[str]]:
         titles, first_row, width = self._header.titles, self._header.first_row, self._header.width
@@ -168,7 +139,7 @@ class TextTable:
                 yield cells
 
     def _survey_cells(self, names_as_text: bool) -> None:
-        types = [CellType(name, self._dialect.delimiter) for name in unique_names(self._titles)]
+        types = [CellType(name, self._dialect.delimiter) for name in header.unique_names(self._titles)]
         self.rows = 0
         with self._lines() as lines:
             for block in _blocks(self._rows_of_cells(lines)):
@@ -182,38 +153,27 @@ class TextTable:
                 cell_type.type, self.name_column = pa.string(), cell_type.name
             else:
                 doubts.append(doubt)
-        self._types = {
-            index: cell_type
-            for index, cell_type in enumerate(types)
-            if self._titles[index] or cell_type.filled
-        }
+        self._types = {index: kind for index, kind in enumerate(types) if self._titles[index] or kind.filled}
         self.schema = pa.schema([(cell_type.name, cell_type.type) for cell_type in self._types.values()])
         self.warnings += [f"{self._origin}: {doubt}" for doubt in doubts if doubt]
         if skipped := self._header.skipped:
-            first = " ".join(skipped[0][1]).strip()
-            self.notes.append(
-                f"{self._origin}: passed over {counted(len(skipped), 'line')} above its rows: {first!r:.60}"
-            )
-        if self._repeated_headers:
-            self.notes.append(
-                f"{self._origin}: passed over {counted(self._repeated_headers, 'repeated header')}"
-            )
+            count, first = counted(len(skipped), "line"), " ".join(skipped[0][1]).strip()
+            self.notes.append(f"{self._origin}: passed over {count} above its rows: {first!r:.60}")
+        if repeats := self._repeated_headers:
+            self.notes.append(f"{self._origin}: passed over {counted(repeats, 'repeated header')}")
 
     def _survey_json(self) -> None:
         with self._lines() as lines:
             for block in _blocks(_json_rows(lines, self._origin)):
-                types = [
+                schema = pa.schema(
                     (name, arrow_column([row.get(name) for row in block], name, self._origin, self.rows).type)
                     for name in dict.fromkeys(name for row in block for name in row)
-                ]
+                )
                 try:
-                    self.schema = pa.unify_schemas(
-                        [self.schema, pa.schema(types)], promote_options="permissive"
-                    )
+                    self.schema = pa.unify_schemas([self.schema, schema], promote_options="permissive")
                 except pa.ArrowException as error:
-                    raise SourceError(
-                        f"{self._origin}, from row {self.rows} on: a column changes type: {error}"
-                    ) from None
+                    where = f"{self._origin}, from row {self.rows} on"
+                    raise SourceError(f"{where}: a column changes type: {error}") from None
                 self.rows += len(block)
 
 
@@ -240,12 +200,8 @@ def _blocks(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
     size = 0
     for row in rows:
         block.append(row)
-        size += sum(
-            map(
-                len,
-                row if isinstance(row, list) else (value for value in row.values() if isinstance(value, str)),
-            )
-        )
+        texts = row if isinstance(row, list) else (value for value in row.values() if isinstance(value, str))
+        size += sum(map(len, texts))
         if len(block) == PART_ROWS or size > PART_BYTES:
             yield block
             block, size = [], 0
