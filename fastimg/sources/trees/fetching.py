@@ -72,14 +72,10 @@ class _Slice:
             rows.files[name] = [cell.name if isinstance(cell, Member) else None for cell in cells]
         for field in self.fields:
             if field.kind.startswith("image"):
-                missing = (
-                    Blank()
-                    if field.name in self.optional
-                    else Unreadable(f"this sample has no file for {field.name!r}")
-                )
-                rows.columns[field.name] = [
-                    missing if cell is None else content(cell) for cell in self.files[field.name]
-                ]
+                lacking = Unreadable(f"this sample has no file for {field.name!r}")
+                missing = Blank() if field.name in self.optional else lacking
+                cells = self.files[field.name]
+                rows.columns[field.name] = [missing if cell is None else content(cell) for cell in cells]
             elif field.name in self.files:
                 parsed = [member and _parsed(member, contents[member]) for member in self.files[field.name]]
                 for row, value in enumerate(parsed):
@@ -124,9 +120,8 @@ def direct_parts(split: str | None, table: Table, fields: list[Field]) -> Iterat
     for row, row_size in enumerate(sizes.tolist()):
         size += row_size
         if size >= PART_BYTES or row + 1 - start == PART_ROWS or row + 1 == len(table):
-            yield Part(
-                split, _Slice.of(table, fields, list(range(start, row + 1))).read, rows=row + 1 - start
-            )
+            rows = list(range(start, row + 1))
+            yield Part(split, _Slice.of(table, fields, rows).read, rows=len(rows))
             start, size = row + 1, 0
 
 
@@ -162,8 +157,8 @@ def streamed_parts(
         sizes[split] = 0
         return Part.holding(split, _Slice.of(*tables[split], rows).rows(contents))
 
-    with _PendingMembers() as waiting:
-        incoming = read_in_order()
+    with tempfile.SpooledTemporaryFile(max_size=1) as spill:  # no file is made until something is written
+        waiting, incoming = _PendingMembers(spill), read_in_order()
         for _, split, row in queue:
             rows, contents = batches.setdefault(split, ([], {}))
             for member in _members_of(*tables[split], row):
@@ -181,24 +176,16 @@ def streamed_parts(
 class _PendingMembers:
     """Members whose rows are not complete yet. If an archive keeps a row's files far apart, they go to disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, spill: IO[bytes]) -> None:
         self._held: dict[Member, Content | int] = {}
         self._bytes = 0
-        self._spill: IO[bytes] | None = None
-
-    def __enter__(self) -> "_PendingMembers":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._spill is not None:
-            self._spill.close()
+        self._spill = spill
 
     def __contains__(self, member: Member) -> bool:
         return member in self._held
 
     def put(self, member: Member, content: Content) -> None:
         if isinstance(content, bytes) and self._bytes > _MAX_WAITING_BYTES:
-            self._spill = self._spill or tempfile.TemporaryFile()  # noqa: SIM115
             self._held[member] = self._spill.seek(0, io.SEEK_END)
             self._spill.write(content)
         else:
@@ -210,6 +197,5 @@ class _PendingMembers:
         if not isinstance(content, int):
             self._bytes -= member.size * last
             return content
-        assert self._spill is not None
         self._spill.seek(content)
         return self._spill.read(member.size)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 
@@ -22,6 +22,7 @@ class Meaning:
     below: tuple[str, ...]
     """The folders that are not accounted for yet. In the end the first, if any, is the class."""
     left_out: bool = False
+    image_count: int = field(default=0, compare=False)
 
     @property
     def label(self) -> str | None:
@@ -30,30 +31,32 @@ class Meaning:
 
 def interpret(images_in: Counter[FolderKey]) -> dict[FolderKey, Meaning]:
     """Gives each folder a split and a class, from the folders' names and the number of images in each."""
-    meanings = {folder: Meaning(folder[0], tuple(filter(None, folder[1].split("/")))) for folder in images_in}
-    counts = {id(meanings[folder]): count for folder, count in images_in.items()}
-    for group in _by_split(meanings).values():
-        _find_splits(group, counts)
-    groups = list(_by_split(meanings).values())
+    meanings = {
+        (split, path): Meaning(split, tuple(filter(None, path.split("/"))), image_count=count)
+        for (split, path), count in images_in.items()
+    }
+    for group in _by_split(meanings):
+        _find_splits(group)
+    groups = _by_split(meanings)
     while True:
         for group in groups:
-            _skip_while(group, counts, lambda name, group=group: _is_no_class(name, group[0].split))
+            _skip_while(group, lambda name, group=group: _is_no_class(name, group[0].split))
         tops = {meaning.label for group in groups for meaning in group if not meaning.left_out} - {None}
         if len(tops) != 1:
             break
         for group in filter(_has_folders, groups):  # one folder around everything is a wrapper, not a class
-            _skip_shared(group, counts)
-    for group in groups:
-        _settle_loose_images(group, counts)
+            _skip_shared(group)
+    for group in filter(_has_folders, groups):
+        _settle_loose_images(group)
     return meanings
 
 
-def _by_split(meanings: dict[FolderKey, Meaning]) -> dict[str | None, list[Meaning]]:
+def _by_split(meanings: dict[FolderKey, Meaning]) -> list[list[Meaning]]:
     groups: dict[str | None, list[Meaning]] = {}
     for meaning in meanings.values():
         if not meaning.left_out:
             groups.setdefault(meaning.split, []).append(meaning)
-    return groups
+    return list(groups.values())
 
 
 def _has_folders(group: list[Meaning]) -> bool:
@@ -64,20 +67,18 @@ def _is_no_class(name: str, split: str | None) -> bool:
     return name.lower() in _NO_CLASS or (split is not None and name.lower() == split.lower())
 
 
-def _shared_top(group: list[Meaning], counts: dict[int, int]) -> str | None:
+def _shared_top(group: list[Meaning]) -> str | None:
     """The one folder that holds all the images, bar a few strays such as a README's picture."""
     kept = [meaning for meaning in group if not meaning.left_out]
     tops = {meaning.label for meaning in kept} - {None}
-    loose, total = (
-        sum(counts[id(meaning)] for meaning in meanings)
-        for meanings in ([meaning for meaning in kept if not meaning.below], kept)
-    )
+    loose = sum(meaning.image_count for meaning in kept if not meaning.below)
+    total = sum(meaning.image_count for meaning in kept)
     return tops.pop() if len(tops) == 1 and loose * 10 < total else None
 
 
-def _skip_shared(group: list[Meaning], counts: dict[int, int]) -> None:
+def _skip_shared(group: list[Meaning]) -> None:
     """Drops the top folder that the group shares, and leaves out the few images outside it."""
-    if _shared_top(group, counts) is None:
+    if _shared_top(group) is None:
         for meaning in group:  # loose images and one subfolder: just images, with no classes
             meaning.below = ()
         return
@@ -85,16 +86,15 @@ def _skip_shared(group: list[Meaning], counts: dict[int, int]) -> None:
         meaning.left_out, meaning.below = meaning.left_out or not meaning.below, meaning.below[1:]
 
 
-def _skip_while(group: list[Meaning], counts: dict[int, int], wanted: Callable[..., bool]) -> None:
-    while (top := _shared_top(group, counts)) is not None and wanted(top):
-        _skip_shared(group, counts)
+def _skip_while(group: list[Meaning], wanted: Callable[..., bool]) -> None:
+    while (top := _shared_top(group)) is not None and wanted(top):
+        _skip_shared(group)
 
 
-def _find_splits(group: list[Meaning], counts: dict[int, int]) -> None:
+def _find_splits(group: list[Meaning]) -> None:
     """Looks below any wrappers for split folders, and changes nothing if there are none."""
-    trial = [Meaning(meaning.split, meaning.below) for meaning in group]
-    trial_counts = {id(copy): counts[id(meaning)] for copy, meaning in zip(trial, group, strict=True)}
-    _skip_while(trial, trial_counts, lambda name: name.lower() not in SPLIT_WORDS)
+    trial = [Meaning(meaning.split, meaning.below, image_count=meaning.image_count) for meaning in group]
+    _skip_while(trial, lambda name: name.lower() not in SPLIT_WORDS)
     names = _split_names([meaning for meaning in trial if meaning.below])
     for meaning, skipped in zip(group, trial, strict=True) if names else ():
         if not skipped.below:
@@ -105,7 +105,7 @@ def _find_splits(group: list[Meaning], counts: dict[int, int]) -> None:
             meaning.split = meaning.split if meaning.split and len(names) == 1 else names[skipped.below[0]]
     for folder, split in names.items():
         if folder.lower() not in SPLIT_WORDS:  # a wrapper is often named like its split: seg_train/seg_train
-            _skip_while([meaning for meaning in group if meaning.split == split], counts, folder.__eq__)
+            _skip_while([meaning for meaning in group if meaning.split == split], folder.__eq__)
 
 
 def _split_names(group: list[Meaning]) -> dict[str, str]:
@@ -115,11 +115,8 @@ def _split_names(group: list[Meaning]) -> dict[str, str]:
         subfolders.setdefault(meaning.below[0], set()).update(meaning.below[1:2])
     exact = [name for name in subfolders if name.lower() in SPLIT_WORDS]
     has_classes = any(len(subfolders[name]) > 1 for name in exact) and len(subfolders) <= 4
-    if (
-        len(exact) == len(subfolders)
-        or (len(exact) > 1 and len(subfolders) <= 2 * len(exact) + 1)
-        or has_classes
-    ):
+    are_many_exact = len(exact) > 1 and len(subfolders) <= 2 * len(exact) + 1
+    if len(exact) == len(subfolders) or are_many_exact or has_classes:
         return {name: name.lower() if name in exact else name for name in subfolders}
     stated = {name: split_in_name(name) for name in subfolders}
     splits = [split for split in stated.values() if split]
@@ -135,13 +132,12 @@ def are_plainly_splits(names: list[str]) -> bool:
     return len(rests) == 1
 
 
-def _settle_loose_images(group: list[Meaning], counts: dict[int, int]) -> None:
+def _settle_loose_images(group: list[Meaning]) -> None:
     """Images beside class folders have no class. `ImageFolder` leaves them out, and so does this."""
-    if _has_folders(group):
-        loose = sum(counts[id(meaning)] for meaning in group if not meaning.below and not meaning.left_out)
-        mostly_loose = 2 * loose > sum(counts[id(meaning)] for meaning in group)
-        for meaning in group:
-            if mostly_loose:
-                meaning.below = ()
-            elif not meaning.below:
-                meaning.left_out = True
+    loose = sum(meaning.image_count for meaning in group if not meaning.below and not meaning.left_out)
+    mostly_loose = 2 * loose > sum(meaning.image_count for meaning in group)
+    for meaning in group:
+        if mostly_loose:
+            meaning.below = ()
+        elif not meaning.below:
+            meaning.left_out = True

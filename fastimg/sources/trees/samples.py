@@ -53,9 +53,8 @@ def _masks_beside(images: list[Member], others: list[Member]) -> GroupedFiles | 
         pieces = folder.split("/")
         roles = [piece for piece in pieces if piece.lower() in IMAGE_FOLDERS | MASK_FOLDERS]
         is_mask = any(piece.lower() in MASK_FOLDERS for piece in roles)
-        places[folder] = (
-            (is_mask, "/".join(piece for piece in pieces if piece not in roles)) if roles else None
-        )
+        rest = "/".join(piece for piece in pieces if piece not in roles)
+        places[folder] = (is_mask, rest) if roles else None
     if {place[0] for place in places.values() if place} != {False, True}:
         return None
 
@@ -74,12 +73,8 @@ def _masks_beside(images: list[Member], others: list[Member]) -> GroupedFiles | 
     used = {*paired, *(member for _, member in photos)}
     names = [f"{key}.{extension(member.name)}" for key, member in photos]
     columns: dict[str, list[Member | None]] = {"image": [member for _, member in photos], "mask": paired}
-    return GroupedFiles(
-        names,
-        columns,
-        ["image", "mask"],
-        unused=[member for member in (*images, *others) if member not in used],
-    )
+    unused = [member for member in (*images, *others) if member not in used]
+    return GroupedFiles(names, columns, ["image", "mask"], unused=unused)
 
 
 def _by_key(members: list[Member], images: list[Member], others: list[Member]) -> GroupedFiles | None:
@@ -95,15 +90,11 @@ def _by_key(members: list[Member], images: list[Member], others: list[Member]) -
         return stem, suffix
 
     # PNGs in some samples and JPEGs in others are one column; in the same samples, they are two.
-    plain = Counter(
-        (member.container, key)
-        for member in images
-        for key, field_name in [key_and_field(member)]
-        if field_name not in inner
-    )
-    suffixes = {extension(member.name) for member in images if key_and_field(member)[1] not in inner}
-    one_image = len(suffixes) == 1 or 2 * sum(count > 1 for count in plain.values()) <= len(plain)
-    del plain
+    plain = [member for member in images if key_and_field(member)[1] not in inner]
+    counts = Counter((member.container, key_and_field(member)[0]) for member in plain)
+    suffixes = {extension(member.name) for member in plain}
+    one_image = len(suffixes) == 1 or 2 * sum(count > 1 for count in counts.values()) <= len(counts)
+    del plain, counts
 
     names: list[str] = []
     columns: dict[str, list[Member | None]] = {}
@@ -132,18 +123,11 @@ def _by_key(members: list[Member], images: list[Member], others: list[Member]) -
     # A key with no image is a stray file, such as a README, if it has no field that samples have.
     ordered = sorted(columns, key=lambda name: (name not in image_columns, name != "image", name))
     has_image = [any(columns[name][row] for name in image_columns) for row in range(len(names))]
-    fields = [name for name in ordered if any(a and b for a, b in zip(columns[name], has_image, strict=True))]
     rows = [row for row in range(len(names)) if has_image[row]]
-    unused += [
-        member
-        for column in columns.values()
-        for member, kept in zip(column, has_image, strict=True)
-        if member and not kept
-    ]
-    kept_columns = {name: [columns[name][row] for row in rows] for name in fields}
-    return GroupedFiles(
-        [names[row] for row in rows], kept_columns, fields[: len(image_columns)], True, unused
-    )
+    strays = [row for row in range(len(names)) if not has_image[row]]
+    unused += filter(None, (column[row] for column in columns.values() for row in strays))
+    kept = {name: cells for name in ordered if any(cells := [columns[name][row] for row in rows])}
+    return GroupedFiles([names[row] for row in rows], kept, list(kept)[: len(image_columns)], True, unused)
 
 
 def _mostly_share_stems(images: list[Member], others: list[Member]) -> bool:
@@ -152,10 +136,8 @@ def _mostly_share_stems(images: list[Member], others: list[Member]) -> bool:
         return True
     if len({extension(member.name) for member in images}) == 1:
         return False
-    return (
-        4 * len({(member.container, without_extension(member.name)) for member in images})
-        <= 2 * len(images) + len(images) // 5
-    )
+    stems = {(member.container, without_extension(member.name)) for member in images}
+    return 4 * len(stems) <= 2 * len(images) + len(images) // 5
 
 
 def _with_sidecar(images: list[Member], others: list[Member]) -> int:
@@ -172,12 +154,9 @@ def _inner_fields(members: list[Member], images: list[Member], others: list[Memb
     image_words = words & {extension(without_extension(member.name)) for member in images}
     if others and _with_sidecar(images, others) == len(images):  # each image is a whole sample as it is
         words -= image_words
-    keys = Counter(
-        (
-            member.container,
-            without_extension(stem) if extension(stem := without_extension(member.name)) in words else stem,
-        )
-        for member in members
-    )
+    keys: Counter[object] = Counter()
+    for member in members:
+        stem = without_extension(member.name)
+        keys[member.container, without_extension(stem) if extension(stem) in words else stem] += 1
     shared = sum(count > 1 for count in keys.values())
     return {word for word in words if 2 * counts[word] >= shared} if 2 * shared >= len(keys) else set()

@@ -38,10 +38,8 @@ def stated_samples(
         # A split may lack a column altogether, as a test split lacks masks.
         splits = set() if pattern.is_optional else set(map(split_of, partners))
         if lacking := [lead for lead in leads if lead not in partners and split_of(lead) in splits]:
-            warnings.append(
-                f"left out {counted(len(lacking), 'image')} with no file for {pattern.column!r}: "
-                f"{listing((lead.name for lead in lacking), 3)}. Calling that column '{pattern.column}?' keeps them"
-            )
+            left_out = some([lead.name for lead in lacking], "image", f"with no file for {pattern.column!r}")
+            warnings.append(f"left out {left_out}. Calling that column '{pattern.column}?' keeps them")
             leads = [lead for lead in leads if lead in partners or split_of(lead) not in splits]
 
     used = {member for partners in columns.values() for member in partners.values()}
@@ -49,19 +47,17 @@ def stated_samples(
         warnings.append(f"left out {some(unmatched, 'image', 'that the layout gives no row')}")
     kinds = {name: kind for pattern in reversed(patterns) for name, kind in pattern.fields.items()}
     has_classes = "label" in first.fields and kinds["label"] != "d"
-    names = dict.fromkeys(name for pattern in patterns for name in pattern.fields)
+    values = {}
+    for name in dict.fromkeys(name for pattern in patterns for name in pattern.fields):
+        if name != "split" and not (name == "label" and has_classes):
+            texts = pa.array([fields[lead].get(name) for lead in leads], pa.string())
+            values[name] = texts.cast("int64") if kinds[name] == "d" else texts
     return GroupedFiles(
         [lead.name for lead in leads],
         {column: list(map(partners.get, leads)) for column, partners in columns.items()},
         [pattern.column for pattern in patterns if is_image(next(iter(matches[pattern])))],
         unused=[member for member in members if member not in used and not is_image(member)],
-        values={
-            name: pa.array([fields[lead].get(name) for lead in leads], pa.string()).cast(
-                "int64" if kinds[name] == "d" else "string"
-            )
-            for name in names
-            if name != "split" and not (name == "label" and has_classes)
-        },
+        values=values,
         meanings=[Meaning(split_of(lead), (fields[lead]["label"],) if has_classes else ()) for lead in leads],
         optional=frozenset(pattern.column for pattern in others if pattern.is_optional),
         warnings=warnings,
@@ -70,10 +66,8 @@ def stated_samples(
 
 def _parsed(layout: Sequence[tuple[str, str]]) -> list[Pattern]:
     first, *others = patterns = [Pattern(column, text) for column, text in layout]
-    names = [
-        *(pattern.column for pattern in patterns),
-        *{name for pattern in patterns for name in pattern.fields},
-    ]
+    field_names = {name for pattern in patterns for name in pattern.fields}
+    names = [*(pattern.column for pattern in patterns), *field_names]
     if repeated := [name for name in set(names) if names.count(name) > 1]:
         raise UsageError(f"in layout=, {repeated[0]!r} names two columns, or a column and a field")
     if first.is_optional:
@@ -114,32 +108,25 @@ def _matches(members: list[Member], patterns: list[Pattern]) -> dict[Pattern, Ma
                 f"the layout pattern {pattern.text!r} fits no file. The images have paths such as "
                 + listing(images[:: max(1, len(images) // 3)][:3])
             )
-        matches[pattern] = {
-            member: fields for member, fields in fitting.items() if is_image(member)
-        } or fitting
+        if fitting_images := {member: fields for member, fields in fitting.items() if is_image(member)}:
+            matches[pattern] = fitting_images
     return matches
 
 
 def _partners(leads: Matches, first: Pattern, files: Matches, pattern: Pattern) -> dict[Member, Member]:
     """For each of the first column's images, the file with the same values in the fields that both have."""
-    shared = {
-        name: "d" in (first.fields[name], kind)
-        for name, kind in pattern.fields.items()
-        if name in first.fields
-    }
+    shared = [name for name in pattern.fields if name in first.fields]
+    numeric = {name for name in shared if "d" in (first.fields[name], pattern.fields[name])}
 
     def key(fields: dict[str, str]) -> tuple[str, ...]:
-        return tuple(
-            fields[name].lstrip("0") if is_number else fields[name] for name, is_number in shared.items()
-        )
+        return tuple(fields[name].lstrip("0") if name in numeric else fields[name] for name in shared)
 
     by_key: dict[tuple[str, ...], Member] = {}
     for member, fields in files.items():
         if (other := by_key.setdefault(key(fields), member)) is not member:
             raise SourceError(
-                f"{other.name!r} and {member.name!r} both fit {pattern.text!r} with the same "
-                f"{listing(shared)}, so either "
-                "could go with an image. Spell out more of the path, or give both patterns a further field."
+                f"{other.name!r} and {member.name!r} both fit {pattern.text!r} with the same {listing(shared)}, so "
+                "either could go with an image. Spell out more of the path, or give both patterns a further field."
             )
     partners = {lead: by_key[key(fields)] for lead, fields in leads.items() if key(fields) in by_key}
     if not partners:

@@ -16,6 +16,9 @@ from fastimg.sources.signatures import TABLE_EXTENSIONS, extension
 from fastimg.sources.trees.members import Container, Member
 from fastimg.sources.trees.tar_headers import Cursor, Headers
 
+_Links = list[tuple[str, str]]
+"""Each link's name, and its target."""
+_WHAT = "a tar archive"
 _BLOCK = tarfile.BLOCKSIZE
 # Files that may be lists of labels are kept in memory while a stream is listed, to avoid a third pass.
 _MAX_KEPT_BYTES = 256 << 20
@@ -39,9 +42,8 @@ def accepts(head: bytes) -> bool:
 class Tar(Container):
     def __init__(self, file: File, options: Options) -> None:
         self._compression = compression_of(read_file(file.path, 8))
-        super().__init__(
-            file.path, options.max_member_bytes, self._compression is not None, encoding=options.encoding
-        )
+        is_stream = self._compression is not None
+        super().__init__(file.path, options.max_member_bytes, is_stream, encoding=options.encoding)
         self._kept: dict[object, bytes] = {}
         self._kept_bytes = 0
         self._header_bytes = _MAX_HEADER_SPAN
@@ -51,7 +53,7 @@ class Tar(Container):
         return {**vars(self), "_kept": {}}
 
     def members(self, file: File, most_metadata_bytes: int) -> list[Member]:
-        links: list[tuple[str, str]] = []
+        links: _Links = []
         with self._open(file) as cursor:
             members = list(self._members(Headers(cursor, 0, None), "", links, most_metadata_bytes))
         return self._with_links(members, links) if links else members
@@ -60,9 +62,8 @@ class Tar(Container):
         with self._open() as cursor:
             if not self.is_stream:
                 members = list(members)
-                prefetch(
-                    cursor.stream, (self._span(member) for member in members if not self.too_large(member))
-                )
+                spans = (self._span(member) for member in members if not self.too_large(member))
+                prefetch(cursor.stream, spans)
             place, content = None, b""
             for member in members:
                 if (refusal := self.too_large(member)) is not None:
@@ -81,11 +82,8 @@ class Tar(Container):
 
     @contextmanager
     def _open(self, to_digest: File | None = None) -> Iterator[Cursor]:
-        keep = to_digest is None and not self.is_stream  # a pass over all of it is too much to keep
-        with (
-            reading(self.path, "a tar archive"),
-            open_file(self.path, keep=keep, read_ahead=to_digest is not None or self.is_stream) as raw,
-        ):
+        whole = to_digest is not None or self.is_stream  # a pass over all of it is too much to keep
+        with reading(self.path, _WHAT), open_file(self.path, keep=not whole, read_ahead=whole) as raw:
             if self._compression is None:
                 yield Cursor(raw, can_seek=True)
             else:
@@ -93,14 +91,11 @@ class Tar(Container):
                 with decompressed(hashed, self._compression) as stream:
                     yield Cursor(stream, can_seek=False)
 
-    def _members(
-        self, headers: Headers, prefix: str, links: list[tuple[str, str]], max_kept: int
-    ) -> Iterator[Member]:
+    def _members(self, headers: Headers, prefix: str, links: _Links, max_kept: int) -> Iterator[Member]:
         for header in headers:
             if header.issparse():
-                raise SourceError(
-                    f"{self.path}: {header.name} is a sparse member; pack the archive without --sparse"
-                )
+                advice = "pack the archive without --sparse"
+                raise SourceError(f"{self.path}: {header.name} is a sparse member; {advice}")
             if (name := self.member_name(prefix + header.name)) is None:
                 continue
             if header.isreg() and not prefix and name[-4:].lower() == ".tar":  # as ImageNet ships its classes
@@ -108,19 +103,18 @@ class Tar(Container):
                 yield from self._members(inner, f"{name[:-4]}/", links, max_kept)
             elif header.isreg():
                 self._header_bytes = min(self._header_bytes, header.offset_data - header.offset)
-                yield self._member(
-                    headers.cursor, Member(name, header.size, self, header.offset_data), max_kept
-                )
+                member = Member(name, header.size, self, header.offset_data)
+                if self.is_stream:
+                    self._check_and_keep(headers.cursor, member, max_kept)
+                yield member
             elif header.issym() or header.islnk():
                 base = posixpath.dirname(name) if header.issym() else prefix
                 links.append((name, posixpath.normpath(posixpath.join(base, self.decoded(header.linkname)))))
         if not headers.has_end_marker and not prefix:
             self.warnings.append(f"{self.path} has no end marker, so it may be cut off after {headers.last}")
 
-    def _member(self, cursor: Cursor, member: Member, max_kept: int) -> Member:
+    def _check_and_keep(self, cursor: Cursor, member: Member, max_kept: int) -> None:
         """Checks a member of a stream, and keeps its content if it may be a list of labels."""
-        if not self.is_stream:
-            return member
         if refusal := self.too_large(member):  # even passing over it would mean inflating it
             raise SourceError(f"{member.full_name}: {refusal.cause}")
         if extension(member.name) in TABLE_EXTENSIONS and member.size <= max_kept:
@@ -129,9 +123,8 @@ class Tar(Container):
             if (has_room and may_be_list) or posixpath.basename(member.name).lower().startswith("metadata."):
                 self._kept[member.place] = cursor.read(member.place, member.size)  # type: ignore[arg-type]
                 self._kept_bytes += member.size
-        return member
 
-    def _with_links(self, members: list[Member], links: list[tuple[str, str]]) -> list[Member]:
+    def _with_links(self, members: list[Member], links: _Links) -> list[Member]:
         """Adds a member for each link to a file, and for each file below a linked folder."""
         by_name = {member.name: member for member in members}
         max_members = _MAX_LINK_GROWTH * (len(members) + len(links))

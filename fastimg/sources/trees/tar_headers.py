@@ -22,9 +22,7 @@ class Cursor:
         if self._can_seek:
             self.stream.seek(offset)
             return self.stream.read(size)
-        while self._position < offset and (
-            skipped := len(self.stream.read(min(offset - self._position, 1 << 20)))
-        ):
+        while (gap := offset - self._position) > 0 and (skipped := len(self.stream.read(min(gap, 1 << 20)))):
             self._position += skipped
         content = self.stream.read(size) if self._position == offset else b""
         self._position += len(content)
@@ -44,11 +42,8 @@ class _Header(tarfile.TarInfo):
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
         """Of a plain header, reads only the name and size. Owners and times took a third of a conversion."""
-        kind, size, checksum = (
-            bytes(buf[156:157]),
-            _OCTAL.fullmatch(buf[124:136]),
-            _OCTAL.fullmatch(buf[148:156]),
-        )
+        kind = bytes(buf[156:157])
+        size, checksum = _OCTAL.fullmatch(buf[124:136]), _OCTAL.fullmatch(buf[148:156])
         has_whole_name = len(buf) == tarfile.BLOCKSIZE and not buf[345]
         if not (kind in (tarfile.REGTYPE, tarfile.XHDTYPE) and has_whole_name and size and checksum):
             return super().frombuf(buf, encoding, errors)
@@ -79,9 +74,8 @@ class Headers:
         self.last, self.last_block, self.has_end_marker = "its start", b"", False
 
     def __iter__(self) -> Iterator[tarfile.TarInfo]:
-        archive = tarfile.TarFile(
-            fileobj=cast(IO[bytes], self), tarinfo=_Header, ignore_zeros=True, encoding="utf-8"
-        )
+        file = cast(IO[bytes], self)
+        archive = tarfile.TarFile(fileobj=file, tarinfo=_Header, ignore_zeros=True, encoding="utf-8")
         while (header := archive.next()) is not None:
             archive.members.clear()  # type: ignore[attr-defined]
             if header.size < 0 or archive.offset < header.offset_data:

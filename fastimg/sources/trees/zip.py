@@ -4,9 +4,9 @@ import bisect
 import bz2
 import lzma
 import struct
-import zipfile
 from collections.abc import Iterable, Iterator
 from typing import IO
+from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZIP_LZMA, ZipExtFile, ZipFile, ZipInfo
 
 from fastimg.errors import SourceError
 from fastimg.network.filesystems import is_url
@@ -32,19 +32,13 @@ class Zip(Container):
         super().__init__(file.path, options.max_member_bytes, encoding=options.encoding)
 
     def members(self, file: File, most_metadata_bytes: int) -> list[Member]:
-        with (
-            reading(self.path, "a zip archive"),
-            open_file(self.path) as raw,
-            zipfile.ZipFile(raw) as archive,
-        ):
+        with reading(self.path, "a zip archive"), open_file(self.path) as raw, ZipFile(raw) as archive:
             entries = archive.infolist()
             archive.NameToInfo.clear()
         # Only the next entry shows where one ends, since its own header may be longer than the directory's.
-        starts = (
-            [*sorted(entry.header_offset for entry in entries), archive.start_dir]
-            if is_url(self.path)
-            else []
-        )
+        starts = []
+        if is_url(self.path):
+            starts = [*sorted(entry.header_offset for entry in entries), archive.start_dir]
         members = []
         while entries:  # each entry is freed as its member is made, as there can be millions
             entry = entries.pop()
@@ -57,11 +51,7 @@ class Zip(Container):
                         "fastimg doesn't read. Unpack the archive first, with unzip or 7z"
                     )
                 place = entry.header_offset, entry.compress_size, entry.compress_type, entry.CRC
-                stop = (
-                    starts[min(bisect.bisect_right(starts, entry.header_offset), len(starts) - 1)]
-                    if starts
-                    else 0
-                )
+                stop = starts[bisect.bisect(starts, entry.header_offset, hi=len(starts) - 1)] if starts else 0
                 members.append(Member(name, entry.file_size, self, (*place, stop)))
         return members[::-1]
 
@@ -87,7 +77,7 @@ def _span(member: Member) -> tuple[int, int]:
 
 
 def _extract(raw: IO[bytes], member: Member) -> bytes:
-    entry = zipfile.ZipInfo(member.name)
+    entry = ZipInfo(member.name)
     assert isinstance(member.place, tuple)
     offset, entry.compress_size, entry.compress_type, entry.CRC, _ = member.place
     entry.file_size = member.size
@@ -97,17 +87,15 @@ def _extract(raw: IO[bytes], member: Member) -> bytes:
         raise ValueError("it has no header")
     raw.seek(name_bytes + extra_bytes, 1)
     method, max_packed = entry.compress_type, 2 * member.size + 1024
-    if method not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA) and (
-        method != zipfile.ZIP_DEFLATED or entry.compress_size > max_packed
-    ):
-        return zipfile.ZipExtFile(raw, "r", entry).read(member.size + 1)  # type: ignore[call-overload]
+    if method not in (ZIP_BZIP2, ZIP_LZMA) and (method != ZIP_DEFLATED or entry.compress_size > max_packed):
+        return ZipExtFile(raw, "r", entry).read(member.size + 1)  # type: ignore[call-overload]
     from zlib_ng import zlib_ng  # twice as fast as the zlib that zipfile uses
 
     # zipfile puts no limit on what bzip2 and LZMA unpack to, whatever size the entry states.
     packed = raw.read(min(entry.compress_size, max_packed))
-    if method == zipfile.ZIP_DEFLATED:
+    if method == ZIP_DEFLATED:
         content = zlib_ng.decompressobj(-15).decompress(packed, member.size + 1)
-    elif method == zipfile.ZIP_BZIP2:
+    elif method == ZIP_BZIP2:
         content = bz2.BZ2Decompressor().decompress(packed, member.size + 1)
     else:  # as a .lzma file: the properties, a dictionary no larger than needed, and an unknown size
         header = struct.pack("<BIq", packed[4], min(int.from_bytes(packed[5:9], "little"), member.size), -1)
@@ -117,7 +105,7 @@ def _extract(raw: IO[bytes], member: Member) -> bytes:
     return content
 
 
-def _name(entry: zipfile.ZipInfo) -> str:
+def _name(entry: ZipInfo) -> str:
     """macOS and many Linux tools write UTF-8 without setting its flag."""
     is_text = entry.flag_bits & _UTF8 or entry.filename != entry.orig_filename  # from a Unicode extra field
     return entry.filename if is_text else entry.filename.encode("cp437").decode(errors="surrogateescape")
