@@ -4,25 +4,17 @@ import re
 from collections.abc import Iterable
 
 from fastimg.decoding import other_formats
-from fastimg.errors import SourceError, UsageError
+from fastimg.errors import SourceError
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
 from fastimg.sources import idx, numpy_files
 from fastimg.sources.annotations.formats import is_named_like_coco
-from fastimg.sources.files import (
-    STANDALONE_YAML,
-    File,
-    FileSet,
-    NoDataset,
-)
+from fastimg.sources.files import STANDALONE_YAML, File, FileSet, NoDataset
+from fastimg.sources.huggingface import layouts
 from fastimg.sources.huggingface.card import Card
-from fastimg.sources.huggingface.layouts import ScriptOnly, is_script_test, loading_script, parquet_copy
 from fastimg.sources.reader import FileReader
 from fastimg.sources.remote.session import Unreachable
-from fastimg.sources.signatures import (
-    is_archive_name,
-    is_image_file,
-)
+from fastimg.sources.signatures import is_archive_name, is_image_file
 from fastimg.sources.splits import group_by_split, missing_shards, split_in_name
 from fastimg.sources.tables import arrow, parquet
 from fastimg.sources.tables import text as text_tables
@@ -30,7 +22,7 @@ from fastimg.sources.trees import reader as trees
 from fastimg.sources.trees.annotation_files import may_annotate
 from fastimg.sources.trees.metadata import is_metadata, is_table
 from fastimg.sources.trees.unused import is_prose
-from fastimg.units import counted, listing, some
+from fastimg.units import listing, some
 
 # In a mixed folder, the first whose files hold images wins.
 FILE_READERS: tuple[FileReader, ...] = (parquet, arrow, idx, numpy_files, trees, text_tables)
@@ -41,37 +33,32 @@ _ANNOTATIONS = re.compile(r"annotations[^/]*\.(zip|tar|tgz)", re.IGNORECASE)
 
 def choose_files(root: str, files: list[File], options: Options, *, is_repo: bool = False) -> FileSet:
     """Picks the data files and their splits. Reads little but the card, so the rest needn't be downloaded."""
-    if copy := parquet_copy(root, files, options.config, options.revision):
+    if copy := layouts.parquet_copy(root, files, options.config, options.revision):
         return copy
-    card, config, script = Card(files), options.config, loading_script(root, files, is_repo)
-    files = [file for file in files if file.name != STANDALONE_YAML and not is_script_test(file.name)]
+    card, config, script = Card(files), options.config, layouts.loading_script(root, files, is_repo)
+    files = [file for file in files if file.name != STANDALONE_YAML and not layouts.is_script_test(file.name)]
     if script and not _has_own_data(files):
-        raise ScriptOnly(
+        raise layouts.ScriptOnly(
             f"{root} has the loading script {script}, and no data of its own. Scripts are never run."
         )
-    if entry := card.choose_config(config, root):
+    if entry := card.config(config, root):
         chosen, config = card.files_of(entry, files, root), entry["config_name"]
         data = _data_files(root, chosen.all(), options)
         if not are_images(kept := set(data)):
-            chosen.splits = {
-                split: [file for file in split_files if file in kept]
-                for split, split_files in chosen.splits.items()
-            }
+            for split, listed in chosen.splits.items():
+                chosen.splits[split] = [file for file in listed if file in kept]
         chosen.stated_features = card.features_in(entry)
     elif are_images(data := _data_files(root, files, options)):
         chosen = FileSet(root, {None: [file for file in files if file.name != "README.md"]})
     else:
         config_files, warnings = _in_config_folder(root, data, config, is_repo)
-        chosen = group_by_split(
-            root, config_files, keep_strays=bool(options.layout or options.annotations), as_hub=is_repo
-        )
+        keep_strays = bool(options.layout or options.annotations)
+        chosen = group_by_split(root, config_files, keep_strays=keep_strays, as_hub=is_repo)
         chosen.warnings += warnings
-        if archived := [
-            file.name for file in config_files if _ANNOTATIONS.search(file.name) and file not in chosen.all()
-        ]:
-            chosen.warnings.append(
-                f"{listing(archived, 3)} may hold boxes. annotations= (--annotations) names files in it"
-            )
+        annotations = [file for file in config_files if _ANNOTATIONS.search(file.name)]
+        if unread := [file.name for file in annotations if file not in chosen.all()]:
+            advice = "annotations= (--annotations) names files in it"
+            chosen.warnings.append(f"{listing(unread, 3)} may hold boxes. {advice}")
         _report_other_files(chosen, files, data, options)
     chosen.has_loose_images = are_images(data)
     if any(is_archive_name(file.name) for file in data):
@@ -94,6 +81,10 @@ def _has_own_data(files: list[File]) -> bool:
     )
 
 
+def is_claimed(name: str) -> bool:
+    return any(reader.claims(name) for reader in FILE_READERS)
+
+
 def are_images(files: Iterable[File]) -> bool:
     return all(is_image_file(file.name) for file in files)
 
@@ -104,16 +95,12 @@ def _data_files(root: str, files: list[File], options: Options) -> list[File]:
     others = [file for file in files if not is_image_file(file.name) and not is_metadata(file.name)]
     archives = [file for file in others if is_archive_name(file.name)]
     is_labelled = options.metadata is not None or any(is_metadata(file.name) for file in files)
-    for reader in (
-        [trees] if options.layout or (options.annotations and (images or archives)) else FILE_READERS
-    ):
+    is_tree = options.layout or (options.annotations and (images or archives))
+    for reader in [trees] if is_tree else FILE_READERS:
         if not (claimed := [file for file in others if reader.claims(file.name)]):
             continue
-        if (
-            reader in (parquet, arrow)
-            and (archives or images)
-            and _is_index(reader, claimed, archives, images, options)
-        ):
+        may_be_index = reader in (parquet, arrow) and (archives or images)
+        if may_be_index and _is_index(reader, claimed, archives, images, options):
             continue
         # A few pictures beside data files illustrate a README. Many are the data, and the rest describes them.
         image_bytes, other_bytes = (sum(file.size for file in group) for group in (images, claimed))
@@ -122,17 +109,13 @@ def _data_files(root: str, files: list[File], options: Options) -> list[File]:
         else:
             are_data = reader is text_tables and image_bytes >= other_bytes
         return images if images and (are_data or (is_labelled and reader is not trees)) else claimed
-    if not images:
-        if options.layout and (
-            tables := [file for file in others if any(reader.claims(file.name) for reader in FILE_READERS)]
-        ):
-            return tables
-        names = [file.name for file in files]
-        raise NoDataset(
-            f"{root} is not a dataset: it has no images or data files. It holds {listing(names)}"
-            + other_formats.explanation(names)
-        )
-    return images
+    if images:
+        return images
+    if options.layout and (tables := [file for file in others if is_claimed(file.name)]):
+        return tables
+    names = [file.name for file in files]
+    holds = listing(names) + other_formats.explanation(names)
+    raise NoDataset(f"{root} is not a dataset: it has no images or data files. It holds {holds}")
 
 
 def _is_index(
@@ -140,9 +123,8 @@ def _is_index(
 ) -> bool:
     """Whether tables only describe the archives or images beside them."""
     table = min(tables, key=lambda file: file.size)
-    if is_url(table.path) and table.size > max(
-        _CHEAP_DOWNLOAD_BYTES, sum(file.size for file in archives + images)
-    ):
+    described_bytes = sum(file.size for file in archives + images)
+    if is_url(table.path) and table.size > max(_CHEAP_DOWNLOAD_BYTES, described_bytes):
         return False
     try:
         source = reader.read(FileSet("", {None: [table]}), options)
@@ -161,29 +143,15 @@ def _may_label_archives(name: str, options: Options) -> bool:
 
 def _report_other_files(chosen: FileSet, files: list[File], data: list[File], options: Options) -> None:
     """Adds a warning or a note for the files left out. Tables beside archives are reported by their reader."""
-    used, has_archives = set(data), any(is_archive_name(file.name) for file in data)
-    rest = [
-        file.name
-        for file in files
-        if file not in used
-        and not is_prose(file.name)
-        and not (has_archives and _may_label_archives(file.name, options))
-    ]
-    images = list(filter(is_image_file, rest))
-    left_out = [
-        name
-        for name in rest
-        if (
-            len(images) > _MAX_ILLUSTRATIONS
-            if is_image_file(name)
-            else any(reader.claims(name) for reader in FILE_READERS)
-        )
-    ]
-    if left_out:
+    used = set(data)
+    rest = [file.name for file in files if file not in used and not is_prose(file.name)]
+    if any(is_archive_name(file.name) for file in data):
+        rest = [name for name in rest if not _may_label_archives(name, options)]
+    has_many_images = sum(map(is_image_file, rest)) > _MAX_ILLUSTRATIONS
+    if left_out := [name for name in rest if (has_many_images if is_image_file(name) else is_claimed(name))]:
         chosen.warnings.append(
-            f"read {listing((file.name for file in data), 2)}, and left out {counted(len(left_out), 'file')} "
-            "of another kind: "
-            f"{listing(left_out, 3)}. To read those, give their paths as the source"
+            f"read {listing((file.name for file in data), 2)}, and left out "
+            f"{some(left_out, 'file', 'of another kind')}. To read those, give their paths as the source"
         )
     if rest := sorted(set(rest) - set(left_out)):
         chosen.notes.append(f"did not use {some(rest, 'other file')}")
@@ -198,11 +166,9 @@ def _in_config_folder(
         top, _, rest = file.name.partition("/")
         if rest and not split_in_name(top) and any(map(split_in_name, rest.split("/"))):
             folders.setdefault(top, []).append(file)
-    if config in folders:
-        return folders[config], []
-    if config not in (None, "default"):
-        raise UsageError(f"{root} has no config {config!r}; it has {listing(folders or ['default'], 50)}")
-    if len(folders) > 1 and not is_repo:
-        raise UsageError(f"{root} has the configs {listing(folders, 50)}. Choose one with config=")
+    if config == "default" and config not in folders:
+        config = None
+    if config is not None or (len(folders) > 1 and not is_repo):
+        return folders[layouts.choose_config(root, folders or ["default"], config, defaults=())], []
     joined = f"joined the folders {listing(folders)}, as `datasets` does. config= takes one of them alone"
     return files, [joined] if len(folders) > 1 else []

@@ -18,16 +18,7 @@ from fastimg.sources.remote.session import Info, Unreachable, session
 from fastimg.sources.text import shared_start
 from fastimg.store.files import is_store
 
-_REMOTE_STAMPS = (
-    "etag",
-    "mtime",
-    "lastmodified",
-    "last-modified",
-    "last_modified",
-    "generation",
-    "created",
-    "crc",
-)
+_REMOTE_STAMP = re.compile("etag|mtime|last[-_]?modified|generation|created|crc")
 _MAX_EXPANDED = 10_000_000
 STANDALONE_YAML = ".huggingface.yaml"
 CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "$recycle.bin"})
@@ -89,18 +80,13 @@ def in_natural_order(files: Iterable[File]) -> list[File]:
     return sorted(files, key=lambda file: natural_key(file.name))
 
 
-def local_copy(path: str) -> str:
-    """The same path, unless it is a file of the Hub's, which is downloaded to Hugging Face's cache."""
-    return session().downloaded(path) or path
-
-
 def open_file(path: str, *, read_ahead: bool = True, keep: bool = True) -> IO[bytes]:
     """Opens a local or remote file. The options only affect remote ones.
 
     `keep` saves the bytes that are read while a source is being opened, so that reading its rows doesn't
     download them again.
     """
-    if is_url(path) and is_url(path := local_copy(path)):
+    if is_url(path) and is_url(path := session().local_copy(path)):
         return cast(IO[bytes], RemoteFile(session(), path, read_ahead=read_ahead, keep=keep))
     return open(path, "rb")
 
@@ -148,7 +134,7 @@ def _remote_info(path: str) -> Info | None:
 
 
 def _remote_file(name: str, path: str, info: Info) -> File:
-    stamps = [str(value) for key, value in sorted(info.items()) if key.lower() in _REMOTE_STAMPS]
+    stamps = [str(value) for key, value in sorted(info.items()) if _REMOTE_STAMP.fullmatch(key.lower())]
     return File(name, path, int(info.get("size") or 0), " ".join(stamps))
 
 
@@ -171,9 +157,8 @@ def expand(pattern: str) -> list[str]:
                 raise SourceError(f"no file matches {expanded}")
             paths += sorted(matches, key=natural_key)
     if len(paths) >= _MAX_EXPANDED:
-        raise SourceError(
-            f"{pattern} stands for {_MAX_EXPANDED:,} paths or more; convert their folder instead"
-        )
+        advice = "convert their folder instead"
+        raise SourceError(f"{pattern} stands for {_MAX_EXPANDED:,} paths or more; {advice}")
     return paths
 
 
@@ -215,11 +200,8 @@ def file_at(path: str, name: str | None = None) -> File:
     if not name.isascii():  # the same whatever the locale
         name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     if is_url(path):
-        return (
-            File(name, path, 0, "missing")
-            if (info := _remote_info(path)) is None
-            else _remote_file(name, path, info)
-        )
+        info = _remote_info(path)
+        return File(name, path, 0, "missing") if info is None else _remote_file(name, path, info)
     try:
         status = os.stat(path)
     except (OSError, ValueError):  # a broken link, or a NUL in the path: its reader reports it, with its row
@@ -251,9 +233,8 @@ def walk(root: str) -> list[File]:
         if real in ancestors or (prefix and is_store(folder)):
             return
         with reading(folder), os.scandir(folder) as scan:
-            entries = sorted(
-                (entry.name, entry.is_dir(), entry.path) for entry in scan if not is_clutter(entry.name)
-            )
+            tidy = (entry for entry in scan if not is_clutter(entry.name))
+            entries = sorted((entry.name, entry.is_dir(), entry.path) for entry in tidy)
         for name, is_folder, path in entries:
             if is_folder:
                 visit(path, f"{prefix}{name}/", ancestors | {real})

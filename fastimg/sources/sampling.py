@@ -9,7 +9,7 @@ import numpy as np
 from fastimg.errors import UsageError
 from fastimg.options import Options
 from fastimg.sources.combining import combine
-from fastimg.sources.rows import Part, Source, Split
+from fastimg.sources.rows import Field, Part, Source, Split
 from fastimg.store.slices import Slice
 
 
@@ -19,6 +19,11 @@ def spread_rows(count: int, limit: int | None) -> np.ndarray:
         return np.arange(count)
     edges = np.arange(limit + 1) * count // limit
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+def split_with(fields: list[Field], count: int | None, taken: int) -> Split:
+    """For a reader that has itself taken some of its `count` rows, or all of them."""
+    return Split(fields, count) if count in (None, taken) else Split(fields, count).sampled(taken)
 
 
 def limited(source: Source, limit: int) -> Source:
@@ -70,11 +75,8 @@ def sliced(source: Source, slices: list[Slice], options: Options) -> Source:
             )
         rows = cut.rows(sys.maxsize if split.rows is None else split.rows)
         size = split.rows and split.source_bytes and split.source_bytes * len(rows) // split.rows
-        return replace(
-            source,
-            splits={cut.split: Split(split.fields, split.rows and len(rows), size)},
-            parts=lambda wanted: _select_range(source.parts(wanted), rows),
-        )
+        splits: dict[str | None, Split] = {cut.split: Split(split.fields, split.rows and len(rows), size)}
+        return replace(source, splits=splits, parts=lambda wanted: _select_range(source.parts(wanted), rows))
 
     name = "+".join(dict.fromkeys(cut.split for cut in slices))
     joined = combine([(name, piece(cut)) for cut in slices], options)
@@ -99,9 +101,8 @@ def _select_range(parts: Iterator[Part], wanted: range) -> Iterator[Part]:
         for rows in part.read():
             if rows.positions is None and offset >= wanted.stop:
                 return
-            positions = (
-                offset + np.arange(len(rows)) if rows.positions is None else member_offset + rows.positions
-            )
+            start = offset if rows.positions is None else member_offset
+            positions = start + (np.arange(len(rows)) if rows.positions is None else rows.positions)
             if len(indices := np.flatnonzero((wanted.start <= positions) & (positions < wanted.stop))):
                 yield replace(Part.holding(part.split, rows.take(indices)), member=part.member)
             offset += len(rows)

@@ -4,8 +4,9 @@ import posixpath
 import re
 from typing import Any
 
-from fastimg.errors import SourceError, UsageError
+from fastimg.errors import SourceError
 from fastimg.sources.files import STANDALONE_YAML, File, FileSet, in_natural_order, read_file, reading
+from fastimg.sources.huggingface.layouts import choose_config
 from fastimg.sources.splits import group_by_split
 from fastimg.units import listing
 
@@ -30,19 +31,14 @@ class Card:
                 loaded = _load_yaml(text)
             self._yaml |= loaded if isinstance(loaded, dict) else {}
 
-    def choose_config(self, wanted: str | None, source: str) -> dict[str, Any] | None:
+    def config(self, wanted: str | None, source: str) -> dict[str, Any] | None:
         with reading(self._path, "a dataset card"):
             configs = {str(entry.get("config_name", "default")): entry for entry in self._entries("configs")}
         if not configs:
             return None
-        if wanted is None:
-            defaults = [name for name, entry in configs.items() if entry.get("default") or name == "default"]
-            if len(defaults or configs) > 1:
-                raise UsageError(f"{source} has the configs {listing(configs, 50)}. Choose one with config=")
-            wanted = next(iter(defaults or configs))
-        if wanted not in configs:
-            raise UsageError(f"{source} has no config {wanted!r}; it has {listing(configs, 50)}")
-        return {**configs[wanted], "config_name": wanted}
+        defaults = [name for name, entry in configs.items() if entry.get("default") or name == "default"]
+        chosen = choose_config(source, configs, wanted, defaults)
+        return {**configs[chosen], "config_name": chosen}
 
     def files_of(self, config: dict[str, Any], files: list[File], source: str) -> FileSet:
         with reading(self._path, "a dataset card"):
@@ -55,13 +51,12 @@ class Card:
                 entries = [{"split": "train", "path": entries}]
             chosen = FileSet(source, {})
             for entry in entries:
-                patterns = [entry["path"]] if isinstance(entry["path"], str) else entry["path"]
+                paths, split = entry["path"], entry["split"]
+                patterns = [paths] if isinstance(paths, str) else paths
                 if matches := [file for pattern in patterns for file in _matching(files, folder, pattern)]:
-                    chosen.splits[str(entry["split"])] = list(dict.fromkeys(matches))
+                    chosen.splits[str(split)] = list(dict.fromkeys(matches))
                 else:
-                    chosen.warnings.append(
-                        f"split {entry['split']!r} has no files matching {listing(patterns)}"
-                    )
+                    chosen.warnings.append(f"split {split!r} has no files matching {listing(patterns)}")
         if not chosen.splits:
             raise SourceError(f"{source} lacks the files that its card lists: {'; '.join(chosen.warnings)}")
         return chosen
@@ -69,30 +64,21 @@ class Card:
     def features(self, config: str | None) -> dict[str, Any]:
         """The images and class labels that `dataset_info` describes."""
         infos = self._entries("dataset_info")
-        config_infos = [
-            info for info in infos if str(info.get("config_name", config)) == (config or "default")
-        ]
-        is_only = len(infos) == 1 and (config in (None, "default") or "config_name" not in infos[0])
-        return {
-            name: feature
-            for info in config_infos or infos * is_only
-            for name, feature in self.features_in(info).items()
-        }
+        own = [info for info in infos if str(info.get("config_name", config)) == (config or "default")]
+        if len(infos) == 1 and (config in (None, "default") or "config_name" not in infos[0]):
+            own = infos
+        return {name: feature for info in own for name, feature in self.features_in(info).items()}
 
     def features_in(self, entry: dict[str, Any]) -> dict[str, Any]:
         with reading(self._path, "a dataset card"):
-            features = {
-                column["name"]: _feature(column.get("dtype")) for column in entry.get("features") or []
-            }
+            columns = entry.get("features") or []
+            features = {column["name"]: _feature(column.get("dtype")) for column in columns}
         return {name: feature for name, feature in features.items() if feature}
 
     def _entries(self, key: str) -> list[dict[str, Any]]:
         entries = self._yaml.get(key) or []
-        return [
-            entry
-            for entry in (entries if isinstance(entries, list) else [entries])
-            if isinstance(entry, dict)
-        ]
+        entries = entries if isinstance(entries, list) else [entries]
+        return [entry for entry in entries if isinstance(entry, dict)]
 
 
 def _load_yaml(text: str) -> object:
@@ -140,9 +126,8 @@ def _matching(files: list[File], folder: str, pattern: str) -> list[File]:
     regex, run, after_star = "", "", False
     for piece in [*pieces, ""]:
         if piece not in ("*", "**", "**/", ""):
-            run += _GLOB_PIECES.get(piece) or (
-                piece.replace("[!", "[^") if len(piece) > 1 else re.escape(piece)
-            )
+            escaped = piece.replace("[!", "[^") if len(piece) > 1 else re.escape(piece)
+            run += _GLOB_PIECES.get(piece, escaped)
             continue
         # An atomic group: between two stars the first match will do, and backtracking takes exponential time.
         regex += run if not after_star else f"(?>[^/]*?{run})" if piece == "*" else f"[^/]*{run}"

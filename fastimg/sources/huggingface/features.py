@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
@@ -27,15 +28,14 @@ _MAX_FILLED_VALUES = 1 << 30
 def require_shallow(arrow_type: pa.DataType, column: str) -> None:
     level = [arrow_type]
     for _ in range(_MAX_LEVELS + 1):
-        if not (
-            level := [parent.field(number).type for parent in level for number in range(parent.num_fields)]
-        ):
+        level = [parent.field(number).type for parent in level for number in range(parent.num_fields)]
+        if not level:
             return
     raise SourceError(f"{column} has values that are nested more than {_MAX_LEVELS} levels deep")
 
 
 def plain_type(arrow_type: pa.DataType) -> pa.DataType:
-    """`kind` without dictionaries, views, extensions or field metadata, which a store doesn't keep."""
+    """The type without dictionaries, views, extensions or field metadata, which a store doesn't keep."""
     if isinstance(arrow_type, pa.BaseExtensionType):
         return plain_type(arrow_type.storage_type)
     if pa.types.is_dictionary(arrow_type):
@@ -65,9 +65,8 @@ def with_names(table: pa.Table, names: list[str]) -> pa.Table:
     """Renames the columns and their features. Arrow's `rename_columns` would drop the features."""
     features = schema_features(table.schema)
     kept = {new: features[old] for old, new in zip(table.column_names, names, strict=True) if old in features}
-    return table.rename_columns(names).replace_schema_metadata(
-        {"huggingface": json.dumps({"info": {"features": kept}})}
-    )
+    metadata = {"huggingface": json.dumps({"info": {"features": kept}})}
+    return table.rename_columns(names).replace_schema_metadata(metadata)
 
 
 def fields_of(
@@ -84,30 +83,24 @@ def fields_of(
         item_type = arrow_type.value_type if is_list(arrow_type) else arrow_type
         item = _item_feature(feature) if is_list(arrow_type) else feature
         item = item if isinstance(item, dict) else {}
-        if item.get("_type") == "Image" or (_holds_files(item_type, item) and _are_images(sample(name))):
+        is_label = item.get("_type") == "ClassLabel"
+        files = _images_in(sample(name)) if _holds_files(item_type, item) else ()
+        if item.get("_type") == "Image" or any(map(looks_like_image, files)):
             mode = item.get("mode") if item.get("mode") in MODES else None
             fields.append(Field(name, "images" if is_list(arrow_type) else "image", mode=mode))
-        elif (
-            item.get("_type") == "ClassLabel"
-            and isinstance(item.get("names"), list)
-            and arrow_type != pa.string()
-        ):
+        elif is_label and isinstance(item.get("names"), list) and arrow_type != pa.string():
             fields.append(Field(name, classes=class_names(item)))
         else:
-            fields.append(Field(name, feature=None if item.get("_type") == "ClassLabel" else feature))
+            fields.append(Field(name, feature=None if is_label else feature))
     return fields
 
 
 def class_names(feature: object) -> tuple[str, ...] | None:
     """The names of a `ClassLabel` feature, or of a list of them. None for any other feature."""
     item = _item_feature(feature) or feature
-    if (
-        not isinstance(item, dict)
-        or item.get("_type") != "ClassLabel"
-        or not isinstance(item.get("names"), list)
-    ):
-        return None
-    return tuple(escape_surrogates(str(name)) for name in item["names"])
+    if isinstance(item, dict) and item.get("_type") == "ClassLabel" and isinstance(item.get("names"), list):
+        return tuple(escape_surrogates(str(name)) for name in item["names"])
+    return None
 
 
 def nested_features(feature: object) -> dict[str, object]:
@@ -120,8 +113,7 @@ def nested_features(feature: object) -> dict[str, object]:
 def links_files(fields: Sequence[Field], sample: Callable[[str], list[object]]) -> bool:
     """Whether the first rows have paths in place of their images."""
     cells = [cell for field in fields if field.kind != "value" for cell in sample(field.name)]
-    items = (item for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
-    return any(isinstance(image_value(item), ImageFile) for item in items)
+    return any(isinstance(image, ImageFile) for image in _images_in(cells))
 
 
 def table_rows(table: pa.Table, fields: list[Field], origin: str, first_row: int, base: str = "") -> Rows:
@@ -136,9 +128,8 @@ def table_rows(table: pa.Table, fields: list[Field], origin: str, first_row: int
             rows.columns[field.name] = [row and [image_value(item, base) for item in row] for row in lists]
         elif pa.types.is_struct(values.type):
             parts = dict(zip(values.type.names, values.flatten(), strict=True))
-            images, paths = (
-                parts[key].to_pylist() if key in parts else [None] * len(values) for key in ("bytes", "path")
-            )
+            nulls = pa.nulls(len(values))
+            images, paths = parts.get("bytes", nulls).to_pylist(), parts.get("path", nulls).to_pylist()
             rows.names = rows.names or paths
             rows.columns[field.name] = [
                 image_value(path, base) if image is None else image
@@ -186,13 +177,9 @@ def require_same_fields(first: list[Field], other: list[Field], first_name: str,
             f"{other_name} has the columns {listing(other_fields, 50)}, but {first_name} has "
             f"{listing(names, 50)}. Convert them apart, or keep the common ones with columns="
         )
+    meaning = attrgetter("kind", "classes", "objects")
     for field in first:
-        counterpart = other_fields[field.name]
-        if (field.kind, field.classes, field.objects) != (
-            counterpart.kind,
-            counterpart.classes,
-            counterpart.objects,
-        ):
+        if meaning(field) != meaning(other_fields[field.name]):
             raise SourceError(
                 f"column {field.name!r} has another type or other class names in {other_name} "
                 f"than in {first_name}, so their values can't share a split"
@@ -215,9 +202,8 @@ def _holds_files(arrow_type: pa.DataType, feature: dict[str, object]) -> bool:
     return pa.types.is_binary(arrow_type)
 
 
-def _are_images(values: list[object]) -> bool:
-    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return any(looks_like_image(image_value(item)) for item in items)
+def _images_in(cells: list[object]) -> Iterator[object]:
+    return (image_value(item) for cell in cells for item in (cell if isinstance(cell, list) else [cell]))
 
 
 def plain_values(values: pa.Array, feature: object) -> pa.Array:

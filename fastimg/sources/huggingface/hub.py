@@ -10,12 +10,12 @@ from fastimg.errors import UsageError
 from fastimg.format.manifest import digest_of
 from fastimg.format.names import match_split
 from fastimg.options import Options
-from fastimg.sources.choosing import FILE_READERS, choose_files
-from fastimg.sources.files import File, FileSet, NoDataset, file_at, is_clutter, local_copy
+from fastimg.sources.choosing import choose_files, is_claimed
+from fastimg.sources.files import File, FileSet, NoDataset, file_at, is_clutter
 from fastimg.sources.huggingface.layouts import PARQUET_BRANCH, ScriptOnly, partial_advice
 from fastimg.sources.huggingface.repo import NoRevision, Repo
 from fastimg.sources.paths import read_files
-from fastimg.sources.remote.session import Unreachable, at_once
+from fastimg.sources.remote.session import Unreachable, at_once, session
 from fastimg.sources.rows import Source
 from fastimg.sources.signatures import extension, is_archive_name
 from fastimg.sources.tables import arrow
@@ -68,9 +68,7 @@ def _hint(source: object) -> str:
 
 
 def _is_file_name(name: str) -> bool:
-    return extension(name) in ("zarr", "npy", "txt", "json", "gz") or any(
-        reader.claims(name) for reader in FILE_READERS
-    )
+    return extension(name) in ("zarr", "npy", "txt", "json", "gz") or is_claimed(name)
 
 
 def current_commit(name: str, options: Options) -> str | None:
@@ -95,11 +93,10 @@ class Choice:
         def described(files: Iterable[File]) -> list[tuple[str, str]]:
             return [(file.name, file.stamp) for file in files if not is_prose(file.name)]
 
-        splits = self.whole.splits if self._are_trees() else self.splits
-        files = [(split, described(self.whole.splits[split])) for split in splits]
-        return digest_of(
-            [files, described(self.whole.tables), self.whole.features, self.whole.stated_features]
-        )
+        whole = self.whole
+        splits = whole.splits if self._are_trees() else self.splits
+        files = [(split, described(whole.splits[split])) for split in splits]
+        return digest_of([files, described(whole.tables), whole.features, whole.stated_features])
 
     def read(self, options: Options) -> Source:
         """Downloads the chosen splits, or all of them where the classes come from their folders.
@@ -109,16 +106,15 @@ class Choice:
         all_splits = list(self.whole.splits)
         source = self._read(all_splits if self.whole.has_loose_images else self.splits, options)
         if self._are_trees() and len(source.splits) < len(all_splits) and not self._has_own_labels(source):
-            source = self._read(all_splits, options).reporting(
-                ["downloaded every split, as their folders share out the labels"]
-            )
+            note = "downloaded every split, as their folders share out the labels"
+            source = self._read(all_splits, options).reporting([note])
         return replace(source, identity=lambda: [self.whole.name, self.identity])
 
     def _read(self, splits: list[str | None], options: Options) -> Source:
         def downloaded(files: list[File]) -> list[File]:
             if self.whole.has_loose_images:
                 return files
-            return at_once(lambda file: file_at(local_copy(file.path), file.name), files, most=4)
+            return at_once(lambda file: file_at(session().local_copy(file.path), file.name), files, most=4)
 
         files = {split: downloaded(self.whole.splits[split]) for split in splits}
         return read_files(replace(self.whole, splits=files, tables=downloaded(self.whole.tables)), options)
@@ -132,14 +128,11 @@ class Choice:
         A WebDataset's are. Those of class folders are not, as a split may lack a class.
         """
         named = {**self.whole.features, **self.whole.stated_features}
-        return not self.whole.tables and all(
-            len(split.fields) > 1
-            and all(
-                field.classes is None or list(field.classes) == named.get(field.name, {}).get("names")
-                for field in split.fields
-            )
-            for split in source.splits.values()
-        )
+        splits = source.splits.values()
+        if self.whole.tables or any(len(split.fields) <= 1 for split in splits):
+            return False
+        labels = (field for split in splits for field in split.fields if field.classes is not None)
+        return all(list(field.classes or ()) == named.get(field.name, {}).get("names") for field in labels)
 
 
 def choose(name: str, options: Options) -> Choice:
@@ -163,9 +156,8 @@ def choose(name: str, options: Options) -> Choice:
         matches = [match_split(split, map(str, splits)) for split in wanted]
         if None in matches:
             lacking = wanted[matches.index(None)]
-            raise UsageError(
-                f"{name} has no split {lacking!r}; it has {listing(splits)}{partial_advice(lacking, splits)}"
-            )
+            advice = partial_advice(lacking, splits)
+            raise UsageError(f"{name} has no split {lacking!r}; it has {listing(splits)}{advice}")
         splits = list(dict.fromkeys(matches))
     return Choice(repo.commit, whole, splits)
 
@@ -174,12 +166,9 @@ def _data_files(repo: Repo, options: Options) -> FileSet:
     files, is_complete = repo.files()
     files = [file for file in files if not any(map(is_clutter, file.name.split("/")))]
     chosen = arrow.saved_dataset(repo.id, files) or choose_files(repo.id, files, options, is_repo=True)
+    offline = "the Hub can't be reached"
     if repo.why_offline:
-        chosen.notes.append(
-            f"the Hub can't be reached, so commit {repo.commit[:8]} was read from Hugging Face's cache"
-        )
+        chosen.notes.append(f"{offline}, so commit {repo.commit[:8]} was read from Hugging Face's cache")
     if not is_complete:
-        chosen.warnings.append(
-            f"the Hub can't be reached, and Hugging Face's cache may not hold all the files of {repo.id}"
-        )
+        chosen.warnings.append(f"{offline}, and Hugging Face's cache may not hold all the files of {repo.id}")
     return chosen

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from fastimg.errors import SourceError, UsageError
 from fastimg.sources.files import File, FileSet, in_natural_order
@@ -23,11 +23,18 @@ def is_script_test(name: str) -> bool:
 
 def loading_script(root: str, files: list[File], is_repo: bool) -> str | None:
     """The script's name, which is the repository's. A local folder counts only if it also has a card."""
-    script, names = (
-        f"{posixpath.basename(root.rstrip('/'))}.py",
-        {file.name for file in files if "/" not in file.name},
-    )
+    script = f"{posixpath.basename(root.rstrip('/'))}.py"
+    names = {file.name for file in files if "/" not in file.name}
     return script if script in names and (is_repo or names & {"README.md", "dataset_infos.json"}) else None
+
+
+def choose_config(root: str, names: Collection[str], wanted: str | None, defaults: Collection[str]) -> str:
+    """The wanted config, or else the one default, or else the only one."""
+    if wanted is None and len(defaults or names) > 1:
+        raise UsageError(f"{root} has the configs {listing(names, 50)}. Choose one with config=")
+    if wanted is not None and wanted not in names:
+        raise UsageError(f"{root} has no config {wanted!r}; it has {listing(names, 50)}")
+    return next(iter(defaults or names)) if wanted is None else wanted
 
 
 def parquet_copy(root: str, files: list[File], config: str | None, revision: str | None) -> FileSet | None:
@@ -43,27 +50,18 @@ def parquet_copy(root: str, files: list[File], config: str | None, revision: str
             configs.setdefault(match[1], {}).setdefault(match[2], []).append(file)
     if not configs:
         return None
-    if config is None and len(configs) > 1 and "default" not in configs:
-        raise UsageError(f"{root} has the configs {listing(configs, 50)}. Choose one with config=")
-    if (config := config or (next(iter(configs)) if len(configs) == 1 else "default")) not in configs:
-        raise UsageError(f"{root} has no config {config!r}; it has {listing(configs, 50)}")
+    config = choose_config(root, configs, config or None, configs.keys() & {"default"})
     return FileSet(root, dict(sorted(configs[config].items(), key=lambda item: item[0] != "train")))
 
 
 def partial_warnings(files: Iterable[File]) -> list[str]:
-    folders = dict.fromkeys(
-        match[1] for file in files if (match := _PARTIAL.search(file.path) or _PARTIAL.search(file.name))
-    )
-    return [
-        f"{folder!r} is only the start of its split: the Hub copies at most 5 GB to parquet"
-        for folder in folders
-    ]
+    matches = (_PARTIAL.search(file.path) or _PARTIAL.search(file.name) for file in files)
+    folders = dict.fromkeys(match[1] for match in matches if match)
+    remark = "is only the start of its split: the Hub copies at most 5 GB to parquet"
+    return [f"{folder!r} {remark}" for folder in folders]
 
 
 def partial_advice(wanted: str, splits: Iterable[str | None]) -> str:
-    is_partial = f"partial-{wanted}" in splits
-    return (
-        f". The Hub has copied only the first 5 GB of it; split='partial-{wanted}' takes those"
-        if is_partial
-        else ""
-    )
+    if f"partial-{wanted}" not in splits:
+        return ""
+    return f". The Hub has copied only the first 5 GB of it; split='partial-{wanted}' takes those"

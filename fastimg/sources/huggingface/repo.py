@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 from urllib.parse import quote
 
 from fastimg.cache_settings import cache_folder
@@ -41,12 +43,8 @@ class Repo:
 
     def current_commit(self) -> str:
         """One request, with no second try."""
-        api = self._hub().HfApi(endpoint=_endpoint(), token=self.token)
-        return str(
-            api.dataset_info(
-                self.id, revision=self.revision, expand=["sha"], timeout=filesystems.TIMEOUT_SECONDS
-            ).sha
-        )
+        api, timeout = self._api(), filesystems.TIMEOUT_SECONDS
+        return str(api.dataset_info(self.id, revision=self.revision, expand=["sha"], timeout=timeout).sha)
 
     def resolved(self) -> "Repo":
         """A copy with `commit` set: by the Hub, or offline by Hugging Face's cache."""
@@ -67,52 +65,30 @@ class Repo:
         """The files, whose URLs download when opened, and whether the list is known to be complete."""
         prefix = f"hf://datasets/{self.id}@{self.commit}/"
         session().downloaders[prefix] = self.download
+        snapshot, blobs = self._folder() / "snapshots" / self.commit, self._folder() / "blobs"
+        files = []
         if (listing := self._listing()) is None:
-            top = self._folder() / "snapshots" / self.commit
-            paths = {
-                path.relative_to(top).as_posix(): path for path in sorted(top.rglob("*")) if path.is_file()
-            }
-            return [
-                File(
-                    name,
-                    prefix + name,
-                    path.stat().st_size,
-                    path.resolve().name if path.is_symlink() else file_at(str(path)).stamp,
-                )
-                for name, path in paths.items()
-            ], False
-
-        def path_of(name: str, blob: str) -> str:
-            """Offline, a file that this commit didn't change may be cached as a blob with no link to it yet."""
-            is_unlinked = (
-                self.why_offline and not (self._folder() / "snapshots" / self.commit / name).exists()
-            )
-            return (
-                str(path)
-                if is_unlinked and (path := self._folder() / "blobs" / blob).is_file()
-                else prefix + name
-            )
-
-        return [
-            File(name, path_of(name, blob), size, blob) for name, (size, blob) in sorted(listing.items())
-        ], True
+            for path in filter(Path.is_file, sorted(snapshot.rglob("*"))):
+                name = path.relative_to(snapshot).as_posix()
+                stamp = path.resolve().name if path.is_symlink() else file_at(str(path)).stamp
+                files.append(File(name, prefix + name, path.stat().st_size, stamp))
+            return files, False
+        for name, (size, blob) in sorted(listing.items()):
+            # Offline, a file that this commit didn't change may be cached as a blob with no link to it yet.
+            is_unlinked = self.why_offline and not (snapshot / name).exists() and (blobs / blob).is_file()
+            files.append(File(name, str(blobs / blob) if is_unlinked else prefix + name, size, blob))
+        return files, True
 
     def download(self, name: str) -> str:
-        hub = self._hub()
-        if isinstance(
-            path := hub.try_to_load_from_cache(self.id, name, revision=self.commit, repo_type="dataset"), str
-        ):
+        path = self._hub().try_to_load_from_cache(self.id, name, revision=self.commit, repo_type="dataset")
+        if isinstance(path, str):
             return path
         if self.why_offline:
             raise Unreachable(
                 f"{self.id}: {name} is not in Hugging Face's cache, and the Hub can't be reached: {self.why_offline}"
             )
-        api = hub.HfApi(endpoint=_endpoint(), token=self.token)
-        return str(
-            self._ask(
-                lambda: api.hf_hub_download(self.id, name, repo_type="dataset", revision=self.commit), name
-            )
-        )
+        fetch = partial(self._api().hf_hub_download, self.id, name, repo_type="dataset", revision=self.commit)
+        return str(self._ask(fetch, name))
 
     def _listing(self) -> RepoFiles | None:
         """Saved on disk, as a commit never changes. None if it isn't saved and the Hub can't be reached."""
@@ -124,7 +100,7 @@ class Repo:
         listing: RepoFiles = {}
         url: str | None = f"{_endpoint()}/api/datasets/{self.id}/tree/{quote(self.commit)}?recursive=true"
         while url is not None:
-            page, url = self._ask(lambda url=url: self._page(url))  # type: ignore[misc]
+            page, url = self._ask(partial(self._page, url))
             listing |= page
         with suppress(OSError):
             write_atomically(saved, json.dumps(listing))
@@ -144,21 +120,17 @@ class Repo:
         return page, response.links.get("next", {}).get("url")
 
     def _cached_commit(self) -> str | None:
+        if _COMMIT.fullmatch(self.revision):
+            return self.revision
         with suppress(OSError):
-            commit = (
-                self.revision
-                if _COMMIT.fullmatch(self.revision)
-                else (self._folder() / "refs" / self.revision).read_text(encoding="utf-8").strip()
-            )
+            commit = (self._folder() / "refs" / self.revision).read_text(encoding="utf-8").strip()
             return commit if _COMMIT.fullmatch(commit) else None
         return None
 
     def _ask(self, request: Callable[[], Result], name: str = "", *, is_first: bool = False) -> Result:
-        start = (
-            f"{self.id} is not a local path, and can't be read from the Hub"
-            if is_first
-            else f"can't fetch {name or 'the list of files'} of {self.id}"
-        )
+        start = f"can't fetch {name or 'the list of files'} of {self.id}"
+        if is_first:
+            start = f"{self.id} is not a local path, and can't be read from the Hub"
         try:
             return retried(request, f"{self.id} on the Hub", is_first=is_first)
         except Failed as error:
@@ -166,14 +138,15 @@ class Repo:
         except OSError as error:
             if (kind := type(error.__cause__).__name__) == "RevisionNotFoundError":
                 raise NoRevision(f"{start}: it has no revision {self.revision!r}") from error
-            raise (SourceError if is_first else Unreachable)(
-                f"{start}: {_CAUSES.get(kind, error)}"
-            ) from error
+            failure = SourceError if is_first else Unreachable
+            raise failure(f"{start}: {_CAUSES.get(kind, error)}") from error
+
+    def _api(self) -> Any:
+        return self._hub().HfApi(endpoint=_endpoint(), token=self.token)
 
     def _hub(self) -> ModuleType:
-        return import_extra(
-            "huggingface_hub", "hub", f"{self.id} is not a local path, and reading it from the Hub"
-        )
+        purpose = f"{self.id} is not a local path, and reading it from the Hub"
+        return import_extra("huggingface_hub", "hub", purpose)
 
     def _folder(self) -> Path:
         self._hub()

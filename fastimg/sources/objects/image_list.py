@@ -38,9 +38,8 @@ class ImageList:
         for path in self.paths:
             try:
                 file = os.stat(path)
-                digest.update(
-                    b"%d %d %d %d," % (file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino)
-                )
+                status = file.st_size, file.st_mtime_ns, file.st_ctime_ns, file.st_ino
+                digest.update(b"%d %d %d %d," % status)
             except (OSError, ValueError):
                 digest.update(b"missing,")
         return digest.hexdigest()
@@ -58,13 +57,11 @@ def read(source: ImageList, options: Options) -> Source:
     names = source.names()
     folders: dict[str, int] = {}
     # The top folders stand in for the dataset's labels. They only serve to detect a badly mixed chunked shuffle.
-    labels = np.array(
-        [folders.setdefault(name.partition(os.sep)[0], len(folders)) for name in names], np.int64
-    )
+    labels = [folders.setdefault(name.partition(os.sep)[0], len(folders)) for name in names]
     paths = list(map(os.path.abspath, source.paths))
     columns = {
         IMAGE: paths,
-        LABEL: labels,
+        LABEL: np.array(labels, np.int64),
         POSITION: np.arange(len(names)),
         ORIENTATION: np.ones(len(names), np.uint16),
     }

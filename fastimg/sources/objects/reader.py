@@ -1,7 +1,7 @@
 """Python objects: a dict of columns, arrays, an indexable dataset, or any iterable of rows."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,28 +13,12 @@ from fastimg.errors import SourceError
 from fastimg.options import BOX_FORMATS, Options
 from fastimg.sources.annotations.columns import LABEL_NAMES, plain_name
 from fastimg.sources.files import reading
-from fastimg.sources.huggingface.features import (
-    fields_of,
-    links_files,
-    part_sized,
-    schema_features,
-    table_rows,
-)
+from fastimg.sources.huggingface.dataset import read_table
 from fastimg.sources.identity import part_digest
-from fastimg.sources.linked import cut_by_file_size
 from fastimg.sources.objects.lazy_arrays import LazyColumn, is_lazy_array
 from fastimg.sources.objects.values import as_numpy, field_for, is_tensor, python_rows
-from fastimg.sources.rows import (
-    PART_BYTES,
-    PART_ROWS,
-    Field,
-    Part,
-    Source,
-    Split,
-    rows_per_part,
-    wanted_fields,
-)
-from fastimg.sources.sampling import spread_rows
+from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Source, rows_per_part, wanted_fields
+from fastimg.sources.sampling import split_with, spread_rows
 from fastimg.units import listing
 
 _TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")
@@ -42,10 +26,12 @@ _REREAD_ROWS = 32  # a step that changes one image in five is missed once in 1,0
 
 
 def accepts(source: object) -> bool:
-    indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    return not isinstance(source, bytes | bytearray) and (
-        indexable or isinstance(source, Iterable) or is_lazy_array(source)
-    )
+    has_rows = _is_indexable(source) or isinstance(source, Iterable) or is_lazy_array(source)
+    return has_rows and not isinstance(source, bytes | bytearray)
+
+
+def _is_indexable(source: object) -> bool:
+    return hasattr(source, "__getitem__") and hasattr(source, "__len__")
 
 
 def read(source: Any, options: Options) -> Source:
@@ -53,23 +39,19 @@ def read(source: Any, options: Options) -> Source:
     if hasattr(source, "columns") and hasattr(source, "to_dict") and not isinstance(source, pa.Table):
         source = {column: source[column].to_list() for column in source.columns}  # pandas, polars
     if isinstance(source, pa.Table | pa.RecordBatch):
-        return _arrow_table(pa.table(source), name, options)
+        return read_table(pa.table(source), name, options)
     if _is_array(source):
         source = (source,)
-    if (
-        isinstance(source, tuple)
-        and source
-        and all(isinstance(column, list) or _is_array(column) for column in source)
-    ):
+    is_tuple = isinstance(source, tuple) and source
+    if is_tuple and all(isinstance(column, list) or _is_array(column) for column in source):
         first_values = [next(iter(column[:1]), None) for column in source]
         columns = dict(zip(_positional_names(first_values), source, strict=True))
         return columns_source(columns, name, options).reporting(_extra_items(columns))
     if isinstance(source, Mapping):
         return columns_source(source, name, options)
     if hasattr(source, "batch_size") and hasattr(source, "dataset"):
-        raise SourceError(
-            f"{name} yields batches, which would be stored as rows. Convert its .dataset instead."
-        )
+        advice = "Convert its .dataset instead."
+        raise SourceError(f"{name} yields batches, which would be stored as rows. {advice}")
     refuse_transforms(source)
     if _is_plain_image_folder(source):
         paths, labels = zip(*source.samples, strict=True)
@@ -81,14 +63,8 @@ def read(source: Any, options: Options) -> Source:
 def torchvision_field(options: Options) -> Field:
     """Files that are decoded as torchvision's datasets do it, unless `mode=` or `masks=` asks for something else."""
     is_plain = options.mode in (None, "RGB") and "image" not in options.masks
-    return Field(
-        "image",
-        "image",
-        mode="RGB",
-        exif=False,
-        as_torchvision=is_plain,
-        allows_truncated=is_plain and bool(ImageFile.LOAD_TRUNCATED_IMAGES),
-    )
+    image = Field("image", "image", mode="RGB", exif=False, as_torchvision=is_plain)
+    return replace(image, allows_truncated=is_plain and bool(ImageFile.LOAD_TRUNCATED_IMAGES))
 
 
 def _is_array(value: object) -> bool:
@@ -97,9 +73,8 @@ def _is_array(value: object) -> bool:
 
 def _extra_items(columns: Iterable[str]) -> list[str]:
     extra = [name for name in columns if str(name).startswith("column_")]
-    return (
-        [f"each row has more than an image and a label, which is kept as {listing(extra)}"] if extra else []
-    )
+    note = f"each row has more than an image and a label, which is kept as {listing(extra)}"
+    return [note] if extra else []
 
 
 def columns_source(
@@ -114,16 +89,11 @@ def columns_source(
         Field(column) if isinstance(values, pa.Array | pa.ChunkedArray) else field_for(column, values)
         for column, values in columns.items()
     ]
-    step = rows_per_part(
-        sum(approximate_bytes(value) for values in columns.values() for value in values[:16])
-        / max(min(count, 16), 1)
-    )
-
+    first_bytes = sum(approximate_bytes(value) for values in columns.values() for value in values[:16])
+    step = rows_per_part(first_bytes / max(min(count, 16), 1))
     # With boxes=, several lines may make one row, so the sample is taken later.
-    chosen, wanted = (
-        spread_rows(count, None if options.boxes else options.limit),
-        wanted_fields(fields, options.columns),
-    )
+    chosen = spread_rows(count, None if options.boxes else options.limit)
+    wanted = wanted_fields(fields, options.columns)
 
     def parts(_: Collection[str | None]) -> Iterator[Part]:
         for start in range(0, len(chosen), step):
@@ -132,11 +102,7 @@ def columns_source(
                 taken = {field.name: _taken(columns[field.name], rows) for field in wanted}
             yield Part.holding(None, replace(python_rows(taken, wanted, name, int(rows[0])), numbers=rows))
 
-    return Source(name, {None: _split(fields, count, len(chosen))}, parts)
-
-
-def _split(fields: list[Field], count: int, taken: int) -> Split:
-    return Split(fields, count) if taken == count else Split(fields, count).sampled(taken)
+    return Source(name, {None: split_with(fields, count, len(chosen))}, parts)
 
 
 def _taken(values: Any, rows: np.ndarray) -> Any:
@@ -158,55 +124,33 @@ def _sliceable(column: str, values: Any) -> Any:
     return as_numpy(values) if is_tensor(values) else list(values)
 
 
-def _arrow_table(table: pa.Table, name: str, options: Options) -> Source:
-    def sample(column: str) -> list[object]:
-        return table[column][:32].to_pylist()
-
-    fields = fields_of(table.schema, schema_features(table.schema), sample)
-
-    def parts(_: Collection[str | None]) -> Iterator[Part]:
-        first_row = 0
-        for piece in part_sized(table.to_batches()):
-            yield Part.holding(
-                None, table_rows(piece, wanted_fields(fields, options.columns), name, first_row)
-            )
-            first_row += len(piece)
-
-    source = Source(name, {None: Split(fields, len(table), table.nbytes)}, parts)
-    return cut_by_file_size(source) if links_files(fields, sample) else source
-
-
 def _rows_source(source: Any, name: str, options: Options) -> Source:
     """For an indexable dataset or an iterable. One thread reads it, as it may hold an open file or connection."""
-    count: int | None = None
-    items: Callable[[], Iterator[object]] = lambda: iter(source)  # noqa: E731
     is_stream = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
-    if hasattr(source, "__getitem__") and hasattr(source, "__len__") and not is_stream:
-        numbers = spread_rows(count := len(source), options.limit)
-        items = lambda: map(source.__getitem__, map(int, numbers))  # noqa: E731
-    blocks = _blocks(items(), name)
-    first = next(blocks, None)
-    if first is None:
+    count = len(source) if _is_indexable(source) and not is_stream else None
+    numbers = spread_rows(count or 0, options.limit)
+
+    def read_blocks() -> Iterator[list[dict[str, object]]]:
+        return _blocks(iter(source) if count is None else map(source.__getitem__, map(int, numbers)), name)
+
+    blocks = read_blocks()
+    if (first := next(blocks, None)) is None:
         raise SourceError(f"{name} has no rows")
     fields = [field_for(column, (row.get(column) for row in first)) for column in first[0]]
     features = getattr(source, "features", None)
     for index, field in enumerate(fields):
-        named = (
-            features.get(field.name)
-            if isinstance(features, Mapping)
-            else source
-            if field.name == "label"
-            else None
-        )
         if field.kind == "value" and all(isinstance(row.get(field.name), int | np.integer) for row in first):
-            fields[index] = _with_classes(field, named)
+            if isinstance(features, Mapping):
+                fields[index] = _with_classes(field, features.get(field.name))
+            elif field.name == "label":
+                fields[index] = _with_classes(field, source)
     is_fixed = count is None or type(source) in (list, tuple)
     varies = None if is_fixed else _randomness_warning(source, numbers, first, fields, name)
     unread = [itertools.chain([first], blocks)]
 
     def parts(_: Collection[str | None]) -> Iterator[Part]:
         start, wanted = 0, wanted_fields(fields, options.columns)
-        for block in unread.pop() if unread else _blocks(items(), name):
+        for block in unread.pop() if unread else read_blocks():
             for number, row in enumerate(block, start):
                 if len(row) != len(fields) or any(field.name not in row for field in fields):
                     raise SourceError(
@@ -215,38 +159,27 @@ def _rows_source(source: Any, name: str, options: Options) -> Source:
                     )
             columns = {field.name: [row[field.name] for row in block] for field in wanted}
             rows = python_rows(columns, wanted, name, start)
-            yield Part.holding(
-                None, rows if count is None else replace(rows, numbers=numbers[start:][: len(block)])
-            )
+            rows.numbers = None if count is None else numbers[start : start + len(block)]
+            yield Part.holding(None, rows)
             start += len(block)
 
-    split = Split(fields, None) if count is None else _split(fields, count, len(numbers))
-    opened = Source(
-        name, {None: split}, parts, repeatable=count is not None, varies=varies, notes=_extra_items(first[0])
-    )
+    split = split_with(fields, count, len(numbers))
+    opened = Source(name, {None: split}, parts, repeatable=count is not None, varies=varies)
+    opened = opened.reporting(_extra_items(first[0]))
     return opened if options.boxes else _with_stated_boxes(opened, first[0])
 
 
 def _with_stated_boxes(source: Source, row: Mapping[str, Any]) -> Source:
     """torchvision's `BoundingBoxes` state their own format, so in a dict with labels they need no `boxes=`."""
-    cells = {
-        f"{name}.{key}": cell
-        for name, own in row.items()
-        if isinstance(own, dict)
-        for key, cell in own.items()
-    }
-    formats = {
-        path: cell.format.name.lower()
-        for path, cell in cells.items()
-        if type(cell).__name__ == "BoundingBoxes"
-    }
+    dicts = {name: own for name, own in row.items() if isinstance(own, dict)}
+    cells = {f"{name}.{key}": cell for name, own in dicts.items() for key, cell in own.items()}
+    boxes = [path for path, cell in cells.items() if type(cell).__name__ == "BoundingBoxes"]
+    formats = {path: cells[path].format.name.lower() for path in boxes}
     has_labels = any(plain_name(path.rpartition(".")[2]) in LABEL_NAMES for path in cells)
     if has_labels and len(formats) == 1 and set(formats.values()) <= set(BOX_FORMATS):
         return replace(source, boxes=formats.popitem())
-    kinds = {type(cell).__name__ for cell in (*row.values(), *cells.values())} & {
-        "BoundingBoxes",
-        "KeyPoints",
-    }
+    types = {type(cell).__name__ for cell in (*row.values(), *cells.values())}
+    kinds = types & {"BoundingBoxes", "KeyPoints"}
     advice = "are stored as plain numbers, which transforms won't move with the image. boxes= and box_format= mark them"
     return source.reporting(warnings=[f"{kind} {advice}" for kind in sorted(kinds)])
 
@@ -260,10 +193,8 @@ def _randomness_warning(
         ((again,),) = _blocks(map(source.__getitem__, [number]), f"{name}, at row {number}")
         for field in fields:
             if field.kind != "value" and field.name in again and field.name in first[index]:
-                both = (
-                    python_rows({field.name: [row[field.name]]}, [field], name, number)
-                    for row in (first[index], again)
-                )
+                cells = first[index][field.name], again[field.name]
+                both = (python_rows({field.name: [cell]}, [field], name, number) for cell in cells)
                 if len({part_digest(None, [rows]) for rows in both}) > 1:
                     return (
                         f"{name} gave another {field.name!r} when row {number} was read again, so it draws at random, "
@@ -295,12 +226,12 @@ def _blocks(items: Iterator[object], name: str) -> Iterator[list[dict[str, objec
 
 def snapshot(value: Any) -> Any:
     """A copy, since a generator may reuse its buffer, or close the file behind a lazy image."""
-    if isinstance(value, np.ndarray | Image.Image | list | dict):
-        if isinstance(value, list) and value and not isinstance(value[0], int | float | str):
-            return list(map(snapshot, value))
-        return (
-            {key: snapshot(item) for key, item in value.items()} if isinstance(value, dict) else value.copy()
-        )
+    if isinstance(value, dict):
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[0], int | float | str):
+        return list(map(snapshot, value))
+    if isinstance(value, np.ndarray | Image.Image | list):
+        return value.copy()
     return value.clone() if is_tensor(value) else value
 
 
@@ -328,18 +259,10 @@ def approximate_bytes(value: object) -> int:
 def _inner_datasets(dataset: object) -> list[object]:
     """The dataset, and all that it wraps, as `Subset` and `ConcatDataset` do."""
     attributes = getattr(dataset, "__dict__", {})
-    inner = [attributes[key] for key in ("dataset", "_dataset") if key in attributes] or attributes.get(
-        "datasets", []
-    )
-    return [
-        dataset,
-        *(
-            descendant
-            for child in inner
-            if isinstance(inner, list | tuple)
-            for descendant in _inner_datasets(child)
-        ),
-    ]
+    inner = [attributes[key] for key in ("dataset", "_dataset") if key in attributes]
+    if not inner and isinstance(attributes.get("datasets"), list | tuple):
+        inner = attributes["datasets"]
+    return [dataset, *(descendant for child in inner for descendant in _inner_datasets(child))]
 
 
 def refuse_transforms(source: object) -> None:
@@ -354,23 +277,13 @@ def refuse_transforms(source: object) -> None:
 
 def _with_classes(field: Field, owner: object) -> Field:
     datasets = _inner_datasets(owner)
-    class_lists = {
-        tuple(map(str, names))
-        for dataset in datasets
-        for key in ("classes", "names")
-        if isinstance(names := getattr(dataset, key, None), list | tuple)
-    }
+    found = (getattr(dataset, key, None) for dataset in datasets for key in ("classes", "names"))
+    class_lists = {tuple(map(str, names)) for names in found if isinstance(names, list | tuple)}
     return replace(field, classes=class_lists.pop()) if len(class_lists) == 1 else field
 
 
 def _is_plain_image_folder(source: Any) -> bool:
     """Whether it is torchvision's unmodified `ImageFolder`, whose files the workers can read for themselves."""
-    is_torchvisions = (type(source).__module__, type(source).__name__) == (
-        "torchvision.datasets.folder",
-        "ImageFolder",
-    )
-    return (
-        is_torchvisions
-        and getattr(source.loader, "__module__", "") == "torchvision.datasets.folder"
-        and bool(source.samples)
-    )
+    module = "torchvision.datasets.folder"
+    is_torchvisions = type(source).__module__ == module and type(source).__name__ == "ImageFolder"
+    return is_torchvisions and getattr(source.loader, "__module__", "") == module and bool(source.samples)

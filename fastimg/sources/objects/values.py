@@ -51,10 +51,8 @@ def field_for(name: str, values: Iterable[object], *, as_given: bool = False) ->
         tensors = {key: [row[key] for row in rows if is_tensor(row.get(key))] for key in first}
         return Field(name, feature={key: _tensor_feature(own) for key, own in tensors.items() if own} or None)
     array = as_numpy(first)
-    return Field(
-        name,
-        "array" if isinstance(array, np.ndarray) and array.ndim and array.dtype.kind in "biufc" else "value",
-    )
+    is_numeric = isinstance(array, np.ndarray) and array.ndim and array.dtype.kind in "biufc"
+    return Field(name, "array" if is_numeric else "value")
 
 
 def _tensor_feature(tensors: list[Any]) -> dict[str, object]:
@@ -116,10 +114,8 @@ def _as_arrow(values: Any, name: str, origin: str, first_row: int) -> pa.Array:
 def _plain(value: object) -> object:
     value = as_numpy(value)
     if isinstance(value, np.ndarray):
-        if value.ndim > 1 and value.dtype in (
-            np.uint8,
-            bool,
-        ):  # masks, whose pixels must not become Python numbers
+        # The pixels of masks must not become Python numbers.
+        if value.ndim > 1 and value.dtype in (np.uint8, bool):
             return list(value if value.ndim == 2 else map(_plain, value))
         return value[()] if value.ndim == 0 else value.tolist()
     if isinstance(value, Mapping):
@@ -130,17 +126,13 @@ def _plain(value: object) -> object:
 
 
 def _arrays(values: Sequence[object] | np.ndarray, name: str, rows: Rows) -> np.ndarray | list[np.ndarray]:
-    arrays = (
-        values
-        if isinstance(values, np.ndarray) and values.ndim > 1
-        else [np.asarray(as_numpy(value)) for value in values]
-    )
-    for row, array in enumerate(arrays[:1] if isinstance(arrays, np.ndarray) else arrays):
+    is_stacked = isinstance(values, np.ndarray) and values.ndim > 1
+    arrays: Any = values if is_stacked else [np.asarray(as_numpy(value)) for value in values]
+    for row, array in enumerate(arrays[:1] if is_stacked else arrays):
         if array.dtype.name not in DTYPES or not array.ndim:
-            raise SourceError(
-                f"{rows.where(row)}, column {name!r}: expected a numeric array, not {values[row]!r:.80}"
-            )
-    if isinstance(arrays, np.ndarray):
+            where = f"{rows.where(row)}, column {name!r}"
+            raise SourceError(f"{where}: expected a numeric array, not {values[row]!r:.80}")
+    if is_stacked:
         return arrays.astype(arrays.dtype.name, copy=False)
     return [array.astype(array.dtype.name, copy=False) for array in arrays]
 
@@ -158,19 +150,14 @@ def _is_image(name: str, value: object, as_given: bool) -> bool:
     if isinstance(value, bytes) or (isinstance(value, dict) and value and set(value) <= {"bytes", "path"}):
         return looks_like_image(image_value(value))
     array = as_numpy(value)
-    if (
-        not isinstance(array, np.ndarray)
-        or array.dtype.kind not in "buif"
-        or array.ndim not in (2, 3)
-        or not array.size
-    ):
+    is_numeric = isinstance(array, np.ndarray) and array.dtype.kind in "buif"
+    if not is_numeric or array.ndim not in (2, 3) or not array.size:
         return False
     if as_given:
         return array.dtype in (np.uint8, np.uint16) and array.shape[2:] in ((), (3,), (4,))
     if array.ndim == 2 or array.shape[2] <= 4 or _channels_first(array.shape):
-        return (
-            array.dtype == np.uint8 or is_image_name(name) or (is_mask_name(name) and "mask" in name.lower())
-        )
+        is_named = is_image_name(name) or (is_mask_name(name) and "mask" in name.lower())
+        return array.dtype == np.uint8 or is_named
     # With more bands it could be a volume, or have its bands first, so the name and the shape must both agree.
     height, width, bands = array.shape
     bands_are_last = width != bands and (height == width or bands < min(height, width))

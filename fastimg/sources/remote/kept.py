@@ -31,9 +31,8 @@ class Kept:
 
     def first_within(self, url: str, start: int, stop: int) -> int:
         """The first kept byte from `start` on, or `stop` if there is none before it."""
-        return next(
-            (min(max(piece_start, start), stop) for piece_start, _, _ in self._from(url, start)), stop
-        )
+        pieces = self._from(url, start)
+        return min(max(pieces[0][0], start), stop) if pieces else stop
 
     def read(self, url: str, start: int, stop: int) -> bytes:
         """The kept bytes from `start` on, up to `stop` or the end of their piece. Empty if there are none."""

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
 
 from fastimg.errors import SourceError
-from fastimg.in_order import run_in_order
 from fastimg.network.filesystems import StorageOptions, connect, http_info, is_http
 from fastimg.network.retries import Failed, Garbled, Result, retried
 from fastimg.sources.remote.kept import Kept
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 Info = dict[str, Any]
 """What fsspec says of a file."""
 Item = TypeVar("Item")
-_REQUESTS_AT_ONCE = 16
 _current: ContextVar["Session"] = ContextVar("session")
 
 
@@ -73,12 +71,12 @@ class Session:
         finally:
             self.keeps = before
 
-    def downloaded(self, url: str) -> str | None:
-        """The path of a local copy, for a file that is always downloaded whole."""
+    def local_copy(self, url: str) -> str:
+        """The same URL, unless it is a file of the Hub's, which is downloaded whole to Hugging Face's cache."""
         for prefix, download in self.downloaders.items():
             if url.startswith(prefix):
                 return download(url[len(prefix) :])
-        return None
+        return url
 
     def call(self, url: str, request: "Callable[[AbstractFileSystem, str], Result]") -> Result:
         """Runs a request with retries. Raises FileNotFoundError, or `Unreachable` if it is refused or keeps failing."""
@@ -124,9 +122,8 @@ class Session:
                     copy = os.path.join(folder, "download")
                     self.call(url, lambda system, path: system.get_file(path, copy))
                     with open(copy, "rb") as file:
-                        info.update(
-                            size=self.kept.add(url, 0, partial(shutil.copyfileobj, file)), has_ranges=True
-                        )
+                        size = self.kept.add(url, 0, partial(shutil.copyfileobj, file))
+                        info.update(size=size, has_ranges=True)
         return int(info["size"])
 
     def fetch(self, url: str, start: int, stop: int) -> bytes:
@@ -142,9 +139,8 @@ class Session:
         head, chained, rest = (url, "", "") if is_http(url) else url.partition("::")
         # An archive's filesystem has one open file, which threads can't share.
         place = (rest, threading.get_ident()) if chained else (head.split("/")[2], "?" in head)
-        if (key := (os.getpid(), head.partition(":")[0], place)) not in self._systems or (
-            chained and "://" not in head
-        ):
+        key = os.getpid(), head.partition(":")[0], place
+        if key not in self._systems or (chained and "://" not in head):
             self._systems[key], path = connect(url, self.options)
             return self._systems[key], path
         return self._systems[key], self._systems[key]._strip_protocol(head)
@@ -171,14 +167,10 @@ def session() -> Session:
     return _current.get(None) or Session()
 
 
-def at_once(
-    request: Callable[[Item], Result], items: Sequence[Item], most: int = _REQUESTS_AT_ONCE
-) -> list[Result]:
-    """Runs `request` for each item in threads, and returns the results in order."""
+def at_once(request: Callable[[Item], Result], items: Sequence[Item], most: int = 16) -> list[Result]:
+    """Runs `request` for each item, in up to `most` threads, and returns the results in order."""
     if len(items) < 2:
         return list(map(request, items))
     with ThreadPoolExecutor(most, "fastimg-download") as pool:
-        results = run_in_order(
-            lambda item: pool.submit(copy_context().run, request, item), items, items.__len__
-        )
-        return [result for _, result in results]
+        contexts = (copy_context() for _ in items)  # which hold the session
+        return list(pool.map(lambda context, item: context.run(request, item), contexts, items))
