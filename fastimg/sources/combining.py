@@ -28,10 +28,9 @@ def combine(members: list[tuple[str | None, Source]], options: Options) -> Sourc
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for new_name, source in members:
             if source_splits := [split for split in source.splits if name_of(new_name, split) in wanted]:
-                yield from (
-                    replace(part, split=name_of(new_name, part.split), member=hash((id(source), part.member)))
-                    for part in source.parts(source_splits)
-                )
+                for part in source.parts(source_splits):
+                    member = hash((id(source), part.member))
+                    yield replace(part, split=name_of(new_name, part.split), member=member)
 
     def identity() -> object:
         identities = [source.identity() for _, source in members]
@@ -76,15 +75,9 @@ def _sum(first: int | None, second: int | None) -> int | None:
 
 def with_classes(source: Source, classes: tuple[str, ...]) -> Source:
     """Applies `classes=`. Labels with names are renumbered by it, and bare numbers take their names from it."""
-    fields = {
-        field.name: field
-        for split in source.splits.values()
-        for field in split.fields
-        if field.kind == "value"
-    }
-    candidates = [
-        name for name, field in fields.items() if field.classes is not None or name.lower() in LABEL_NAMES
-    ]
+    all_fields = (field for split in source.splits.values() for field in split.fields)
+    fields = {field.name: field for field in all_fields if field.kind == "value"}
+    candidates = [name for name in fields if fields[name].classes is not None or name.lower() in LABEL_NAMES]
     marked = [name for name, field in fields.items() if field.objects and field.objects.labels]
     column = choose(marked or candidates, LABEL_NAMES[:2], "labels", "columns=")
     if column is None:
@@ -97,18 +90,16 @@ def relabelled(
     source: Source, column: str, classes: tuple[str, ...], whose: str = "the given classes"
 ) -> Source:
     """Renumbers one column by `classes`. `whose` says in an error where those came from."""
-    before = {
-        name: field for name, split in source.splits.items() for field in split.fields if field.name == column
-    }
 
-    def label(old: Field) -> Field:
+    def with_new_classes(old: Field) -> Field:
+        if old.name != column:
+            return old
         return replace(old, classes=classes) if old.objects else Field(column, classes=classes)
 
-    for name, old in before.items():
-        source = with_rows(source, partial(_relabelled, field=old, classes=classes, whose=whose), [name])
-    return source.with_fields(
-        lambda _, fields: [label(field) if field.name == column else field for field in fields]
-    )
+    for name, split in source.splits.items():
+        for old in wanted_fields(split.fields, (column,)):
+            source = with_rows(source, partial(_relabelled, field=old, classes=classes, whose=whose), [name])
+    return source.with_fields(lambda _, fields: list(map(with_new_classes, fields)))
 
 
 def with_rows(
@@ -119,14 +110,8 @@ def with_rows(
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for part in source.parts(wanted):
             if splits is None or part.split in splits:
-                read_in_other_process = part.read_in_other_process and partial(
-                    _changed, change, part.read_in_other_process
-                )
-                part = replace(
-                    part,
-                    read=partial(_changed, change, part.read),
-                    read_in_other_process=read_in_other_process,
-                )
+                again = part.read_in_other_process and partial(_changed, change, part.read_in_other_process)
+                part = replace(part, read=partial(_changed, change, part.read), read_in_other_process=again)
             yield part
 
     return replace(source, parts=parts)
@@ -169,23 +154,21 @@ def _renumbered(
     """Each label's number in `classes`. `owners` has each label's row, for the error message."""
     numbers = {composed(name): number for number, name in enumerate(classes)}
     numbers |= {name: number for number, name in enumerate(classes)}
-    if not (
-        pa.types.is_integer(labels.type) or pa.types.is_string(labels.type) or pa.types.is_null(labels.type)
-    ):
+    kind = labels.type
+    if not (pa.types.is_integer(kind) or pa.types.is_string(kind) or pa.types.is_null(kind)):
         raise SourceError(
-            f"{rows.where(0)}: classes= needs names or whole numbers in {field.name!r}, not {labels.type}"
+            f"{rows.where(0)}: classes= needs names or whole numbers in {field.name!r}, not {kind}"
         )
     new_labels: dict[object, int | None] = {None: None}
     for label in pc.unique(labels).drop_null().to_pylist():
         if isinstance(label, int) and (label < 0 or (field.classes is None and label < len(classes))):
             new_labels[label] = label
             continue
-        name = (
-            field.classes[label]
-            if field.classes and isinstance(label, int) and label < len(field.classes)
-            else label
-        )
-        name = name if name in numbers else composed(name) if isinstance(name, str) else name
+        name = label
+        if field.classes and isinstance(label, int) and label < len(field.classes):
+            name = field.classes[label]
+        if isinstance(name, str) and name not in numbers:
+            name = composed(name)
         if name not in numbers:
             where = rows.where(int(owners[labels.to_pylist().index(label)]))
             raise SourceError(f"{where}: its label {name!r} is not among {whose}, {listing(classes)}")

@@ -55,10 +55,10 @@ def files_under(paths: Iterable[str]) -> list[File]:
     for number, path in enumerate(dict.fromkeys(paths)):
         if not is_folder(path):
             files.append(file_at(path))
+        elif number:
+            files += [replace(file, name=f"{number}/{file.name}") for file in walk(path)]
         else:
-            files += (
-                [replace(file, name=f"{number}/{file.name}") for file in walk(path)] if number else walk(path)
-            )
+            files += walk(path)
     return files
 
 
@@ -94,9 +94,8 @@ def content_of(files: list[File]) -> str | None:
     """A hash of names and content, which survives a touch, a copy or a move. None if it would cost too much."""
     known = [_digests_seen.get(replace(file, name="")) if _digests_seen else None for file in files]
     unread = [file for file, digest in zip(files, known, strict=True) if digest is None]
-    if sum(file.size for file in unread) > _MAX_HASHED_BYTES or any(
-        "://" in file.path and file.size for file in unread
-    ):
+    has_remote = any("://" in file.path and file.size for file in unread)
+    if has_remote or sum(file.size for file in unread) > _MAX_HASHED_BYTES:
         return None
     present = [(file, digest) for file, digest in zip(files, known, strict=True) if file.stamp != "missing"]
     return digest_of([(file.name, digest or _hash_file(file)) for file, digest in present])

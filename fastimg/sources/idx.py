@@ -22,7 +22,10 @@ from fastimg.units import listing
 
 _NAME = re.compile(r"idx[134]-ubyte(\.gz)?$", re.IGNORECASE)
 _GZIP = b"\x1f\x8b"
+_MAGICS = (b"\0\0\x08\x01", b"\0\0\x08\x03", b"\0\0\x08\x04")  # bytes, with one, three or four axes
 _IMAGES, _LABELS = re.compile(r"images([-._])idx[34]"), r"labels\1idx1"
+_Pairs = dict[str | None, tuple[File, File | None]]
+"""For each split, its file of images and its file of labels."""
 
 
 def claims(name: str) -> bool:
@@ -30,33 +33,26 @@ def claims(name: str) -> bool:
 
 
 def accepts(head: bytes, name: str) -> bool:
-    return (plain_head(head, 4) if head.startswith(_GZIP) else head[:4]) in (
-        b"\0\0\x08\x01",
-        b"\0\0\x08\x03",
-        b"\0\0\x08\x04",
-    )
+    return (plain_head(head, 4) if head.startswith(_GZIP) else head[:4]) in _MAGICS
 
 
 def read(files: FileSet, options: Options) -> Source:
     # torchvision's folder has each file both gzipped and plain.
-    unique = {
-        file.path.removesuffix(".gz"): file for file in sorted(files.all(), key=lambda file: -len(file.path))
-    }
+    plain_last = sorted(files.all(), key=lambda file: -len(file.path))
+    unique = {file.path.removesuffix(".gz"): file for file in plain_last}
     shapes = {file: _shape(file) for file in unique.values()}
     images = sorted((file for file in shapes if len(shapes[file]) > 1), key=lambda file: file.name)
     labels = [file for file in shapes if len(shapes[file]) == 1]
     if not images:
         raise SourceError(f"{files.name} has IDX labels but no images; give the images file too")
 
-    pairs: dict[str | None, tuple[File, File | None]] = {}
+    pairs: _Pairs = {}
     warnings = []
     for image in sorted(images, key=lambda file: "train" not in file.name):
         split = split_of(image.name)
         if split in pairs:
-            raise SourceError(
-                f"{files.name} has several IDX datasets: {listing(file.name for file in images)}. "
-                "Give the files of one."
-            )
+            names = listing(file.name for file in images)
+            raise SourceError(f"{files.name} has several IDX datasets: {names}. Give the files of one.")
         label = labels[0] if len(images) == len(labels) == 1 else _labels_beside(image)
         if label is None:
             warnings.append(f"found no labels file for {image.path}")
@@ -117,9 +113,7 @@ def _blocks(file: File, step: int) -> Iterator[np.ndarray]:
             raise ValueError(f"it is longer than its shape {shape}")
 
 
-def _parts(
-    pairs: dict[str | None, tuple[File, File | None]], wanted: Collection[str | None]
-) -> Iterator[Part]:
+def _parts(pairs: _Pairs, wanted: Collection[str | None]) -> Iterator[Part]:
     for split in wanted:
         image, label = pairs[split]
         step = rows_per_part(math.prod(_shape(image)[1:]))

@@ -12,14 +12,9 @@ from fastimg.sources.rows import Source
 from fastimg.sources.signatures import extension
 from fastimg.sources.splits import SPLIT_WORDS
 
-_USUAL_NAMES = {
-    "x": "image",
-    "images": "image",
-    "arr_0": "image",
-    "y": "label",
-    "labels": "label",
-    "arr_1": "label",
-}
+_IMAGE_KEYS = ("x", "images", "arr_0")
+_LABEL_KEYS = ("y", "labels", "arr_1")
+_USUAL_NAMES = dict.fromkeys(_IMAGE_KEYS, "image") | dict.fromkeys(_LABEL_KEYS, "label")
 
 
 def claims(name: str) -> bool:
@@ -42,9 +37,8 @@ def read(files: FileSet, options: Options) -> Source:
                 name = _USUAL_NAMES.get(name.lower(), name)
                 values = array[:, 0] if name == "label" and array.shape[1:] == (1,) else array
                 splits.setdefault(split or file_split, {})[name] = values
-            members += [
-                (split, columns_source(columns, file.path, options)) for split, columns in splits.items()
-            ]
+            for split, columns in splits.items():
+                members.append((split, columns_source(columns, file.path, options)))
     return combine(members, options)
 
 

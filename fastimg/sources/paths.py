@@ -10,23 +10,12 @@ from fastimg.options import MODES, Options
 from fastimg.sources import idx, numpy_files
 from fastimg.sources.choosing import FILE_READERS, are_images, choose_files
 from fastimg.sources.combining import relabelled, with_modes
-from fastimg.sources.files import (
-    File,
-    FileSet,
-    file_at,
-    is_folder,
-    names_below_top,
-    read_file,
-    require,
-    walk,
-)
+from fastimg.sources.files import File, FileSet, file_at, is_folder, names_below_top, read_file, require, walk
 from fastimg.sources.huggingface.layouts import partial_warnings
 from fastimg.sources.identity import files_under, stamp_of
 from fastimg.sources.reader import FileReader
 from fastimg.sources.rows import Source
-from fastimg.sources.signatures import (
-    looks_like_image,
-)
+from fastimg.sources.signatures import looks_like_image
 from fastimg.sources.splits import SPLIT_WORDS, group_by_split
 from fastimg.sources.tables import arrow, parquet
 from fastimg.sources.trees import reader as trees
@@ -40,13 +29,8 @@ _HEAD_BYTES = 1 << 14
 def read_paths(paths: Sequence[str], options: Options) -> Source:
     source = read_files(*_choose(paths, options))
     has_images = any(field.kind != "value" for split in source.splits.values() for field in split.fields)
-    if (
-        options.boxes
-        and not has_images
-        and len(paths) == 1
-        and is_table(paths[0])
-        and os.path.isfile(paths[0])
-    ):
+    is_one_table = len(paths) == 1 and is_table(paths[0]) and os.path.isfile(paths[0])
+    if options.boxes and is_one_table and not has_images:
         # A table of boxes that has only its images' names is about the folder that it is in.
         return read_paths([os.path.dirname(paths[0])], replace(options, metadata=paths[0]))
     return _watching(source, paths)
@@ -57,30 +41,27 @@ def read_trees_together(groups: list[tuple[str | None, list[str]]], options: Opt
 
     Each group is a split's name, or None if the caller gave none, and its paths.
     """
-    whole = FileSet(
-        ", ".join(paths[0] for _, paths in groups), {}, is_named_by_caller=groups[0][0] is not None
-    )
+    name = ", ".join(paths[0] for _, paths in groups)
+    whole = FileSet(name, {}, is_named_by_caller=groups[0][0] is not None)
     kinds = set()
     for split, paths in groups:
         if len(paths) > 1 and any(map(is_folder, paths)):
             return None
         files = _choose(paths, options)[0]
-        kinds.add(files.has_loose_images)
-        if len(kinds) > 1 or not (
-            files.has_loose_images or all(_reader_of(file) is trees for file in files.all())
-        ):
+        group_files, are_loose = files.all(), files.has_loose_images
+        kinds.add(are_loose)
+        if len(kinds) > 1 or not (are_loose or all(_reader_of(file) is trees for file in group_files)):
             return None
         folder = os.path.basename(paths[0].rstrip("/"))
-        group_files = files.all()
-        if split is None and files.has_loose_images and folder.lower() in SPLIT_WORDS:
+        if split is None and are_loose and folder.lower() in SPLIT_WORDS:
             split = folder.lower()
-        elif split is None and files.has_loose_images and not any("/" in file.name for file in group_files):
+        elif split is None and are_loose and not any("/" in file.name for file in group_files):
             group_files = [replace(file, name=f"{folder}/{file.name}") for file in group_files]
         is_stated = options.layout or options.annotations
         if not is_stated and any(is_table(file.name) for file in (*group_files, *files.tables)):
             return None  # names in lists are relative to their own root
         whole.splits.setdefault(split, []).extend(group_files)
-        whole.has_loose_images = files.has_loose_images
+        whole.has_loose_images = are_loose
         whole.notes += files.notes
         whole.warnings += files.warnings
     return _watching(read_files(whole, options), [path for _, paths in groups for path in paths])
@@ -105,31 +86,26 @@ def _watching(source: Source, paths: Sequence[str]) -> Source:
 def read_files(files: FileSet, options: Options) -> Source:
     if not files.all():
         raise SourceError(f"{files.name} has no data files")
-    readers: dict[FileReader, str | None] = (
-        {trees: None} if files.has_loose_images else {_reader_of(file): file.path for file in files.all()}
-    )
+    readers = {} if files.has_loose_images else {_reader_of(file): file.path for file in files.all()}
     if len(readers) > 1:
-        raise SourceError(
-            f"these files are of different kinds, and can't be converted together: {listing(readers.values())}"
-        )
-    if (options.metadata is not None or options.layout) and trees not in readers:
+        examples = listing(readers.values())
+        raise SourceError(f"these files are of different kinds, and can't be converted together: {examples}")
+    reader = next(iter(readers), trees)
+    if (options.metadata is not None or options.layout) and reader is not trees:
         option = "layout" if options.layout else "metadata"
         raise UsageError(f"{option}= selects and labels image files, and {files.name} is a table")
-    if options.annotations and trees not in readers:
-        raise UsageError(
-            f"annotations= goes with image files, and {files.name} is a table. boxes= marks its boxes"
-        )
-    source = _as_the_card_says(next(iter(readers)).read(files, options), files)
+    if options.annotations and reader is not trees:
+        advice = "boxes= marks its boxes"
+        raise UsageError(f"annotations= goes with image files, and {files.name} is a table. {advice}")
+    source = _as_the_card_says(reader.read(files, options), files)
     return source.reporting(files.notes, [*files.warnings, *partial_warnings(files.all())])
 
 
 def _as_the_card_says(source: Source, files: FileSet) -> Source:
     """Applies the card's image modes and class names, where the reader hasn't done so."""
+    fields = [field for split in source.splits.values() for field in split.fields]
     for name, feature in {**files.features, **files.stated_features}.items():
-        field = next(
-            (field for split in source.splits.values() for field in split.fields if field.name == name), None
-        )
-        if field is None:
+        if (field := next((field for field in fields if field.name == name), None)) is None:
             continue
         if field.kind == "image" and feature.get("mode") in MODES:
             source = with_modes(source, {name: feature["mode"]})
@@ -146,18 +122,13 @@ def _named_files(paths: Sequence[str], options: Options) -> tuple[FileSet, Optio
     files = list(map(file_at, paths, names_below_top(paths)))
     tables = [file for file in files if is_table(file.name)]
     if len(tables) == 1 and options.metadata is None and any(trees.claims(file.name) for file in files):
-        files, options = (
-            [file for file in files if file not in tables],
-            replace(options, metadata=tables[0].path),
-        )
+        files.remove(tables[0])
+        options = replace(options, metadata=tables[0].path)
     if are_images(files) and looks_like_image(read_file(files[0].path, 64)):
         return FileSet(name, {None: files}, has_loose_images=True, keep_order=True), options
-    return replace(
-        group_by_split(
-            name, files, named_by_user=True, keep_strays=bool(options.layout or options.annotations)
-        ),
-        look_beside=True,
-    ), options
+    keep_strays = bool(options.layout or options.annotations)
+    named = group_by_split(name, files, named_by_user=True, keep_strays=keep_strays)
+    return replace(named, look_beside=True), options
 
 
 def _reader_of(file: File) -> FileReader:

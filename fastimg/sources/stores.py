@@ -33,12 +33,9 @@ def read_path(path: str, options: Options) -> Source:
 def _source(stores: dict[str | None, BaseStore], name: str, options: Options) -> Source:
     splits, wants_files = {}, options.keep_encoded or options.pixels == "original"
     for split, store in stores.items():
+        fields = [_field(store[column].spec, column) for column in store.columns]
         size = sum(row_bytes(store[column]) for column in store.columns)
-        splits[split] = Split(
-            [_field(store[column].spec, column) for column in store.columns],
-            len(store),
-            round(size * len(store)),
-        )
+        splits[split] = Split(fields, len(store), round(size * len(store)))
 
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for split in wanted:
@@ -55,9 +52,8 @@ def _source(stores: dict[str | None, BaseStore], name: str, options: Options) ->
 
 def _field(spec: ColumnSpec, name: str) -> Field:
     if spec.is_pixels:
-        return Field(
-            name, "images" if spec.starts else "image", mask=spec.kind == "mask", palette=spec.palette
-        )
+        kind = "images" if spec.starts else "image"
+        return Field(name, kind, mask=spec.kind == "mask", palette=spec.palette)
     is_array = spec.kind == "array" and bool(spec.item_shape)
     return Field(name, "array" if is_array else "value", spec.classes, spec.feature, objects=spec.objects)
 
@@ -80,8 +76,6 @@ def _read(store: BaseStore, fields: list[Field], first_row: int, wants_files: bo
 
 
 def _paired(pixels: Any, original: Any) -> Any:
-    return (
-        list(map(_paired, pixels, original))
-        if isinstance(pixels, list)
-        else WithOriginal(pixels, original.tobytes())
-    )
+    if isinstance(pixels, list):
+        return list(map(_paired, pixels, original))
+    return WithOriginal(pixels, original.tobytes())
