@@ -155,7 +155,7 @@ def expand(pattern: str) -> list[str]:
             matches = _remote_glob(expanded) if is_url(expanded) else glob.glob(expanded, recursive=True)
             if not (matches := [path for path in matches if not is_clutter(os.path.basename(path))]):
                 raise SourceError(f"no file matches {expanded}")
-            paths += sorted(matches, key=natural_key)
+            paths += sorted(matches, key=lambda path: natural_key(_unquoted(path)))
     if len(paths) >= _MAX_EXPANDED:
         advice = "convert their folder instead"
         raise SourceError(f"{pattern} stands for {_MAX_EXPANDED:,} paths or more; {advice}")
@@ -196,7 +196,7 @@ def reading(name: str, what: str = "") -> Iterator[None]:
 
 def file_at(path: str, name: str | None = None) -> File:
     """Looks up a file's size and stamp. A missing file gets the stamp "missing", and raises nothing."""
-    name = name or os.path.basename(without_query(path))
+    name = name or os.path.basename(_unquoted(path))
     if not name.isascii():  # the same whatever the locale
         name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     if is_url(path):
@@ -209,9 +209,13 @@ def file_at(path: str, name: str | None = None) -> File:
     return File(name, path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}", status.st_ino)
 
 
+def _unquoted(path: str) -> str:
+    return unquote(without_query(path)) if is_http(path) else path
+
+
 def names_below_top(paths: Sequence[str]) -> list[str]:
     """Each path or URL, relative to the deepest folder that holds them all."""
-    paths = list(map(without_query, paths))
+    paths = list(map(_unquoted, paths))
     top = os.path.dirname(shared_start(paths))  # commonpath would mangle URLs
     return [path[len(top) :].replace(os.sep, "/").lstrip("/") for path in paths]
 

@@ -1,8 +1,11 @@
 """Sources behind real HTTP and S3 servers on loopback: what they cost, and what goes wrong on the way."""
 
+import io
 import random
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from http.server import SimpleHTTPRequestHandler
 from multiprocessing import get_context
 from urllib.parse import urlparse
 
@@ -18,6 +21,7 @@ from helpers import (
     numbered_parquet,
     pack,
     pixels,
+    rows_of,
     serving,
     tree,
     write_parquet,
@@ -207,3 +211,47 @@ def test_storage_options_reach_a_source_on_s3(s3, tmp_path, converted):
     assert len(fastimg.FastImageDataset("s3://data/out", storage_options=s3)) == 9
     done = cli("convert", url, tmp_path / "by-cli", "--storage-options", json.dumps(s3))
     assert tree(tmp_path / "by-cli") == tree(near), done.stderr
+
+
+@pytest.fixture
+def pages(tmp_path):
+    """Folders as a web server lists them. It drops the connection `pages.drops[path]` times."""
+    pack(
+        tmp_path / "www",
+        {f"{name}/{name}%.png": n for n, name in enumerate(("hot dog", "r&b #1", "éclair"))},
+        "folder",
+    )
+
+    class Pages(SimpleHTTPRequestHandler):
+        def __init__(self, *arguments):
+            super().__init__(*arguments, directory=tmp_path / "www")
+
+        def log_message(self, *_):
+            pass
+
+        def do_GET(self):
+            self.drops[self.path] -= 1
+            if self.drops[self.path] < 0:
+                super().do_GET()
+
+        def list_directory(self, path):
+            page = super().list_directory(path).read()
+            return io.BytesIO(
+                page.replace(b"<!DOCTYPE HTML>", b'<a href="?C=N">').replace(
+                    b'<html lang="en">', b'<a href="../x/">'
+                )
+            )
+
+    Pages.drops = Counter()
+    with serving(Pages) as Pages.url:
+        yield Pages
+
+
+@pytest.mark.parametrize("pattern", ["", "*/*.png", "**/*.png"])
+def test_a_listing_is_complete_or_an_error(pattern, pages, tmp_path, converted, clock):
+    pages.drops["/hot%20dog/"] = 4
+    assert rows_of(converted(f"{pages.url}/{pattern}")) == rows_of(converted(tmp_path / "www"))
+    assert clock
+    pages.drops["/hot%20dog/"] = 10**6
+    with pytest.raises(fastimg.SourceError, match=r"can't read .*hot%20dog"):
+        converted(f"{pages.url}/{pattern}", on_error="skip")

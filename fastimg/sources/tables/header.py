@@ -53,6 +53,7 @@ def find_header(lines: Sequence[TextLine], dialect: Dialect, knows: Knows) -> He
     body_start, name_index = first_naming(lines, knows) or (len(lines), 0)
     above, body = lines[:body_start], [cells for _, cells in lines[body_start:]]
     width = dialect.width if not body or isinstance(dialect, Spaced) else max(map(len, body))
+    width = max(width, name_index + 1)
     columns = [
         [cells[index] for cells in body if len(cells) > index and cells[index]] for index in range(width)
     ]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from fastimg.sources.signatures import extension, stem_of
-from fastimg.sources.splits import split_in_name
+from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.folders import are_plainly_splits
 from fastimg.sources.trees.masks import named_like_masks, probed
@@ -51,14 +51,21 @@ def copies(tables: Iterable[Table]) -> Iterator[str]:
         outer, inner = sorted((first.folder, image.folder))
         if twin is not image or inner.startswith(outer):
             pairs.append((first if twin is image else twin, image))
+    # Splits often number their files alike.
+    pairs = [(a, b) for a, b in pairs if _without_splits(a) != _without_splits(b)]
     if not pairs or 20 * len(pairs) < len(images):
         return
     contents = read_together(image for pair in probed(pairs) for image in pair)
-    if all(isinstance(contents[a], bytes) and contents[a] == contents[b] for a, b in probed(pairs)):
+    is_one_picture = len(pairs) > 1 and len(set(contents.values())) == 1  # a placeholder, and no copy
+    if not is_one_picture and all(contents[a] == contents[b] for a, b in probed(pairs)):
         yield (
             f"{counted(len(pairs), 'image')} seem to be in the source twice, such as {pairs[0][0].full_name} and "
             f"{pairs[0][1].full_name}, and both copies became rows. Give only one of the two places as the source"
         )
+
+
+def _without_splits(image: Member) -> list[str]:
+    return ["" if piece.lower() in SPLIT_WORDS else piece for piece in image.path.split("/")]
 
 
 def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]:
