@@ -92,6 +92,8 @@ def are_images(files: Iterable[File]) -> bool:
 def _data_files(root: str, files: list[File], options: Options) -> list[File]:
     """The files of the one kind that holds the dataset: tables, archives or loose images."""
     images = [file for file in files if is_image_file(file.name)]
+    if len(images) == len(files) > 0:
+        return images
     others = [file for file in files if not is_image_file(file.name) and not is_metadata(file.name)]
     archives = [file for file in others if is_archive_name(file.name)]
     is_labelled = options.metadata is not None or any(is_metadata(file.name) for file in files)

@@ -7,7 +7,7 @@ from fastimg.sources.rows import ImageFile
 IMAGE_EXTENSIONS = frozenset(
     "png apng jpg jpeg jpe jfif mpo bmp dib gif webp tif tiff ppm pgm pbm pnm avif jp2 j2k".split()  # noqa: SIM905
 )
-_IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in IMAGE_EXTENSIONS)
+_IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in ("jpg", "png", "jpeg", *IMAGE_EXTENSIONS))  # usual first
 TABLE_EXTENSIONS = ("csv", "tsv", "txt", "jsonl", "parquet", "lst")
 _ARCHIVE_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd))?|tgz|tbz2?|txz|tzst|zip)$", re.IGNORECASE)
 _SIGNATURE = re.compile(
@@ -23,7 +23,7 @@ def extension(name: str) -> str:
 
 
 def is_image_file(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in _IMAGE_SUFFIXES
+    return name.lower().endswith(_IMAGE_SUFFIXES)
 
 
 def without_extension(name: str) -> str:

@@ -107,7 +107,7 @@ def _with_whole_ids(entry: dict[str, object]) -> dict[str, object]:
 
 def _compacted(entry: dict[str, object]) -> dict[str, object]:
     """Packs polygons, which are most of a file. They stay float64, as rounding would move the edges of masks."""
-    if isinstance(polygons := entry.get("segmentation"), list):
+    if isinstance(polygons := entry.get("segmentation"), list) and array not in map(type, polygons):
         with suppress(TypeError, OverflowError):
             entry["segmentation"] = [array("d", polygon) for polygon in polygons]
     return entry

@@ -93,7 +93,7 @@ class Problems:
 
 def as_floats(values: object) -> list[float] | None:
     """A list of finite numbers, which may be written as text."""
-    if not isinstance(values, list | tuple) or any(value is True or value is False for value in values):
+    if not isinstance(values, list | tuple) or bool in map(type, values):
         return None
     try:
         floats = list(map(float, values))

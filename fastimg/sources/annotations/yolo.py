@@ -52,7 +52,7 @@ def is_yaml(name: str) -> bool:
 
 def is_settings_file(name: str) -> bool:
     is_list = name.rpartition("/")[2].lower() in ("classes.txt", "_darknet.labels")
-    return is_list or is_yaml(name) or extension(name) == "names"
+    return is_list or name.lower().endswith((".yaml", ".yml", ".names"))
 
 
 def settings_in(content: bytes, origin: str, encoding: str | None) -> Settings | None:

@@ -32,7 +32,7 @@ _GIVEN = "metadata="
 
 
 def is_metadata(name: str) -> bool:
-    return posixpath.basename(name).lower() in METADATA_NAMES
+    return name.rpartition("/")[2].lower() in METADATA_NAMES
 
 
 def is_table(name: str) -> bool:

@@ -147,7 +147,7 @@ def _with_sidecar(images: list[Member], others: list[Member]) -> int:
 
 def _inner_fields(members: list[Member], images: list[Member], others: list[Member]) -> set[str]:
     """Words like `left` in `x.left.png`, as opposed to dots that are part of a key."""
-    counts = Counter(extension(without_extension(member.name)) for member in members)
+    counts = Counter(extension(without_extension(own.name)) for own in members if own.name.count(".") > 1)
     words = {word for word in counts if _FIELD_NAME.fullmatch(word)}
     if not words:
         return set()
