@@ -16,7 +16,7 @@ Size = tuple[int, int]
 _MAX_REACH = 16  # in image sides; pycocotools takes memory for each pixel along an outline
 
 
-def drawn_masks(objects: Mapping[str, object], count: int, size: Size) -> np.ndarray:
+def drawn_masks(objects: Mapping[str, object], count: int, size: Size, is_float32: bool) -> np.ndarray:
     """`(count, height, width)` zeros and ones. Raises `ValueError` for an outline that can't be drawn.
 
     They are drawn at the source's size and then resized, which gives torchvision's pixels.
@@ -32,7 +32,7 @@ def drawn_masks(objects: Mapping[str, object], count: int, size: Size) -> np.nda
     )
     for number, mask in enumerate(masks):
         try:
-            text = _run_lengths(runs[number] or polygons[number], source, size)
+            text = _run_lengths(runs[number] or polygons[number], source, size, is_float32)
             if not kernels().draw_runs(np.frombuffer(bytearray(text), np.uint8), rows, columns, mask):
                 raise ValueError("its run lengths don't add up to the image")
         except (ValueError, TypeError, LookupError, OverflowError) as error:
@@ -53,7 +53,7 @@ def pycocotools() -> ModuleType:
     return import_extra("pycocotools.mask", "masks", "drawing masks from outlines")
 
 
-def _run_lengths(outline: object, source: Size, size: Size) -> bytes:
+def _run_lengths(outline: object, source: Size, size: Size, is_float32: bool) -> bytes:
     library, outline = pycocotools(), json.loads(outline) if isinstance(outline, str) else outline
     if isinstance(outline, dict):
         if tuple(outline["size"]) != source:
@@ -67,9 +67,11 @@ def _run_lengths(outline: object, source: Size, size: Size) -> bytes:
     if not isinstance(outline, list) or not outline:
         raise ValueError("it has no polygon and no run lengths. store.filter can leave such images out")
     polygons = outline if isinstance(outline[0], list) else [outline]
-    if source != size:  # rounding undoes the error of scaling there and back
-        scale = np.divide(source, size)[::-1]
-        polygons = [(np.reshape(points, (-1, 2)) * scale).round(9).ravel().tolist() for points in polygons]
+    if source != size or is_float32:  # rounding undoes the error of float32, or of scaling there and back
+        scale, digits = np.divide(source, size)[::-1], 3 if is_float32 else 9
+        polygons = [
+            (np.reshape(points, (-1, 2)) * scale).round(digits).ravel().tolist() for points in polygons
+        ]
     # Fewer than three points enclose nothing, and pycocotools would take four numbers for a box.
     polygons = [points for points in polygons if len(points) > 4] or [[0] * 6]
     if not all(sum(map(abs, points)) < _MAX_REACH * max(source) * len(points) for points in polygons):

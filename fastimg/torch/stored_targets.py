@@ -75,38 +75,31 @@ class StoredTargets(Column):
         self._objects, self.images = objects, store[objects.spec.objects.image]
         self._ids = store[IMAGE_ID] if IMAGE_ID in store.columns else None
         empty = take_objects(objects, np.zeros(0, np.int64), with_values=True)  # shows which keys there are
-        arrays = [
-            BOXES,
-            *["labels"] * (empty.labels is not None),
-            *[KEYPOINTS] * (empty.keypoints is not None),
+        marked = {BOXES: empty.boxes, "labels": empty.labels, KEYPOINTS: empty.keypoints}
+        arrays = [key for key, array in (marked | empty.fields).items() if array is not None]
+        arrays = [key for key in arrays if key != IMAGE_ID or self._ids is None]
+        stored = [*[IMAGE_ID] * (self._ids is not None), *arrays, *empty.values]
+        has_outlines = MASKS not in stored and not {POLYGONS, RUN_LENGTHS}.isdisjoint(stored)
+        self.known_keys = [
+            key for key in dict.fromkeys(stored + [MASKS] * has_outlines) if key != SOURCE_SIZE
         ]
-        self._arrays = [*arrays, *(key for key in empty.fields if key != IMAGE_ID or self._ids is None)]
-        known = [*[IMAGE_ID] * (self._ids is not None), *self._arrays, *empty.values]
-        draws_masks = MASKS not in known and not {POLYGONS, RUN_LENGTHS}.isdisjoint(known)
-        known = [key for key in dict.fromkeys([*known, *[MASKS] * draws_masks]) if key != SOURCE_SIZE]
-        self.known_keys, tensors = known, tensor_fields(objects.spec.feature)
-        self.keys = _chosen_keys("all" if keys is None and tensors else keys, known)
-        self._draws_masks = draws_masks and MASKS in self.keys
-        if self._draws_masks:
-            pycocotools()
-        self._tensors = {
-            key: own for key, own in tensors.items() if key in self.keys and key not in (BOXES, KEYPOINTS)
-        }
+        tensors = tensor_fields(objects.spec.feature)
+        self.keys = _chosen_keys("all" if keys is None and tensors else keys, self.known_keys)
+        self._tensors = {key: tensors[key] for key in (tensors.keys() & self.keys) - {BOXES, KEYPOINTS}}
         self._with_values = not set(self.keys) <= set(_USUAL_KEYS[self._ids is None :])
-        stored = arrow_values(objects, np.zeros(0, np.int64)).type
-        inner, depth = innermost(stored.field(MASKS).type if MASKS in stored.names else pa.null())
-        is_stack = depth == 3 and is_number(inner)
-        self.mask_keys = [MASKS] * (MASKS in self.keys and (draws_masks or is_stack))
-        self.mask_keys += [
-            key for key, own in self._tensors.items() if own["kind"] == MASK and key not in self.mask_keys
-        ]
-        self.suits_kernels = not self.mask_keys or (
-            self.mask_keys == [MASKS] and (draws_masks or (is_stack and inner == pa.uint8()))
-        )
-        """Whether the batch path can move all its masks."""
-        self.object_keys = [key for key in self.keys if key in self._arrays and key != BOXES]
+        self.object_keys = [key for key in self.keys if key in arrays and key != BOXES]
         """Those that have a value for each box."""
         self.has_keypoints = KEYPOINTS in self.keys
+
+        types = {own.name: innermost(own.type) for own in arrow_values(objects, np.zeros(0, np.int64)).type}
+        self._draws_masks = has_outlines and MASKS in self.keys and bool(pycocotools())
+        self._is_float32 = POLYGONS in types and types[POLYGONS][0] == pa.float32()
+        inner, depth = (pa.uint8(), 3) if self._draws_masks else types.get(MASKS, (pa.null(), 0))
+        masks = {MASKS} if depth == 3 and is_number(inner) else set()
+        masks |= {key for key, field in self._tensors.items() if field["kind"] == MASK}
+        self.mask_keys = [key for key in self.keys if key in masks]
+        self.suits_kernels = not self.mask_keys or (self.mask_keys, inner, depth) == ([MASKS], pa.uint8(), 3)
+        """Whether the batch path can move all its masks."""
 
     def keys_found_by(self, find_labels: Transform) -> frozenset[str]:
         """The key that torchvision's own `labels_getter` picks, if any."""
@@ -129,22 +122,19 @@ class StoredTargets(Column):
             values = objects.row(place) | ({} if ids is None else {IMAGE_ID: ids[place]})
             for key, field in self._tensors.items():
                 values[key] = None if values[key] is None else _as_in_source(values[key], field)
-            try:
-                for key in self.mask_keys:
-                    values[key] = (
-                        drawn_masks(values, len(np.asarray(values[BOXES])), (height, width))
-                        if key == MASKS and self._draws_masks
-                        else resized_masks(
-                            np.asarray(() if values[key] is None else values[key]), (height, width)
-                        )
-                    )
-            except ValueError as error:
-                raise UsageError(
-                    f"row {rows[place]} of column {self.spec.name!r} has no masks: {error}"
-                ) from None
+            for key in self.mask_keys:
+                values[key] = self._masks(key, values, (height, width), rows[place])
             targets.append(target := StoredTarget((key, values[key]) for key in self.keys))
             target.size, target.mask_keys = (height, width), self.mask_keys
         return targets
+
+    def _masks(self, key: str, values: dict[str, object], size: tuple[int, int], row: int) -> np.ndarray:
+        if key != MASKS or not self._draws_masks:
+            return resized_masks(np.asarray(() if values[key] is None else values[key]), size)
+        try:
+            return drawn_masks(values, len(np.asarray(values[BOXES])), size, self._is_float32)
+        except ValueError as error:
+            raise UsageError(f"row {row} of column {self.spec.name!r} has no masks: {error}") from None
 
 
 def _as_in_source(values: object, field: TensorField) -> np.ndarray:

@@ -92,6 +92,19 @@ def test_masks_are_the_wrappers(resize, folder, converted):
     assert dataset[0][1]["masks"].shape == (0, *dataset[0][0].size[::-1])
 
 
+def test_polygons_that_are_stored_as_float32(folder, converted):
+    objects = [own for own in document()["annotations"] if own["image_id"] == 5][::3]
+    polygons = [list(map(np.float32, own["segmentation"])) for own in objects]
+    table = {"bbox": [own["bbox"] for own in objects], "labels": [1] * len(objects), "segmentation": polygons}
+    store = converted(
+        {"image": [pixels(0, SIZES[5])], "objects": [table]}, boxes="objects.bbox", box_format="xywh"
+    )
+    assert store[0]["objects"]["segmentation"] != [own["segmentation"] for own in objects]
+    assert torch.equal(
+        FastImageDataset(store, target_keys="all")[0][1]["masks"], wrapped(folder)[4][1]["masks"][::3]
+    )
+
+
 def test_a_wrapped_dataset_keeps_its_keys(folder):
     for keys in (KEYS, ["boxes", "masks"], None):
         theirs = wrapped(folder, keys=keys)

@@ -259,5 +259,11 @@ def test_tables_that_are_nearly_right(tmp_path, converted):
     files = {f"{n}.png": n for n in range(3)} | {
         "metadata.csv": 'file_name,kg\n0.png,2.5\n1.png,"1,250.5"\n2.png,3'
     }
-    with warns("'kg' is mostly numbers, but was kept as text because of '1,250.5'"):
-        converted(pack(tmp_path / "b", files, "zip"))
+    assert converted(pack(tmp_path / "b", files, "zip"))["kg"][:].tolist() == [2.5, 1250.5, 3]
+    files["metadata.csv"] = files["metadata.csv"].replace("1,250.5", "1.250,5")
+    with warns("'kg' is mostly numbers, but was kept as text because of '1.250,5'"):
+        converted(pack(tmp_path / "c", files, "zip"))
+    with pytest.raises(fastimg.SourceError, match="describes no dataset"):
+        converted(
+            pack(tmp_path / "d", labelled("images/a.png") | {"data.yaml": ""}, "zip"), annotations="data.yaml"
+        )

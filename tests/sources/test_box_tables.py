@@ -55,7 +55,7 @@ TABLES = {
             lambda row, name, box: f"{row}.png,{name},{fractions(row, box)}",
             "2.png,,NaN,NaN,NaN,NaN",
         ),
-        {"boxes": "XMin, YMin, XMax, YMax", "box_format": "relative_xyxy"},
+        {"boxes": "XMin, YMin, xmax, ymax", "box_format": "relative_xyxy"},
     ),
     "no header": (
         csv("", lambda row, name, box: f"{row}.png,{joined(box)},{name}", "2.png,,,,,"),

@@ -30,6 +30,7 @@ JsonObject = Mapping[str, object]
 _SPEC = ObjectsSpec("image", "bbox", "xywh", "category_id")
 _SPECIAL_FIELDS = ("bbox", "category_id", "keypoints", "segmentation", "image_id")
 _MAX_FIELDS = 64
+_OTHER_KINDS = {"caption": "COCO captions", "segments_info": "COCO panoptic"}
 
 
 def parse(content: bytes, origin: str, encoding: str | None) -> object:
@@ -46,9 +47,7 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
     if not images:
         raise SourceError(f'{origin} is not a COCO file: it has no list of "images"')
     if entries and not any("bbox" in entry for entry in entries):
-        kind = (
-            "COCO captions" if "caption" in entries[0] else "COCO panoptic" * ("segments_info" in entries[0])
-        )
+        kind = next((kind for key, kind in _OTHER_KINDS.items() if key in entries[0]), None)
         cause = not_read(kind) if kind else f"has no boxes: its annotations have only {listing(entries[0])}"
         raise SourceError(f"{origin} {cause}")
     names = _class_names(categories, origin)
@@ -59,10 +58,8 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
         row.set_size(image.get("height"), image.get("width"))
 
     by_image: list[list[JsonObject]] = [[] for _ in images]
-    ids = names or [
-        label for entry in entries if type(label := entry.get("category_id")) is int and abs(label) < 1 << 62
-    ]
-    labels = {str(label): label for label in ids}
+    ids = names or [entry.get("category_id") for entry in entries]
+    labels = {str(label): label for label in ids if type(label) is int and abs(label) < 1 << 62}
     for index, entry in enumerate(entries):
         owner = row_of.get(str(entry.get("image_id")))
         if owner is not None and (fault := _fault(entry, labels)) is None:
@@ -70,9 +67,8 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
             continue
         where = f"{origin}, annotation " + (f"{entry['id']!r:.60}" if "id" in entry else f"number {index}")
         if owner is None:
-            problems.without_row(
-                f"{where}: its image_id {entry.get('image_id')!r:.60} is not among the images"
-            )
+            image_id = entry.get("image_id")
+            problems.without_row(f"{where}: its image_id {image_id!r:.60} is not among the images")
         else:
             problems.in_row(rows[owner], f"{where}: {fault}")
 
@@ -126,9 +122,7 @@ def _by_id(entries: list[JsonObject], what: str, origin: str) -> dict[str, JsonO
     for index, entry in enumerate(entries):
         if type(entry.get("id")) not in (int, str):
             cause = f"its id is {entry.get('id')!r:.60}, and not a whole number or a text"
-            raise SourceError(
-                f"{origin}, {what} number {index}: {cause if 'id' in entry else 'it has no id'}"
-            )
+            raise SourceError(f"{origin}, {what} number {index}: {cause}")
         if by_id.setdefault(str(entry["id"]), entry) != entry:
             raise SourceError(f"{origin}, {what} {entry['id']!r:.60}: another {what} has the same id")
     return by_id
@@ -173,9 +167,7 @@ def _floats(checked: object) -> Sequence[float]:
 
 def _other_fields(entries: Sequence[JsonObject], excluded: Sequence[str], origin: str) -> dict[str, pa.Array]:
     """A column for each key of the entries. Values that share no Arrow type are kept as JSON text."""
-    names = [
-        name for name in dict.fromkeys(name for entry in entries for name in entry) if name not in excluded
-    ]
+    names = dict.fromkeys(name for entry in entries for name in entry if name not in excluded)
     if len(names) > _MAX_FIELDS:
         raise SourceError(f"{origin} has entries with {len(names):,} different fields: {listing(names)}")
     fields = {}

@@ -25,34 +25,14 @@ from fastimg.store.nested import (
 from fastimg.units import listing
 
 LABEL_NAMES = (
-    *(
-        "labels",
-        "label",
-        "category",
-        "categories",
-        "categoryid",
-        "categoryids",
-        "class",
-        "classes",
-        "classid",
-    ),
-    *(
-        "classids",
-        "classlabels",
-        "cls",
-        "name",
-        "names",
-        "classname",
-        "classnames",
-        "labelname",
-        "categoryname",
-    ),
+    *("labels", "label", "category", "categories", "categoryid", "categoryids", "class", "classes"),
+    *("classid", "classids", "classlabels", "cls", "name", "names", "classname", "classnames"),
+    *("labelname", "categoryname"),
 )
 # The usual names of a box's four numbers, with the formats that each can mean.
-_CORNERS = {
-    **dict.fromkeys(
-        ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom"), ("xyxy",)
-    ),
+_CORNERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("xmin ymin xmax ymax", "left top right bottom"), ("xyxy",)),
+    **dict.fromkeys(("x1 y1 x2 y2", "x0 y0 x1 y1"), ("xyxy",)),
     **dict.fromkeys(("cx cy w h", "xcenter ycenter w h", "xcenter ycenter width height"), ("cxcywh",)),
     **dict.fromkeys(("xmin ymin w h", "left top width height", "xmin ymin width height"), ("xywh",)),
     **dict.fromkeys(("x y w h", "x y width height"), ("xywh", "cxcywh")),
@@ -83,7 +63,9 @@ def corners_among(names: Iterable[str]) -> tuple[list[str], tuple[str, ...]] | N
 
 def box_columns(boxes: str, columns: Collection[str]) -> list[str]:
     """The one column or the four that `boxes=` names, or none."""
+    spelling = {name.lower(): name for name in columns} | {name: name for name in columns}
     names = [boxes] if boxes in columns else [name.strip() for name in boxes.split(",")]
+    names = [spelling.get(name) or spelling.get(name.lower(), "") for name in names]
     return names if len(names) in (1, 4) and all(name in columns for name in names) else []
 
 
@@ -93,22 +75,17 @@ def as_boxes(columns: Mapping[str, pa.Array], box_format: str) -> pa.Array:
     if others and is_list(first.type):
         if any(not np.array_equal(lengths(first), lengths(other)) for other in others):
             raise SourceError(f"in some row, the lists in {listing(columns)} differ in length")
-        return lists_of(
-            as_boxes({name: own.flatten() for name, own in columns.items()}, box_format), lengths(first)
-        )
+        items = {name: own.flatten() for name, own in columns.items()}
+        return lists_of(as_boxes(items, box_format), lengths(first))
     if others:
         if (names := _in_box_order(columns, box_format)) and names != list(columns):
-            raise UsageError(
-                f'a box\'s numbers go in the order of its format: give boxes="{",".join(names)}"'
-            )
+            raise UsageError(f'the order must be that of the format: give boxes="{",".join(names)}"')
         table = np.column_stack(list(map(_floats, columns.values())))
         is_blank = np.all([np.asarray(own.is_null(nan_is_null=True)) for own in columns.values()], axis=0)
         return fixed_lists(table).take(pa.array(np.arange(len(table)), mask=is_blank))
     if pa.types.is_string(first.type):
-        return pa.array(
-            [_boxes_in(text or "", box_format) for text in first.to_pylist()],
-            pa.list_(pa.list_(pa.float64())),
-        )
+        boxes = [_boxes_in(text or "", box_format) for text in first.to_pylist()]
+        return pa.array(boxes, pa.list_(pa.list_(pa.float64())))
     if is_list(first.type) and pa.types.is_struct(first.type.value_type):
         return lists_of(as_boxes({"": first.flatten()}, box_format), lengths(first))
     fields = children(first) if pa.types.is_struct(first.type) else {}
@@ -173,43 +150,33 @@ def in_stored_form(
     """
     spec = field.objects
     assert spec is not None
-    fields = fields_in(values)
-    boxes = fields.get(spec.boxes, pa.nulls(len(values)))
+    fields, missing = fields_in(values), pa.nulls(len(values))
+    boxes = fields.get(spec.boxes, missing)
     if not pa.types.is_null(boxes.type) and not is_list(boxes.type):
-        raise SourceError(
-            f"{rows.where(0)}, column {field.name!r}: its boxes are {boxes.type}, and not lists"
-        )
+        raise SourceError(f"{rows.where(0)}, column {field.name!r}: its boxes are {boxes.type}, not lists")
     objects = _Objects(object_counts(boxes), _is_one_box(boxes))
 
     items = objects.items(boxes, "boxes")
     table, sizes = _table(items, 4)
-    objects.refuse(
-        (sizes != 4) | ~np.isfinite(table).all(axis=1), items, "its box is {}, and not four numbers"
-    )
+    is_bad = (sizes != 4) | ~np.isfinite(table).all(axis=1)
+    objects.refuse(is_bad, items, "its box is {}, and not four numbers")
     fields[spec.boxes] = lists_of(fixed_lists(table), objects.counts)
     if spec.labels is not None:
-        items = objects.items(fields.get(spec.labels, pa.nulls(len(values))), "labels")
-        labels = _floats(
-            items
-            if ids is None
-            else pa.array([ids.get(class_key(name or "")) for name in items.to_pylist()], pa.int64())
-        )
+        items = objects.items(fields.get(spec.labels, missing), "labels")
+        names = (class_key(name or "") for name in items.to_pylist()) if ids is not None else ()
+        labels = _floats(items if ids is None else pa.array(map(ids.get, names), pa.int64()))
         is_bad = ~(np.abs(labels) < 1 << 53) | (labels != np.round(labels))
         is_bad |= labels >= len(field.classes) if field.classes else False
         known = f"one of the {len(field.classes):,} classes" if field.classes else "a whole number"
         objects.refuse(is_bad, items, f"its label {{}} is not {known}")
-        fields[spec.labels] = lists_of(
-            pa.array(np.where(is_bad, -1, labels).astype(np.int64)), objects.counts
-        )
+        labels = np.where(is_bad, -1, labels).astype(np.int64)
+        fields[spec.labels] = lists_of(pa.array(labels), objects.counts)
     if spec.keypoints is not None:
         width = spec.keypoint_count * spec.keypoint_size
-        items = objects.items(
-            fields.get(spec.keypoints, pa.nulls(len(values))), "keypoints", is_optional=True
-        )
+        items = objects.items(fields.get(spec.keypoints, missing), "keypoints", is_optional=True)
         table, sizes = _table(items, width)
-        objects.refuse(
-            (sizes != width) & (sizes > 0), items, f"its keypoints are {{}}, and not {width} numbers"
-        )
+        is_bad = (sizes != width) & (sizes > 0)
+        objects.refuse(is_bad, items, f"its keypoints are {{}}, and not {width} numbers")
         fields[spec.keypoints] = lists_of(fixed_lists(table), objects.counts)
     if objects.problems:
         stated = [Stated(problem=objects.problems.get(row)) for row in range(len(values))]
@@ -242,10 +209,8 @@ class _Objects:
     def refuse(self, are_bad: np.ndarray, items: pa.Array, problem: str) -> None:
         """Records `problem` for the row of each bad item, with the item in place of `{}`."""
         for item in np.flatnonzero(are_bad).tolist():
-            shown = f"{items[item].as_py()!r:.80}"
-            self.problems.setdefault(
-                int(self._rows[item]), f"object {self._places[item]}: {problem.format(shown)}"
-            )
+            text = problem.format(f"{items[item].as_py()!r:.80}")
+            self.problems.setdefault(int(self._rows[item]), f"object {self._places[item]}: {text}")
 
 
 def _is_one_box(boxes: pa.Array) -> bool:

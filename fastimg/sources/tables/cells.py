@@ -22,6 +22,11 @@ def _matching(values: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(values, f"^({pattern})$")
 
 
+def _ungrouped(cells: pa.Array) -> pa.Array:
+    """In `1,250.5` the comma can only mark thousands."""
+    return pc.replace_substring_regex(cells, r"^([-+]?[1-9][0-9]{0,2}),([0-9]{3}\.[0-9]+)$", r"\1\2")
+
+
 class CellType:
     """Call `add` for each block of cells, then `settle`, then `converted` for each block."""
 
@@ -37,7 +42,7 @@ class CellType:
         self._labels: set[str] = set()
 
     def add(self, cells: pa.Array) -> None:
-        values = cells.drop_null()
+        values = cells.drop_null() if self._is_label else _ungrouped(cells.drop_null())
         self.filled += len(values)
         for arrow_type, pattern in list(self._fitting.items()):
             if _matching(values, pattern).false_count:
@@ -81,7 +86,9 @@ class CellType:
 
     def converted(self, cells: pa.Array) -> pa.Array:
         if self.type != pa.string():
-            return pc.utf8_lower(pc.utf8_ltrim(pc.replace_substring(cells, ",", "."), "+")).cast(self.type)
+            return pc.utf8_lower(pc.utf8_ltrim(pc.replace_substring(_ungrouped(cells), ",", "."), "+")).cast(
+                self.type
+            )
         if self._respelt:
             return as_cells([self._respelt.get(cell, cell) for cell in cells.to_pylist()])
         return cells

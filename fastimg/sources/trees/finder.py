@@ -100,9 +100,7 @@ class Finder:
                 yield "/".join(pieces[:cut]), members
         # A labelling tool's export has its images in one folder, and their paths in the tool's own storage.
         if re.match(r"\.\./|/|\w:/", name) and len(self._folders) == 1:
-            splits = {
-                split_in_name(posixpath.basename(own)) for own in (*self._folders, posixpath.dirname(name))
-            }
+            splits = {split_in_name(posixpath.basename(own)) for own in (*self._folders, pieces[-2])}
             if len(splits - {None}) < 2 and (members := self._ending_in(pieces[-1], 1)):
                 yield posixpath.dirname(name), members
 
@@ -122,20 +120,17 @@ class Finder:
         dropped = {prefix for prefix, last in last_folders.items() if last in (root, root.partition(".")[0])}
         if not dropped and not any(fits.values()):
             split = split_in_name(root)
-            dropped = {
-                prefix
-                for prefix, last in last_folders.items()
-                if not split or split_in_name(last) in (None, split)
+            others = {
+                last for last in last_folders.values() if split and split_in_name(last) not in (None, split)
             }
+            dropped = {prefix for prefix, last in last_folders.items() if last not in others}
         return {name: members for name, (prefix, members) in cut.items() if prefix in dropped}
 
     def _narrowed(self, fits: Fits, place: Place) -> Fits:
         """Where names fit several images, prefers photos to masks, then the list's folder, archive and split."""
 
         def only(test: Callable[[str, Member], bool]) -> Fits:
-            kept = {
-                name: [member for member in members if test(name, member)] for name, members in fits.items()
-            }
+            kept = {name: [own for own in members if test(name, own)] for name, members in fits.items()}
             return {name: members for name, members in kept.items() if members}
 
         def is_ambiguous() -> bool:
@@ -151,9 +146,7 @@ class Finder:
         if is_ambiguous() and (split := split_in_name(stem_of(place.origin))):
             fits = only(lambda _, member: split == _split_of(member)) or fits
         if is_ambiguous():
-            shared = set.intersection(
-                *({_above(name, member) for member in members} for name, members in fits.items())
-            )
+            shared = set.intersection(*({_above(name, own) for own in fits[name]} for name in fits))
             fits = only(lambda name, member: _above(name, member) in shared) if len(shared) == 1 else fits
         return fits
 
@@ -163,8 +156,7 @@ class Finder:
         for name, members in fits.items():
             if len(members) > 1:
                 raise SourceError(
-                    f"{place.origin}: the name {name!r} fits several images: "
-                    f"{listing(members, 4)}. "
+                    f"{place.origin}: the name {name!r} fits several images: {listing(members, 4)}. "
                     "Give more of its path in the list, or convert one folder at a time, with its list as "
                     "metadata= (--metadata)."
                 )
@@ -172,9 +164,8 @@ class Finder:
         for member, aliases in names.items():
             if len(aliases) > 1:
                 path = _normal(member.name)
-                if not (
-                    exact := [name for name in aliases if path in (name, posixpath.join(place.folder, name))]
-                ):
+                exact = [name for name in aliases if path in (name, posixpath.join(place.folder, name))]
+                if not exact:
                     raise SourceError(
                         f"{place.origin}: the names {listing(aliases, 4)} would all be the image {member.name!r}. "
                         "Convert the folder that the list's paths start from, or keep only this folder's rows."

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from itertools import combinations
 
+from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.annotations import yolo
 from fastimg.sources.annotations.model import class_key
@@ -32,6 +33,8 @@ class YoloFolder:
 
     def labels_for(self, yaml: Member) -> list[Member]:
         """The labels of `x/images/y` are in `x/labels/y`. Failing that, they are anywhere beside the YAML file."""
+        if self._read(yaml) is None:
+            raise SourceError(f"{yaml.full_name} describes no dataset: it has no names, nc or train")
         folders = {"/labels/".join(f"{folder}/".rsplit("/images/", 1))[:-1] for folder in self._photos}
         files = [
             file for folder in sorted(folders) for file in self._files.in_folder(folder, look_outside=True)
