@@ -42,8 +42,8 @@ from fastimg.sources.objects.image_list import ImageList, image_field
 from fastimg.sources.remote.session import Session
 from fastimg.sources.rows import Source
 from fastimg.sources.signatures import stem_of
-from fastimg.sources.splits import usual_name
-from fastimg.sources.trees.metadata import given_path
+from fastimg.sources.splits import stated_split, usual_name
+from fastimg.sources.trees.metadata import given_path, is_table
 from fastimg.store.files import read_manifest
 from fastimg.store.opening import is_store_at
 from fastimg.store.slices import sliced_rows, slices_of, split_names
@@ -115,7 +115,10 @@ def _from_cache(source: object, options: Options, key: str | None) -> Store:
             if key is None
             else _keyed(source, [key, options.split], whole, holds)
         )
-        store = open_store(converted.entry.path, None if converted.unnamed or is_cut else options.split)
+        try:
+            store = open_store(converted.entry.path, None if converted.unnamed or is_cut else options.split)
+        except UsageError as error:  # about its splits, and so about the source
+            raise type(error)(str(error).replace(converted.entry.path, f"{source!s:.200}")) from None
     remove_superseded()
     if converted.unnamed and name is not None:
         _refuse_another_name(source, options, name)
@@ -130,8 +133,9 @@ def _from_cache(source: object, options: Options, key: str | None) -> Store:
 
 def _refuse_another_name(source: object, options: Options, split: str) -> None:
     """A source with no splits takes any name, unless it or its list is plainly one split of a larger dataset."""
-    for path in [*(as_paths(source) or ()), *filter(None, [given_path(options)])]:
-        own = usual_name(stem_of(path.rstrip("/")))
+    tables = filter(None, [given_path(options), *(name for _, name in options.annotations or ())])
+    for path in [*(as_paths(source) or ()), *tables]:
+        own = usual_name(stated_split(path) if is_table(path) else stem_of(path.rstrip("/")))
         if own in SPLIT_SYNONYMS and usual_name(split) in SPLIT_SYNONYMS and own != usual_name(split):
             raise UsageError(
                 f"{path} is named as split {own!r}, so it can't give {split!r}. Leave split= out"

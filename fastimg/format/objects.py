@@ -8,7 +8,7 @@ MAX_KEYPOINTS = 4096
 POLYGONS, RUN_LENGTHS, MASKS = "segmentation", "rle", "masks"
 """The fields that may hold an object's shape."""
 SOURCE_SIZE = "source_size"
-"""A field with the height and width that those shapes were drawn on, where the image has been resized."""
+"""A field with the height and width that those shapes were drawn on, before any resize."""
 RELATIVE = "relative_"
 """Before a box format, it says that 1 is the image's width or height. A store holds only pixels."""
 

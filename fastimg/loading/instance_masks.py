@@ -25,14 +25,18 @@ def drawn_masks(objects: Mapping[str, object], count: int, size: Size, is_float3
     source = (stated["height"], stated["width"]) if isinstance(stated, dict) else size
     if not 0 < min(source) <= max(source) <= MAX_SIDE:
         raise ValueError(f"its {SOURCE_SIZE} is {source}")
-    masks, (rows, columns) = np.empty((count, *size), np.uint8), map(_starts, source, size)
+    masks = np.empty((count, *size), np.uint8)
     polygons, runs = (
         own if isinstance(own := objects.get(key), list) and len(own) == count else [None] * count
         for key in (POLYGONS, RUN_LENGTHS)
     )
     for number, mask in enumerate(masks):
         try:
-            text = _run_lengths(runs[number] or polygons[number], source, size, is_float32)
+            outline = runs[number] or polygons[number]
+            outline = json.loads(outline) if isinstance(outline, str) else outline
+            # A `map` may have made run lengths for the image as it is now.
+            drawn = size if isinstance(outline, dict) and tuple(outline["size"]) == size else source
+            text, (rows, columns) = _run_lengths(outline, drawn, size, is_float32), map(_starts, drawn, size)
             if not kernels().draw_runs(np.frombuffer(bytearray(text), np.uint8), rows, columns, mask):
                 raise ValueError("its run lengths don't add up to the image")
         except (ValueError, TypeError, LookupError, OverflowError) as error:
@@ -54,7 +58,7 @@ def pycocotools() -> ModuleType:
 
 
 def _run_lengths(outline: object, source: Size, size: Size, is_float32: bool) -> bytes:
-    library, outline = pycocotools(), json.loads(outline) if isinstance(outline, str) else outline
+    library = pycocotools()
     if isinstance(outline, dict):
         if tuple(outline["size"]) != source:
             raise ValueError(

@@ -8,12 +8,16 @@ import pyarrow as pa
 
 from fastimg.errors import UsageError
 from fastimg.format.manifest import ColumnSpec
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.objects import POLYGONS, RUN_LENGTHS, ObjectsSpec
 from fastimg.sources.annotations.columns import in_stored_form
 from fastimg.sources.objects.values import arrow_column, as_numpy
 from fastimg.sources.rows import Field, Rows
+from fastimg.sources.sampling import spread_rows
 from fastimg.store.base_store import BaseStore
+from fastimg.store.columns.base import Column
 from fastimg.store.columns.objects import BOXES, KEYPOINTS, LABELS, VISIBILITY
+
+_COMPARED_ROWS = 64
 
 
 def returned_field(spec: ColumnSpec, values: Iterable[object]) -> Field | None:
@@ -62,11 +66,35 @@ def are_same(value: object, stored: object) -> bool:
     return type(value) is type(stored) and value == stored
 
 
+def _keeps_outlines(before: Column, after: Column) -> bool:
+    """Whether, in a sample of rows, some have other boxes and the same outlines."""
+    rows = spread_rows(len(after), _COMPARED_ROWS)
+    for old, new in zip(before.take(rows), after.take(rows), strict=True) if before.spec.objects else ():
+        kept = [
+            key
+            for key in (POLYGONS, RUN_LENGTHS)
+            if isinstance(new.get(key), list) and any(new[key]) and are_same(new[key], old.get(key))
+        ]
+        if kept and old[BOXES].shape == new[BOXES].shape and not np.allclose(old[BOXES], new[BOXES], atol=1):
+            return True
+    return False
+
+
 def left_behind(parent: BaseStore, result: BaseStore, returned: Collection[str]) -> list[str]:
     """A warning for boxes whose images the function has given another size."""
     warnings = []
     for name in result.columns:
         mark = result[name].spec.objects
+        if (
+            mark is not None
+            and name in returned
+            and name in parent.columns
+            and _keeps_outlines(parent[name], result[name])
+        ):
+            warnings.append(
+                f"the function moved the boxes in {name!r}, and left their outlines where they were, so masks from "
+                f"them won't fit. Move {POLYGONS!r} and {RUN_LENGTHS!r} too, or leave them out"
+            )
         if (
             mark is not None
             and name not in returned

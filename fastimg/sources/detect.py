@@ -11,7 +11,7 @@ from fastimg.format.names import match_split
 from fastimg.options import Options
 from fastimg.sources import stores
 from fastimg.sources.annotations import torchvision_datasets
-from fastimg.sources.annotations.lines import with_lines_joined
+from fastimg.sources.annotations.lines import as_its_lines_state
 from fastimg.sources.annotations.marking import with_boxes
 from fastimg.sources.combining import combine, with_classes
 from fastimg.sources.files import expand, is_folder
@@ -36,6 +36,7 @@ from fastimg.units import listing
 
 # The first that accepts a source reads it.
 OBJECT_READERS: tuple[ObjectReader, ...] = (hf_dataset, stores, image_list, torchvision_datasets, objects)
+_ENDING = re.compile(r"(\.tar)?\.\w+$")
 RULES_VERSION = 6
 """Increase this when a change gives some source different rows, so that `load` doesn't serve cached ones."""
 
@@ -46,9 +47,8 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
     `read` is for a caller that has already chosen the source's files.
     """
     if (options.layout or options.annotations) and not is_only_names(given):
-        option, remedy = (
-            ("layout", "") if options.layout else ("annotations", ". boxes= marks a table's boxes")
-        )
+        option = "layout" if options.layout else "annotations"
+        remedy = "" if options.layout else ". boxes= marks a table's boxes"
         raise UsageError(f"{option}= goes with a folder or an archive, not a {type(given).__name__}{remedy}")
     slices = slices_of(options.split)
     # A reader knows nothing of slices, and must not take its sample before they are cut.
@@ -56,7 +56,7 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
     if read is None and (repo := hub.repo_id(given)):
         read = hub.choose(repo, options).read
     with session().keeping(), hub.hinting(given):
-        source = with_lines_joined(_read(given, whole) if read is None else read(whole), options)
+        source = as_its_lines_state(_read(given, whole) if read is None else read(whole), options)
     slices = [] if options.split in source.splits else slices
     names = [cut.split for cut in slices] or ([] if options.split is None else [options.split])
     if None in source.splits:
@@ -186,17 +186,10 @@ def _read(given: object, options: Options) -> Source:
             if together := _as_one_tree([(None, path) for path in paths], options):
                 return together
             folders = {path.rstrip("/") for path in paths if is_folder(path)}
-            copies = [
-                path
-                for path in paths
-                if is_archive_name(path) and re.sub(r"(\.tar)?\.\w+$", "", path) in folders
-            ]
-            return combine([(None, _read(path, options)) for path in paths], options).reporting(
-                warnings=[
-                    f"{path} and the folder of its name both became rows. If they hold the same images, give only one"
-                    for path in copies
-                ]
-            )
+            copies = [own for own in filter(is_archive_name, paths) if _ENDING.sub("", own) in folders]
+            advice = "and the folder of its name both became rows. If their images are the same, give one"
+            joined = combine([(None, _read(path, options)) for path in paths], options)
+            return joined.reporting(warnings=[f"{path} {advice}" for path in copies])
         if len(paths) == 1 and is_store_at(paths[0], options.credentials()):
             if options.annotations:
                 raise UsageError(f"annotations= goes with image files, and {paths[0]} is a store")

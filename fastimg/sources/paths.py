@@ -8,6 +8,7 @@ from fastimg.decoding import other_formats
 from fastimg.errors import SourceError, UsageError
 from fastimg.options import MODES, Options
 from fastimg.sources import idx, numpy_files
+from fastimg.sources.annotations.yolo import is_yaml
 from fastimg.sources.choosing import FILE_READERS, are_images, choose_files
 from fastimg.sources.combining import relabelled, with_modes
 from fastimg.sources.files import File, FileSet, file_at, is_folder, names_below_top, read_file, require, walk
@@ -27,12 +28,14 @@ _HEAD_BYTES = 1 << 14
 
 
 def read_paths(paths: Sequence[str], options: Options) -> Source:
+    if len(paths) == 1 and is_yaml(paths[0]) and os.path.isfile(paths[0]):  # YOLO's way to name a dataset
+        return read_paths([os.path.dirname(paths[0])], replace(options, annotations=((None, paths[0]),)))
     source = read_files(*_choose(paths, options))
     has_images = any(field.kind != "value" for split in source.splits.values() for field in split.fields)
-    is_one_table = len(paths) == 1 and is_table(paths[0]) and os.path.isfile(paths[0])
-    if options.boxes and is_one_table and not has_images:
-        # A table of boxes that has only its images' names is about the folder that it is in.
-        return read_paths([os.path.dirname(paths[0])], replace(options, metadata=paths[0]))
+    if options.boxes and not has_images and all(is_table(path) and os.path.isfile(path) for path in paths):
+        # Tables of boxes that have only their images' names are about the folder that they are in.
+        folder = os.path.commonpath(list(map(os.path.dirname, paths)))
+        return read_paths([folder], replace(options, annotations=tuple((None, path) for path in paths)))
     return _watching(source, paths)
 
 

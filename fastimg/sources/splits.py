@@ -6,11 +6,13 @@ from typing import TypeVar
 from fastimg.errors import SourceError
 from fastimg.format.names import SPLIT_SYNONYMS
 from fastimg.sources.files import File, FileSet, in_natural_order
+from fastimg.sources.signatures import stem_of
 from fastimg.units import counted, listing
 
 # In a file's name the Hub also reads these three as splits. A store's splits of those names stay apart.
 SPLIT_WORDS = {**SPLIT_SYNONYMS, "dev": "validation", "eval": "test", "evaluation": "test"}
 _SHARDED = re.compile(r"(?P<stem>[\w.]+)-(?P<number>\d{5})-of-(?P<count>\d{5})")
+_JOINED = re.compile(rf"(?:^|[^a-z]|coco)({'|'.join(SPLIT_WORDS)})(?=set|list|coco|data|ann|[^a-z]|$)")
 _GENERIC_STEMS = ("data", "part", "shard", "dataset")
 Value = TypeVar("Value")
 
@@ -25,6 +27,13 @@ def split_in_name(name: str) -> str | None:
         SPLIT_WORDS.get(word) for word in re.split(r"[-._ 0-9]+", name.lower().replace("t10k", "test"))
     } - {None}
     return splits.pop() if len(splits) == 1 else None
+
+
+def stated_split(path: str) -> str | None:
+    """The split in the name of a list or an annotation file, also where it is joined on, as in `valSet`."""
+    stem = re.sub("(?<=[a-z])(?=[A-Z])", "_", stem_of(path)).lower().replace("test-dev", "test")
+    words = _JOINED.findall(stem) if not re.search("train.?val", stem) else []
+    return SPLIT_WORDS[words[-1]] if words else None
 
 
 def split_of(path: str) -> str | None:

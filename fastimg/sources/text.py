@@ -30,9 +30,8 @@ def encoding_of(content: bytes, origin: str) -> str:
 def text_of(content: bytes, origin: str, encoding: str | None) -> str:
     # Guessing the encoding is slow, and there may be a file for each image.
     is_plain = content.isascii() and b"\0" not in content
-    return content.decode(encoding or ("ascii" if is_plain else encoding_of(content, origin))).lstrip(
-        "\ufeff"
-    )
+    encoding = encoding or ("ascii" if is_plain else encoding_of(content, origin))
+    return content.decode(encoding).lstrip("\ufeff")
 
 
 def shared_start(texts: Collection[str]) -> str:

@@ -105,6 +105,26 @@ def test_polygons_that_are_stored_as_float32(folder, converted):
     )
 
 
+def test_rows_that_are_appended_with_a_resize(folder, tmp_path):
+    for options in ({}, {"resize": 17, "append": True}):
+        convert(folder, tmp_path / "store", annotations="coco.json", **options)
+    masks = FastImageDataset(tmp_path / "store", target_keys=KEYS)[len(SIZES) + 2][1]["masks"]
+    assert torch.equal(masks, wrapped(folder, v2.Resize(17))[1][1]["masks"])
+
+
+def test_map_says_when_outlines_stay_behind(store):
+    def shift(row, by):
+        return {
+            "objects": row["objects"]
+            | {"boxes": row["objects"]["boxes"] + by, "labels": row["objects"]["labels"] * 0}
+        }
+
+    kept = store.map(lambda row: shift(row, 0), progress=False)
+    assert torch.equal(*(FastImageDataset(own, target_keys=KEYS)[3][1]["masks"] for own in (kept, store)))
+    with warns("left their outlines where they were"):
+        store.map(lambda row: shift(row, 40), progress=False)
+
+
 def test_a_wrapped_dataset_keeps_its_keys(folder):
     for keys in (KEYS, ["boxes", "masks"], None):
         theirs = wrapped(folder, keys=keys)

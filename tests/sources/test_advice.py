@@ -83,6 +83,10 @@ LAYOUTS = {
         numbered("a/in/1.png", "b/in/1.png") | {"a/out/1.png": mask(7), "b/out/1.png": mask(8)},
         [{"train": [(1, 7, "a", "1"), (2, 8, "b", "1")]}],
     ),
+    "photos in two formats": (
+        numbered("in/1.png", "in/2.jpg") | {"out/1.png": mask(7), "out/2.png": mask(8)},
+        [{"train": [(1, 7, "1"), (2, 8, "2")]}],
+    ),
     "regions or classes": (
         numbered("a/images/1.png", "b/images/1.png") | {"a/masks/1.png": mask(7), "b/masks/1.png": mask(8)},
         [{"train": [(1, 7, "a", "1"), (2, 8, "b", "1")]}],
@@ -125,6 +129,15 @@ def test_a_png_beside_each_jpeg_may_be_its_mask(tmp_path, converted):
     for number, (other, kind) in enumerate([(mask(3), "mask"), (photo(9), "image")]):
         files = {"a.jpg": photo(1), "a.png": other, "b.jpg": photo(2), "b.png": other}
         assert converted(pack(tmp_path / str(number), files, "folder"))["png"].spec.kind == kind
+
+
+def test_many_masks_for_one_photo_get_no_pattern_that_makes_them_a_class(tmp_path):
+    files = {f"{n}/images/{n}.png": photo(9) for n in "ab"} | {
+        f"{n}/masks/{m}.png": mask(1) for n in "ab" for m in "xy"
+    }
+    with warns("'masks' were taken as .* named like masks"):
+        convert(source := pack(tmp_path / "data", files, "zip"), None, dry_run=True)
+    assert not suggestions(source)
 
 
 def test_no_pattern_lets_a_mask_become_a_row(tmp_path, converted):

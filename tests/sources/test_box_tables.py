@@ -129,6 +129,33 @@ def test_columns_go_with_the_image_or_with_its_objects(tmp_path, converted):
     assert fastimg.open(both.path, "val")[0]["objects"]["score"].tolist() == [1 / 8]
 
 
+@pytest.mark.parametrize(
+    "change", [pd.DataFrame, pd.DataFrame.convert_dtypes, lambda own: own.astype({"label": "category"})]
+)
+def test_a_data_frame_with_gaps_and_two_spellings_of_a_path(change, tmp_path, converted):
+    root = pack(
+        tmp_path / "data",
+        photos() | {"t.csv": PLAIN.replace("No finding", "").replace("class", "label")},
+        "folder",
+    )
+    frame = pd.read_csv(root / "t.csv").rename(columns={"filename": "image"})
+    frame["image"] = [f"{root}{'/.' * line}/{name}" for line, name in enumerate(frame["image"])]
+    assert_objects(converted(change(frame), **CORNERS))
+
+
+def test_tables_with_one_header_get_the_same_columns(tmp_path):
+    header, *lines = (f"{line},{'0' if at else 'occluded'}" for at, line in enumerate(PLAIN.splitlines()))
+    tables = {"train.csv": "\n".join([header, lines[0], lines[4]]), "val.csv": "\n".join([header, lines[1]])}
+    root = pack(tmp_path / "data", photos("images/") | tables, "folder")
+    assert convert(root / "*.csv", tmp_path / "store", resize=(8, 8), **CORNERS).splits == {
+        "train": 1,
+        "val": 1,
+    }
+    convert(root / "val.csv", tmp_path / "store", append=True, split="train", **CORNERS)
+    assert_objects(store := fastimg.open(tmp_path / "store", "train"), [0, 1])
+    assert store[1]["objects"]["occluded"].tolist() == [0]
+
+
 def test_several_boxes_in_one_text_and_lists_of_edges(tmp_path, converted):
     root = pack(
         tmp_path / "data", photos() | {"t.csv": "file,boxes,label\n0.png,1 2 3 4;5 6 7 8,cat"}, "folder"

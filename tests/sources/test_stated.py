@@ -3,8 +3,9 @@
 import json
 import shutil
 
+import pyarrow as pa
 import pytest
-from helpers import cli, convert, pack, warns
+from helpers import cli, convert, pack, png, warns, write_parquet
 
 import fastimg
 
@@ -187,6 +188,9 @@ def test_one_folder_of_a_yolo_dataset_keeps_its_split(tmp_path, splits):
         DAYS | {"data.yaml": "train: [mon/images, tue/images]\nval: fri/images\nnc: 1"},
         "folder",
     )
+    assert splits(root / "data.yaml") == TWO_AND_ONE
+    with pytest.raises(fastimg.UsageError, match=f"{root} has no split 'test'"):
+        fastimg.load(root, "test", annotations="data.yaml")
     assert splits(root / "fri", annotations=root / "data.yaml") == {"val": [3]}
     assert splits(root, annotations={"mine": "mon/labels", "val": "tue/labels"}) == {"val": [2], "mine": [1]}
     assert fastimg.load(root, "val", annotations="data.yaml")[0]["image"].max() == 3
@@ -234,6 +238,33 @@ STATEMENTS = {
         "x_*.json",
         {"train": [1], "validation": [2, 3]},
         None,
+    ),
+    **{
+        name.format("val"): (
+            {"a.png": 1, "b.png": 2, name.format("train"): coco("a.png"), name.format("val"): coco("b.png")},
+            "*.json",
+            {"train": [1], "validation": [2]},
+            None,
+        )
+        for name in ("{}set.json", "coco{}.json", "speed_test_{}.json")
+    },
+    "trainval": (
+        {"a.png": 1, "b.png": 2, "trainval.json": coco("a.png"), "test.json": coco("b.png")},
+        "*.json",
+        {"trainval": [1], "test": [2]},
+        None,
+    ),
+    "lists from before a folder was renamed": (
+        FLAT | {name: own.replace("./images", "data/obj") for name, own in LISTS.items()},
+        "labels",
+        TWO_AND_ONE,
+        None,
+    ),
+    "lists that fit no image": (
+        FLAT | {name: own.replace("png", "jpg") for name, own in LISTS.items()},
+        "labels",
+        {"train": [1, 2, 3]},
+        "may hold labels or splits: 'train.txt'",
     ),
     "lists beside labels": (FLAT | LISTS, "labels", TWO_AND_ONE, None),
     "lists beside COCO": (
@@ -307,6 +338,26 @@ def test_other_statements(name, kind, tmp_path, splits):
         assert splits(pack(tmp_path / "data", files, kind), annotations=annotations) == expected
 
 
+def test_a_split_column_beside_paths(tmp_path, splits):
+    text = "image,split\nc.png,val\na.png,train\nb.png,train"
+    root = pack(tmp_path / "data", {"a.png": 1, "b.png": 2, "c.png": 3, "t.csv": text}, "folder")
+    frame = {"image": [str(root / f"{name}.png") for name in "cab"], "split": ["val", "train", "train"]}
+    assert splits(root / "t.csv") == splits(frame) == TWO_AND_ONE
+    assert splits(root / "t.csv", columns="image") == {"train": [3, 1, 2]}
+    table = pa.table({"image": [png(1)], "split": ["val"]})
+    with warns("'split' was not used"):
+        splits(write_parquet(tmp_path / "a.parquet", table))
+
+
+def test_image_sets_outside_the_source(tmp_path, splits):
+    root = pack(
+        tmp_path / "data", VOC | {"ImageSets/Main/train.txt": "a", "ImageSets/Main/val.txt": "b"}, "folder"
+    )
+    with warns(f"did not use the splits in .*ImageSets. For those, convert {root}"):
+        splits(root / "JPEGImages", annotations=root / "Annotations")
+    assert splits(root, annotations=root / "Annotations") == {"train": [1], "val": [2]}
+
+
 def test_a_missing_name_never_reaches_another_splits_image(tmp_path, converted):
     files = {"train/0.png": 1, "train/1.png": 2, "val/0.png": 3, "val.json": coco("0.png", "1.png")}
     with pytest.raises(fastimg.SourceError, match=r"there is no file '1\.png'"):
@@ -341,6 +392,7 @@ def test_asking_for_a_split_never_gives_anothers_rows(tmp_path):
         (root / "train2017", {"annotations": {"train": root / "x_train.json"}, "metadata": ["a.png"]}),
         (root / "train2017", {"annotations": root / "x_train.json", "metadata": ["a.png"]}),
         (root / "train", {}),
+        (root / "train", {"metadata": shutil.copy(root / "train.txt", tmp_path / "trainList_2.txt")}),
         (root / "train", {"metadata": root / "train.txt"}),
         (fastimg.load(root / "train"), {"resize": 2}),
     ):

@@ -32,8 +32,8 @@ _AREA = "area"
 class ObjectsFitter:
     """Collects each row's image size with `fit`, then scales the column's boxes in one step with `values`."""
 
-    def __init__(self, values: pa.StructArray, spec: ObjectsSpec, resizes: bool) -> None:
-        self.spec, self._resizes = spec, resizes
+    def __init__(self, values: pa.StructArray, spec: ObjectsSpec) -> None:
+        self.spec = spec
         self._fields = children(values)
         stated = self._fields.pop(STATED, None)
         self._stated = None if stated is None else [Stated(**entry) for entry in stated.to_pylist()]
@@ -82,7 +82,7 @@ class ObjectsFitter:
         if _AREA in fields and (before != after).any() and not spec.is_relative:
             fields[_AREA] = _scaled(fields[_AREA], scales.prod(axis=1, keepdims=True), 1)
 
-        if self._resizes and fields.keys() & {POLYGONS, RUN_LENGTHS}:
+        if fields.keys() & {POLYGONS, RUN_LENGTHS}:
             sides = {"height": pa.array(before[:, 1]), "width": pa.array(before[:, 0])}
             fields.setdefault(SOURCE_SIZE, struct_of(sides))
 

@@ -120,7 +120,7 @@ class RowDecoder:
             if field.kind.startswith("image")
         }
         self.fitters = {
-            column: ObjectsFitter(rows.columns[field.name], field.objects, options.resizes)
+            column: ObjectsFitter(rows.columns[field.name], field.objects)
             for column, field in enumerate(fields)
             if field.objects is not None
         }

@@ -1,5 +1,6 @@
 """Tables with a line for each box, which become a row for each image."""
 
+import os
 import re
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,8 @@ import pyarrow.compute as pc
 from fastimg.options import Options
 from fastimg.sources.annotations.columns import LABEL_NAMES, as_boxes, box_columns, corners_among, plain_name
 from fastimg.sources.linked import cut_by_file_size
-from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, wanted_fields
+from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, Split, wanted_fields
+from fastimg.sources.splits import in_usual_order
 from fastimg.store.finding_boxes import is_named_like_boxes
 from fastimg.store.nested import innermost, is_number, lengths, lists_of
 
@@ -19,14 +21,20 @@ Tables = dict[str | None, tuple[Sequence[Field], Rows]]
 """Each split's columns and all its rows, whose images are still files."""
 
 
+_OF_OBJECTS = re.compile(
+    "(is)?(crowd|occluded|truncated|difficult|groupof|depiction|inside)|confidence|score|area"
+)
+
+
 class _Lines:
     """One split's lines, and which belong to one image."""
 
     def __init__(self, fields: Sequence[Field], rows: Rows, image: str) -> None:
         self.fields, self.rows, firsts = fields, rows, dict[Hashable, int]()
-        self.owners = np.array(
-            [firsts.setdefault(own or at, at) for at, own in enumerate(rows.columns[image])]
+        cells = (
+            os.path.normpath(own.path) if isinstance(own, ImageFile) else own for own in rows.columns[image]
         )
+        self.owners = np.array([firsts.setdefault(own or at, at) for at, own in enumerate(cells)])
         """The first line of each line's image."""
         self.repeats = len(firsts) < len(self.owners)
 
@@ -41,7 +49,14 @@ class _Lines:
         self.items = {name: column.take(self.lines) for name, column in values.items()}
         self.items |= {names[0]: boxes.flatten()} if is_text else {}
         varying = (name for name, column in values.items() if not column.equals(column.take(self.owners)))
-        return {*names, *varying, *(name for name in values if plain_name(name) in LABEL_NAMES)}
+        self.is_plain = not (is_text or len(names) == 4 or self.repeats or (self.counts != 1).any())
+        """Each image has one line, with a list of four numbers."""
+        usual = (
+            name
+            for name in values
+            if plain_name(name) in LABEL_NAMES or _OF_OBJECTS.fullmatch(plain_name(name))
+        )
+        return {*names, *varying, *usual}
 
     def joined(self, texts: Mapping[str, frozenset[str]]) -> tuple[list[Field], Rows]:
         """`texts` has the objects' columns."""
@@ -49,10 +64,7 @@ class _Lines:
         counts, rows = np.bincount(owners, minlength=len(self.owners))[firsts], self.rows.take(firsts)
         for name in texts.keys() & self.items:
             rows.columns[name] = lists_of(self.items[name].take(np.argsort(owners, kind="stable")), counts)
-        return [
-            replace(own, feature=None, object_texts=texts[own.name]) if own.name in texts else own
-            for own in self.fields
-        ], rows
+        return [replace(field, object_texts=texts.get(field.name)) for field in self.fields], rows
 
 
 def by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
@@ -70,10 +82,8 @@ def by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
         if options.box_format and (columns := lines.find_objects(values, names, options.box_format)):
             splits[split], of_objects = lines, of_objects | columns
         elif not options.boxes and lines.repeats and (advice := _advice({own: values[own] for own in names})):
-            return {}, [
-                f"{rows.origin} seems to have a line for each box, and each line became a row. {advice}"
-            ]
-    if not any(lines.repeats or (lines.counts != 1).any() for lines in splits.values()):
+            return {}, [f"{rows.origin} seems to have a line for each box. {advice}"]
+    if all(lines.is_plain for lines in splits.values()):
         return {}, []
     texts = dict.fromkeys(of_objects, frozenset[str]())
     for name, items in (pair for lines in splits.values() for pair in lines.items.items()):
@@ -82,47 +92,58 @@ def by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
     return {split: lines.joined(texts) for split, lines in splits.items()}, []
 
 
-def with_lines_joined(source: Source, options: Options) -> Source:
-    """For a table that gives its images by their paths. Its lines are all held in memory."""
+def as_its_lines_state(source: Source, options: Options) -> Source:
+    """For a table that gives its images by their paths: applies its `split` column, and joins its lines."""
     names = {field.name for field in wanted_fields(source.all_fields(), options.columns)}
     has_boxes = box_columns(options.boxes, names) if options.boxes else _likely_boxes(names)
-    if not has_boxes or not source.repeatable or (source.paths and not source.links_files):
-        return source
+    has_splits = None in source.splits and "split" in names
+    if not (has_boxes or has_splits) or not source.repeatable or not (tables := _in_memory(source)):
+        advice = "its column 'split' was not used, so all rows are in one split. store.filter divides them"
+        return source.reporting(warnings=[f"{source.name}: {advice}"] * bool(has_splits and source.paths))
+    if has_splits and all(
+        isinstance(own, str) and own for own in tables[None][1].columns["split"].to_pylist()
+    ):
+        fields, rows = tables.pop(None)
+        stated, fields = (
+            np.array(rows.columns.pop("split").to_pylist()),
+            [own for own in fields if own.name != "split"],
+        )
+        tables = in_usual_order(
+            {str(own): (fields, rows.take(np.flatnonzero(stated == own))) for own in np.unique(stated)}
+        )
+    joined, warnings = by_image(tables, options)
+    tables |= joined
+
+    def parts(wanted: Collection[str | None]) -> Iterator[Part]:
+        return (Part.holding(split, rows) for split, (_, rows) in tables.items() if split in wanted)
+
+    splits = {name: Split(fields, len(rows), origin=rows.origin) for name, (fields, rows) in tables.items()}
+    return cut_by_file_size(replace(source, splits=splits, parts=parts)).reporting(warnings=warnings)
+
+
+def _in_memory(source: Source) -> Tables:
+    """Empty if the table holds the pixels itself."""
     tables: Tables = {}
-    for name, split in source.splits.items():
+    for name, split in source.splits.items() if source.links_files or not source.paths else ():
         pieces = []
         for rows in (rows for part in source.parts([name]) for rows in part.read()):
             cells = (cell for column in rows.columns.values() if isinstance(column, list) for cell in column)
             if not any(isinstance(cell, ImageFile) for cell in cells):
-                return source
+                return {}
             pieces.append(rows)
-        tables |= {name: (split.fields, _concatenated(pieces))} if pieces else {}
-    joined, warnings = by_image(tables, options)
-    splits = {
-        name: replace(source.splits[name], fields=own, rows=len(rows)) for name, (own, rows) in joined.items()
-    }
-
-    def parts(wanted: Collection[str | None]) -> Iterator[Part]:
-        return (
-            Part.holding(split, rows) for split, (_, rows) in (tables | joined).items() if split in wanted
-        )
-
-    if joined:
-        source = cut_by_file_size(replace(source, splits={**source.splits, **splits}, parts=parts))
-    return source.reporting(warnings=warnings)
+        if pieces:
+            columns = {
+                own: _concatenated([rows.columns[own] for rows in pieces]) for own in pieces[0].columns
+            }
+            tables[name] = split.fields, Rows(columns, pieces[0].origin)
+    return tables
 
 
-def _concatenated(pieces: list[Rows]) -> Rows:
-    whole = Rows({}, pieces[0].origin)
-    for name, first in pieces[0].columns.items():
-        if isinstance(first, pa.Array):
-            tables = [pa.table({name: rows.columns[name]}) for rows in pieces]
-            whole.columns[name] = pa.concat_tables(tables, promote_options="permissive")[
-                name
-            ].combine_chunks()
-        else:
-            whole.columns[name] = [cell for rows in pieces for cell in rows.columns[name]]
-    return whole
+def _concatenated(pieces: list[pa.Array]) -> pa.Array | list[object]:
+    if not isinstance(pieces[0], pa.Array):
+        return [cell for piece in pieces for cell in piece]
+    tables = [pa.table({"": piece}) for piece in pieces]
+    return pa.concat_tables(tables, promote_options="permissive")[0].combine_chunks()
 
 
 def _likely_boxes(names: Collection[str]) -> list[str]:
@@ -141,6 +162,4 @@ def _advice(columns: Mapping[str, pa.Array]) -> str | None:
     if corners := corners_among(columns):
         are_fractions = all((pc.max(column).as_py() or 0) <= 1 for column in columns.values())
         box_format = f'"{"relative_" * are_fractions}{corners[1][0]}"'
-    return (
-        f'For a row for each image, give boxes="{",".join(columns)}" (--boxes) with box_format={box_format}'
-    )
+    return f'For a row for each image, give boxes="{",".join(columns)}" with box_format={box_format}'

@@ -113,21 +113,19 @@ def with_boxes(source: Source, path: str, box_format: str, given_classes: tuple[
         ids = {class_key(name): number for number, name in enumerate(classes)}
     name, dropped = place.column, list[str]()
     if place.field is None:
-        of_objects = (
+        of_objects = {own for own in fields if fields[own].object_texts is not None} | {
             labels,
             spec.keypoints,
-            *(own for own in fields if fields[own].object_texts is not None),
-        )
+        }
         place = replace(place, siblings=tuple(own for own in place.siblings if own in of_objects))
         # The one label of an image with one box stays a column too, as a classifier wants it.
         dropped = [*place.columns, *(own for own in place.siblings if is_list(inner_fields[own].type))]
         name = place.column if OBJECTS in fields else OBJECTS
     marked = Field(name, classes=classes, feature=features or None, objects=spec)
-    source = with_rows(source, _Marker(place, marked, tuple(dropped), ids)).with_fields(
-        lambda _, split_fields: [
-            marked if field.name == place.column else field
-            for field in split_fields
-            if field.name == place.column or field.name not in dropped
+    source = with_rows(source, _Marker(place, marked, tuple(dropped), ids))
+    source = source.with_fields(
+        lambda _, own: [
+            marked if field.name == place.column else field for field in own if field.name not in dropped[1:]
         ]
     )
     if labels is None:
@@ -247,7 +245,5 @@ def _classes_in(source: Source, place: _BoxLocation, labels: str) -> tuple[str, 
         rows for part in ([] if names else source.parts(list(source.splits))) for rows in part.read()
     ):
         if place.column in rows.columns and (values := fields_in(place.values(rows)).get(labels)) is not None:
-            names.update(
-                (values.flatten() if is_list(values.type) else values).unique().drop_null().to_pylist()
-            )
+            names.update(filter(None, (values.flatten() if is_list(values.type) else values).to_pylist()))
     return class_list(numbered({class_key(str(name)) for name in names} - {""})) or ()

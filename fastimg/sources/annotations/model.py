@@ -82,9 +82,7 @@ class Problems:
     def settle(self, pieces: Iterable[Annotations]) -> list[str]:
         """Raises, or gives the warnings. Skipping is no remedy where it would leave no object."""
         if self._first and not any(lengths(own.objects.field(own.spec.boxes)).any() for own in pieces):
-            raise SourceError(
-                f"{self._first}. No object at all can be read, so the format may be another one."
-            )
+            raise SourceError(f"{self._first}. No object at all can be read, so its format may be another.")
         if (first := self._first or next(iter(self._dropped), None)) and not self._may_skip:
             raise SourceError(f"{first}. {SKIP_ADVICE}")
         dropped = counted(len(self._dropped), "annotation")
@@ -112,18 +110,9 @@ def float_lists(values: Sequence[Sequence[float]], width: int) -> pa.Array:
 
 
 def stated_array(rows: Sequence[Stated]) -> pa.Array:
-    return pa.array(
-        [
-            (
-                escape_surrogates(row.where),
-                row.height,
-                row.width,
-                row.problem and escape_surrogates(row.problem),
-            )
-            for row in rows
-        ],
-        _STATED_TYPE,
-    )
+    text = escape_surrogates
+    items = [(text(row.where), row.height, row.width, row.problem and text(row.problem)) for row in rows]
+    return pa.array(items, _STATED_TYPE)
 
 
 def objects_array(
@@ -175,9 +164,7 @@ def match_classes(pieces: Sequence[Annotations]) -> tuple[tuple[str, ...] | None
                 f"not {old}. classes= (--classes) sets the numbers"
             )
     if names and not class_list(names):
-        warnings.append(
-            f"the class names were not kept, as their ids run from {min(names):,} to {max(names):,}"
-        )
+        warnings.append(f"kept no class names, as their ids run from {min(names):,} to {max(names):,}")
     return class_list(names), warnings
 
 

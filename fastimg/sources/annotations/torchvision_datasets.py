@@ -62,13 +62,9 @@ def _inner(source: object) -> list[object] | None:
     attributes, owner = getattr(source, "__dict__", {}), _owner(source, "__getitem__")
     if owner == "VisionDatasetTVTensorWrapper":
         return [attributes["_dataset"]]
-    return (
-        [attributes["dataset"]]
-        if owner == "Subset"
-        else list(attributes["datasets"])
-        if owner == "ConcatDataset"
-        else None
-    )
+    if owner == "ConcatDataset":
+        return list(attributes["datasets"])
+    return [attributes["dataset"]] if owner == "Subset" else None
 
 
 def _owner(source: object, method: str) -> str | None:
@@ -83,11 +79,8 @@ def _kinds(source: object) -> set[str | None]:
     if (inner := _inner(source)) is not None:
         return {kind for dataset in inner for kind in _kinds(dataset)}
     kind = _owner(source, "__getitem__")
-    return {
-        kind
-        if kind in _METHODS and all(_owner(source, method) == kind for method in _METHODS[kind])
-        else None
-    }
+    is_plain = kind in _METHODS and all(_owner(source, method) == kind for method in _METHODS[str(kind)])
+    return {kind if is_plain else None}
 
 
 def _rows(source: object) -> _Rows:
@@ -95,11 +88,8 @@ def _rows(source: object) -> _Rows:
         dataset = cast(_Dataset, source)
         return [(dataset, row) for row in range(len(dataset))]
     rows = [row for dataset in inner for row in _rows(dataset)]
-    return (
-        [rows[index] for index in vars(source)["indices"]]
-        if _owner(source, "__getitem__") == "Subset"
-        else rows
-    )
+    is_subset = _owner(source, "__getitem__") == "Subset"
+    return [rows[index] for index in vars(source)["indices"]] if is_subset else rows
 
 
 def _coco(rows: _Rows, name: str, problems: Problems) -> _Found:
@@ -107,12 +97,10 @@ def _coco(rows: _Rows, name: str, problems: Problems) -> _Found:
     for dataset in {id(dataset): dataset for dataset, _ in rows}.values():
         files, annotations = coco.read(dataset.coco.dataset, name, problems)
         for index, image_id in enumerate(annotations.values["image_id"].to_pylist()):
-            parsed[id(dataset), str(image_id)] = (
-                os.path.join(dataset.root, files[index]),
-                (annotations, index),
-            )
+            path = os.path.abspath(os.path.join(dataset.root, files[index]))
+            parsed[id(dataset), str(image_id)] = path, (annotations, index)
     found = [parsed[id(dataset), str(dataset.ids[row])] for dataset, row in rows]
-    return [os.path.abspath(path) for path, _ in found], [entry for _, entry in found]
+    return [path for path, _ in found], [entry for _, entry in found]
 
 
 def _voc(rows: _Rows, name: str, problems: Problems, options: Options) -> _Found:

@@ -76,15 +76,9 @@ def settings_in(content: bytes, origin: str, encoding: str | None) -> Settings |
         if "kpt_shape" in document:
             count, size = settings.keypoints = int(document["kpt_shape"][0]), int(document["kpt_shape"][1])
             if not 0 < count <= MAX_KEYPOINTS or size not in (2, 3):
-                raise SourceError(
-                    f"{origin}: its kpt_shape is [{count}, {size}], and not a number and 2 or 3"
-                )
-        for key in filter(_SPLIT_KEYS.__contains__, document):
-            entries = (
-                document[key]
-                if isinstance(document[key], list)
-                else [document[key]] * isinstance(document[key], str)
-            )
+                raise SourceError(f"{origin}: its kpt_shape is [{count}, {size}], not [points, 2 or 3]")
+        for key in (key for key in _SPLIT_KEYS if isinstance(document.get(key), str | list)):
+            entries = [document[key]] if isinstance(document[key], str) else document[key]
             paths = (posixpath.join(document.get("path", ""), own.replace("\\", "/")) for own in entries)
             settings.splits[key] = [posixpath.normpath(path.replace("\\", "/")) for path in paths]
         return settings

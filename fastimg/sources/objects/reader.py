@@ -37,7 +37,7 @@ def _is_indexable(source: object) -> bool:
 def read(source: Any, options: Options) -> Source:
     name = f"the {type(source).__name__}"
     if hasattr(source, "columns") and hasattr(source, "to_dict") and not isinstance(source, pa.Table):
-        source = {column: source[column].to_list() for column in source.columns}  # pandas, polars
+        source = {column: _as_list(source[column]) for column in source.columns}  # pandas, polars
     if isinstance(source, pa.Table | pa.RecordBatch):
         return read_table(pa.table(source), name, options)
     if _is_array(source):
@@ -58,6 +58,14 @@ def read(source: Any, options: Options) -> Source:
         fields = [torchvision_field(options), _with_classes(Field("label"), source)]
         return columns_source({"image": list(paths), "label": list(labels)}, name, options, fields)
     return _rows_source(source, name, options)
+
+
+def _as_list(column: Any) -> list[object]:
+    """pandas marks a missing text with NaN, or with its own NA."""
+    is_pandas = hasattr(column, "notna") and not (
+        isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
+    )
+    return list((column.astype(object).where(column.notna(), None) if is_pandas else column).to_list())
 
 
 def torchvision_field(options: Options) -> Field:

@@ -1,6 +1,6 @@
 """`annotations=`: joins COCO, Pascal VOC or YOLO files to the images of a tree."""
 
-import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,8 +11,8 @@ from fastimg.errors import SourceError, UsageError
 from fastimg.options import Options
 from fastimg.sources.annotations import coco, voc, yolo
 from fastimg.sources.annotations.model import OBJECTS, Annotations, Problems, joined, match_classes
-from fastimg.sources.signatures import extension, stem_of
-from fastimg.sources.splits import SPLIT_WORDS, split_in_name, split_of, usual_name
+from fastimg.sources.signatures import extension
+from fastimg.sources.splits import SPLIT_WORDS, split_of, stated_split, usual_name
 from fastimg.sources.trees.annotation_files import AnnotationFiles, paired, refuse_other_formats
 from fastimg.sources.trees.description import Selection, Tree
 from fastimg.sources.trees.finder import Finder, Place
@@ -103,6 +103,7 @@ class Annotated:
             images = [image for image in photos if image in xmls]
             self._xmls += [(image, xmls[image]) for image in images]
             self.selections.append(self._tree.selection(name, split, images, split is not None))
+            self._look_for_image_sets(xmls[images[0]], split)
         elif jsons and is_table(jsons[0].name):
             raise UsageError(f"{name} is a table, so boxes= and box_format= have to name its boxes")
         elif jsons:
@@ -113,6 +114,12 @@ class Annotated:
                 f"{name} has no COCO JSON, and no Pascal VOC or YOLO files named like the images. It holds "
                 f"{listing(files, 3)}, and the images are {listing(photos, 3)}"
             )
+
+    def _look_for_image_sets(self, xml: Member, split: str | None) -> None:
+        top = xml.folder_path.rpartition("/")[0]
+        is_unsplit = not split and self._options.metadata is None and self._tree.samples.meanings is None
+        if is_unsplit and self._tree.splits == {None} and self._files.at(f"{top}/ImageSets/Main/val.txt"):
+            self._tree.warnings.append(f"did not use the splits in {top}/ImageSets. For those, convert {top}")
 
     def _photos_in(self, split: str | None) -> list[Member]:
         """The split's images, or all if it has no folder. Two splits often use the same file names."""
@@ -126,11 +133,10 @@ class Annotated:
         del content  # COCO's own are half a gigabyte
         names, annotations = coco.read(document, origin, self._problems)
         del document
-        folder, split = (
-            posixpath.basename(file.folder_path).lower(),
-            given or split_in_name(stem_of(file.name)),
-        )
-        split = folder if not split and is_one_of_several and folder in SPLIT_WORDS else split
+        folder, split = file.folder_path.rpartition("/")[2].lower(), given or stated_split(file.name)
+        if not split and is_one_of_several:
+            unusual = re.search("trainval|minival", file.name) if self._tree.splits == {None} else None
+            split = folder if folder in SPLIT_WORDS else unusual and unusual[0]
         place, photos = Place(origin, file.name, file.container), self._tree.leads
         # A bare name that two folders have is looked for in the split's own.
         repeats = len({photo.name.rpartition("/")[2] for photo in photos}) < len(photos)

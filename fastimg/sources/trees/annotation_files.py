@@ -70,11 +70,8 @@ class AnnotationFiles:
         if folder in self._by_folder or not look_outside or is_url(folder):
             return self._by_folder.get(folder, [])
         self.watched.append(folder)
-        return (
-            [file for file in self._on_disk(folder) if file.folder_path == folder]
-            if is_folder(folder)
-            else []
-        )
+        files = self._on_disk(folder) if is_folder(folder) else []
+        return [file for file in files if file.folder_path == folder]
 
     def beside(self, file: Member) -> list[Member]:
         """All that is in a file's folder, at any depth."""
@@ -100,15 +97,9 @@ class AnnotationFiles:
 
     def _on_disk(self, path: str) -> list[Member]:
         self.watched.append(path)
-        files = [
-            file
-            for file in (walk(path) if is_folder(path) else [file_at(path)])
-            if not is_image_file(file.name)
-        ]
-        members = (
-            Member(posixpath.basename(file.name), file.size, self._outside, file.path) for file in files
-        )
-        return [self._known.setdefault(member.path, member) for member in members]
+        files = walk(path) if is_folder(path) else [file_at(path)]
+        members = (Member(posixpath.basename(own.name), own.size, self._outside, own.path) for own in files)
+        return [self._known.setdefault(own.path, own) for own in members if not is_image_file(own.name)]
 
 
 def _matching(pattern: str, files: Iterable[Member]) -> list[Member]:

@@ -76,9 +76,7 @@ class Tree:
         self.meanings = samples.meanings or [self.folders[folder] for folder in folders]
         distinct = self.folders.values() or self.meanings
         self.splits = {meaning.split for meaning in distinct}
-        self.classes = sorted(
-            {own.label for own in distinct if has_classes and own.label and not own.left_out}
-        )
+        self.classes = sorted({own.label for own in distinct if own.label and not own.left_out}) * has_classes
 
     @cached_property
     def row_of(self) -> dict[Member | None, int]:
@@ -133,10 +131,9 @@ def describe(
     ]
     tree.warnings += [f"put {some(images, 'image', clash)}" for clash, images in clashes.items()]
     tree.warnings += _overlaps(pieces)
-    listed = {
-        split: [own for own in pieces if own.split == split]
-        for split in dict.fromkeys(own.split for own in pieces)
-    }
+    listed: dict[str | None, list[Selection]] = {}
+    for piece in pieces:
+        listed.setdefault(piece.split, []).append(piece)
     description: Description = {**listed, **_unlisted(tree, pieces, rest, is_complete)}
     if None in description and len(description) > 1:
         raise SourceError(

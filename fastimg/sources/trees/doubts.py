@@ -82,20 +82,20 @@ def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]
                 f'it is given target="mask". If they are no classes, give {layout}'
             )
         return
-    if odd := [name for name in (*classes, *tables) if name and _NOT_A_CLASS.search(name)]:
-        layouts = [
-            suggested_layout(own[0], tree.leads, "mask") for own in named_like_masks(tree.leads).values()
-        ]
-        yield (
-            f"the folders {listing(odd)} were taken as classes or splits, but their names suggest masks or splits. "
-            f"If so, give {layouts[0] if layouts else 'layout= a pattern for each column'}"
-        )
-        return
-    named = [name for name in classes if split_in_name(name) or _SHORT_SPLIT.search(name)]
     # SUN397 sorts its classes by first letter, and PACS has the same classes in each of its domains.
     below = {meaning.below[:2] for meaning in tree.folders.values() if meaning.below and not meaning.left_out}
     is_deep = len(below) > len(classes) and min(map(len, below)) > 1
     inner = sorted({own[1] for own in below if is_deep})
+    if odd := [name for name in (*classes, *tables, *inner) if name and _NOT_A_CLASS.search(name)]:
+        layouts = [
+            suggested_layout(own[0], tree.leads, "mask") for own in named_like_masks(tree.leads).values()
+        ]
+        yield (
+            f"the folders {listing(odd)} were taken as classes, splits or photos, but are named like masks or splits. "
+            f"If so, give {layouts[0] if layouts else 'layout= a pattern for each column'}"
+        )
+        return
+    named = [name for name in classes if split_in_name(name) or _SHORT_SPLIT.search(name)]
     if None in tables and len(named) > 1 and len(classes) <= 8:
         yield (
             f"the folders {listing(classes)} were taken as classes, though {listing(named)} are named like splits. "

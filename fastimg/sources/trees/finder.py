@@ -98,8 +98,8 @@ class Finder:
             rest = "/".join(pieces[cut:])
             if members := self._exact.get(rest) or self._ending_in(rest, _WHOLE_PATH):
                 yield "/".join(pieces[:cut]), members
-        # A labelling tool's export has its images in one folder, and their paths in the tool's own storage.
-        if re.match(r"\.\./|/|\w:/", name) and len(self._folders) == 1:
+        # Where all images are in one folder, the list may know it by another name, such as a labelling tool's.
+        if len(pieces) > 1 and len(self._folders) == 1:
             splits = {split_in_name(posixpath.basename(own)) for own in (*self._folders, pieces[-2])}
             if len(splits - {None}) < 2 and (members := self._ending_in(pieces[-1], 1)):
                 yield posixpath.dirname(name), members
@@ -120,10 +120,8 @@ class Finder:
         dropped = {prefix for prefix, last in last_folders.items() if last in (root, root.partition(".")[0])}
         if not dropped and not any(fits.values()):
             split = split_in_name(root)
-            others = {
-                last for last in last_folders.values() if split and split_in_name(last) not in (None, split)
-            }
-            dropped = {prefix for prefix, last in last_folders.items() if last not in others}
+            splits = {prefix: split_in_name(last) for prefix, last in last_folders.items()}
+            dropped = {prefix for prefix, own in splits.items() if not split or own in (None, split)}
         return {name: members for name, (prefix, members) in cut.items() if prefix in dropped}
 
     def _narrowed(self, fits: Fits, place: Place) -> Fits:

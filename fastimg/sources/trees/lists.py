@@ -13,7 +13,7 @@ from fastimg.errors import SourceError
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import with_names
 from fastimg.sources.signatures import stem_of
-from fastimg.sources.splits import SPLIT_WORDS, split_in_name
+from fastimg.sources.splits import SPLIT_WORDS, stated_split
 from fastimg.sources.tables.header import NAME_TITLES, name_place, tidy_title, unique_names
 from fastimg.sources.tables.text_table import PROBED_LINES, TextTable
 from fastimg.sources.trees.finder import Finder, Place
@@ -42,7 +42,7 @@ class Listing:
     def split(self) -> str | None:
         """The split that its file's name states."""
         stem = stem_of(self.origin.replace("\\", "/").rpartition(": ")[2]).lower()
-        return stem if stem in SPLIT_WORDS else split_in_name(stem)
+        return stem if stem in SPLIT_WORDS else stated_split(self.origin.rpartition(": ")[2])
 
     def first_names(self) -> list[str]:
         cells = self.table[next(iter(self.name_columns.values()))][:PROBED_LINES].to_pylist()

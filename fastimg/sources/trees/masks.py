@@ -92,11 +92,7 @@ def with_masks(samples: GroupedFiles, words: re.Pattern[str] = _MASK_WORD) -> Gr
 def _with_twins(samples: GroupedFiles, images: list[Member], *, may_pair: bool) -> GroupedFiles:
     """Learns the words that mark masks. Two folders may be classes, unless one is named for its photos."""
     twins = _twins(images)
-    sure = [
-        (affix, folder)
-        for affix, folder, photos in twins
-        if affix or not photos or _PHOTO_WORD.search(photos)
-    ]
+    sure = [(affix, own) for affix, own, photos in twins if affix or not photos or _PHOTO_WORD.search(photos)]
     if sure and may_pair:
         words = "|".join(re.escape(word) for affix, folder in sure for word in (folder, affix) if word)
         return with_masks(samples, re.compile(rf"(?<![^\W\d_])(?:{words})(?![^\W\d_])|{_MASK_WORD.pattern}"))

@@ -85,11 +85,8 @@ def found_listings(
     that are named after splits are also joined where the folders don't give those splits.
     """
     beside = filter(None, (files.at(path) for archive in archives for path in _beside(archive.path)))
-    tables = [
-        own
-        for own in dict.fromkeys([*tree.samples.unused, *beside])
-        if is_table(own.name) and own not in files.used
-    ]
+    unused_files = (own for own in dict.fromkeys([*tree.samples.unused, *beside]) if own not in files.used)
+    tables = [own for own in unused_files if is_table(own.name)]
     if named := [member for member in tables if is_metadata(member.name)]:
         return [_required(member, files, finder, options) for member in named]
     if options.layout or not tables:
@@ -152,9 +149,7 @@ def _moves_images(name_list: Listing, tree: Tree, finder: Finder) -> bool:
     """Whether the list's name puts some image in another split than its folder does."""
     splits = [usual_name(meaning.split) for meaning in _meanings(name_list, tree, finder) if meaning]
     is_default = name_list.split == "train" and splits == [None] * len(tree.leads)
-    return (
-        name_list.split is not None and not is_default and bool(set(splits) - {usual_name(name_list.split)})
-    )
+    return bool(name_list.split and not is_default and set(splits) - {usual_name(name_list.split)})
 
 
 def _adds_information(name_list: Listing, tree: Tree, finder: Finder) -> bool:
@@ -173,9 +168,7 @@ def _near(tables: list[Member], images: list[Member]) -> list[Member]:
     """The tables in a folder above some of the images, or one level down from there."""
     holders = [folder.split("/") for folder in {member.folder for member in images}]
     above = {"/".join(pieces[:depth]) for pieces in holders for depth in range(len(pieces) + 1)}
-    return [
-        member for member in tables if member.folder in above or posixpath.dirname(member.folder) in above
-    ]
+    return [own for own in tables if own.folder in above or posixpath.dirname(own.folder) in above]
 
 
 def _share_known(name_list: Listing, finder: Finder) -> float:

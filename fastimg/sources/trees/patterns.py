@@ -4,7 +4,7 @@ import posixpath
 import re
 
 from fastimg.errors import UsageError
-from fastimg.sources.signatures import is_image_file, stem_of
+from fastimg.sources.signatures import extension, is_image_file, stem_of, without_extension
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.text import composed, shared_start
 from fastimg.sources.trees.members import Member
@@ -54,16 +54,9 @@ class Pattern:
             for index, token in enumerate(self._tokens):
                 if match := _FIELD.fullmatch(token):
                     name = match[1]
-                    number_edge = (
-                        "(?<![0-9])"
-                        if kinds[name] == "d" and index > 1 and not self._tokens[index - 1]
-                        else ""
-                    )
-                    pieces.append(
-                        f"(?P={name})"
-                        if name in seen
-                        else f"{number_edge}(?P<{name}>{_MATCHES[kinds[name]]}{lazy})"
-                    )
+                    needs_edge = kinds[name] == "d" and index > 1 and not self._tokens[index - 1]
+                    group = "(?<![0-9])" * needs_edge + f"(?P<{name}>{_MATCHES[kinds[name]]}{lazy})"
+                    pieces.append(f"(?P={name})" if name in seen else group)
                     seen.add(name)
                 elif token in _WILDCARDS:
                     pieces.append(_WILDCARDS[token].format(lazy))
@@ -91,15 +84,17 @@ def suggested_layout(
         elif piece == label or (piece not in top and piece in other.folder.split("/")):
             fields[piece] = "{label}" if piece == label else f"{{folder{len(fields) + 1}}}"
 
-    def pattern(name: str) -> str:
-        *pieces, file = name.split("/")
+    def pattern(member: Member) -> str:
+        *pieces, file = member.name.split("/")
+        suffixes = {extension(own.name) for own in images if own.folder == member.folder}
+        if len(suffixes) > 1 and photo.folder != other.folder:
+            file = f"{without_extension(file)}.*"
         for piece, field in fields.items():
-            pieces = [
-                own.replace(piece, field) if field == "{split}" or own == piece else own for own in pieces
-            ]
+            is_split = field == "{split}"
+            pieces = [own.replace(piece, field) if is_split or own == piece else own for own in pieces]
         return "/".join([*pieces, file.replace(shared, "{id}", 1)])
 
-    return f'layout={{"image": "{pattern(photo.name)}", "{column}": "{pattern(other.name)}"}}'
+    return f'layout={{"image": "{pattern(photo)}", "{column}": "{pattern(other)}"}}'
 
 
 def _match_each(readings: list[re.Pattern[str]], path: str) -> list[dict[str, str] | None]:

@@ -62,10 +62,8 @@ def read(files: FileSet, options: Options) -> Source:
     tree.warnings[:0] = (warning for container in containers for warning in container.warnings)
 
     # What the files state.
-    named, finder = (
-        AnnotationFiles(members, options),
-        Finder(images, samples.columns.get("mask", ()), files.name),
-    )
+    named = AnnotationFiles(members, options)
+    finder = Finder(images, samples.columns.get("mask", ()), files.name)
     annotated = Annotated(named, tree, files.name, options) if is_annotated else None
     listings = metadata.given_listings(options, named, finder) if is_chosen else []
     if not (is_chosen or samples.in_archive_order or voc):
@@ -77,10 +75,8 @@ def read(files: FileSet, options: Options) -> Source:
     statements = [lists, annotated.selections if annotated else []]
     selections, others = statements if lists_choose else statements[::-1]
     rest = annotated.rows() if annotated and not has_table else range(len(tree.leads))
-    description = describe(
-        tree, selections, others, rest, is_complete=is_chosen or bool(lists_choose and voc)
-    )
-    tables = tables_of(description, tree, options)
+    is_complete = is_chosen or bool(lists_choose and voc)
+    tables = tables_of(describe(tree, selections, others, rest, is_complete=is_complete), tree, options)
     if annotated:
         annotated.add_to(tables, are_chosen=lists_choose)
 
@@ -131,9 +127,7 @@ def _members_of(tables: Collection[Table]) -> Iterator[Member]:
 
 
 def _digest(listings: list[Listing], tables: dict[str | None, Table]) -> str:
-    files = [
-        [name, "\0".join(member.name for member in _members_of([table]))] for name, table in tables.items()
-    ]
+    files = [[split, "\0".join(own.name for own in _members_of([tables[split]]))] for split in tables]
     return digest_of([[name_list.place.name for name_list in listings], files])
 
 
@@ -168,9 +162,7 @@ def _drop_wrappers(members: list[Member]) -> None:
         top, second, *_ = [*folder.split("/"), ""]
         tops.setdefault(container, set()).add(top)
         seconds.setdefault(container, set()).add(second)
-    each_has_one = (
-        all(len(folders) == 1 for folders in tops.values()) and len(set().union(*tops.values())) > 1
-    )
+    each_has_one = set(map(len, tops.values())) == {1} and len(set().union(*tops.values())) > 1
     if each_has_one and "" not in set().union(*seconds.values()) and max(map(len, seconds.values())) > 1:
         for member in members:
             (top,) = tops.get(member.container, {""})

@@ -8,7 +8,7 @@ from itertools import chain
 from fastimg.decoding import other_formats
 from fastimg.options import Options
 from fastimg.sources.signatures import TABLE_EXTENSIONS, extension, is_archive_name, stem_of
-from fastimg.sources.splits import split_in_name
+from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.trees.annotation_files import unnamed_annotations
 from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.members import Member, members_in
@@ -72,6 +72,8 @@ def account_for(
             return "picture"
         if is_archive_name(name) and posixpath.basename(member.name).partition(".")[0] not in folders:
             return "archive"
+        if stem_of(name) in SPLIT_WORDS and suffix == "txt" and None in tables and options.metadata is None:
+            return "labels"
         if suffix not in _DATA_EXTENSIONS or is_stated:
             return "other"
         if stem_of(member.name) in photo_of:
@@ -89,7 +91,6 @@ def account_for(
         advice = "" if kind == "orphan" else other_formats.explanation([file.name for file in files])
         if kind == "sidecar":
             pair = photo_of[stem_of(files[0].name)], files[0]
-            advice = suggested_layout(
-                pair, tree.leads, extension(files[0].name), tree.meaning_of(pair[0]).label
-            )
+            label = tree.meaning_of(pair[0]).label
+            advice = suggested_layout(pair, tree.leads, extension(files[0].name), label)
         tree.warnings.append(_WARNINGS[kind].format(counted(len(files), "file"), listing(files, 3)) + advice)

@@ -62,14 +62,10 @@ class YoloFolder:
     def _clash(self, first: yolo.Settings, other: yolo.Settings, *, has_right_names: bool) -> str | None:
         for number, name in () if has_right_names else first.names.items():
             if class_key(name) != class_key(other_name := other.names.get(number, name)):
-                remedy = (
-                    "Remove the wrong one" if self._options.classes else "Give the right list as classes="
-                )
-                return (
-                    f"class {number}, {name!r:.60} or {other_name!r:.60}, and the first was taken. {remedy}"
-                )
+                remedy = "Remove the wrong one" if self._options.classes else "classes= picks a list"
+                return f"class {number}, {name!r:.60} or {other_name!r:.60}; took the first. {remedy}"
         if first.splits and other.splits and first.splits != other.splits:
-            return "the splits, and the first was taken. Give the right one as annotations="
+            return "the splits; took the first. annotations= picks one"
         return None
 
     def selections(self, settings: Iterable[yolo.Settings]) -> list[Selection]:
