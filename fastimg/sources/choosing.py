@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Protocol
 
 from fastimg.decoding import other_formats
 from fastimg.errors import SourceError
@@ -12,8 +13,8 @@ from fastimg.sources.annotations.formats import is_named_like_coco
 from fastimg.sources.files import STANDALONE_YAML, File, FileSet, NoDataset
 from fastimg.sources.huggingface import layouts
 from fastimg.sources.huggingface.card import Card
-from fastimg.sources.reader import FileReader
 from fastimg.sources.remote.session import Unreachable
+from fastimg.sources.rows import Source
 from fastimg.sources.signatures import is_archive_name, is_image_file
 from fastimg.sources.splits import group_by_split, missing_shards, split_in_name
 from fastimg.sources.tables import arrow, parquet
@@ -23,6 +24,19 @@ from fastimg.sources.trees.annotation_files import may_annotate
 from fastimg.sources.trees.metadata import is_metadata, is_table
 from fastimg.sources.trees.unused import is_prose
 from fastimg.units import listing, some
+
+
+class FileReader(Protocol):
+    """What a module must have to read one kind of file."""
+
+    def claims(self, name: str) -> bool:
+        """Whether a file of this name, found in a folder, is likely to be data of its kind."""
+
+    def accepts(self, head: bytes, name: str) -> bool:
+        """Whether it reads a file that starts with these bytes."""
+
+    def read(self, files: FileSet, options: Options) -> Source: ...
+
 
 # In a mixed folder, the first whose files hold images wins.
 FILE_READERS: tuple[FileReader, ...] = (parquet, arrow, idx, numpy_files, trees, text_tables)

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from fastimg.errors import ColumnError, SourceError, UsageError
 from fastimg.format.names import match_split
@@ -22,7 +22,6 @@ from fastimg.sources.objects import image_list
 from fastimg.sources.objects import reader as objects
 from fastimg.sources.objects.lazy_arrays import as_mapping, is_lazy_array
 from fastimg.sources.paths import read_paths, read_trees_together
-from fastimg.sources.reader import ObjectReader
 from fastimg.sources.remote.session import session
 from fastimg.sources.rows import Source, wanted_fields
 from fastimg.sources.sampling import limited, sliced
@@ -33,6 +32,14 @@ from fastimg.store.opening import is_store_at
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.store.slices import slices_of
 from fastimg.units import listing
+
+
+class ObjectReader(Protocol):
+    def accepts(self, source: object) -> bool: ...
+
+    def read(self, source: Any, options: Options) -> Source:
+        """`source` is one that it has accepted."""
+
 
 # The first that accepts a source reads it.
 OBJECT_READERS: tuple[ObjectReader, ...] = (hf_dataset, stores, image_list, torchvision_datasets, objects)

@@ -9,12 +9,11 @@ from fastimg.errors import SourceError, UsageError
 from fastimg.options import MODES, Options
 from fastimg.sources import idx, numpy_files
 from fastimg.sources.annotations.yolo import is_yaml
-from fastimg.sources.choosing import FILE_READERS, are_images, choose_files
+from fastimg.sources.choosing import FILE_READERS, FileReader, are_images, choose_files
 from fastimg.sources.combining import relabelled, with_modes
 from fastimg.sources.files import File, FileSet, file_at, is_folder, names_below_top, read_file, require, walk
 from fastimg.sources.huggingface.layouts import partial_warnings
 from fastimg.sources.identity import files_under, stamp_of
-from fastimg.sources.reader import FileReader
 from fastimg.sources.rows import Source
 from fastimg.sources.signatures import looks_like_image
 from fastimg.sources.splits import SPLIT_WORDS, group_by_split

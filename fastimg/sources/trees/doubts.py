@@ -9,9 +9,9 @@ from fastimg.sources.signatures import extension, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.folders import are_plainly_splits
+from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.masks import named_like_masks, probed
 from fastimg.sources.trees.members import Member, read_together
-from fastimg.sources.trees.patterns import suggested_layout
 from fastimg.sources.trees.table import Table
 from fastimg.units import counted, listing
 

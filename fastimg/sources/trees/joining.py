@@ -15,9 +15,9 @@ from fastimg.sources.signatures import extension, is_image_file
 from fastimg.sources.text import composed
 from fastimg.sources.trees.description import Description, Selection, Tree
 from fastimg.sources.trees.finder import Finder, no_image
-from fastimg.sources.trees.lists import Listing
 from fastimg.sources.trees.masks import are_masks
 from fastimg.sources.trees.members import Member
+from fastimg.sources.trees.metadata import Listing
 from fastimg.sources.trees.table import Files, Table
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.units import listing

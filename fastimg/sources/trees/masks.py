@@ -15,8 +15,8 @@ from fastimg.decoding.pillow import opened
 from fastimg.sources.sampling import spread_rows
 from fastimg.sources.signatures import stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name, split_of
+from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.members import Member, read_together
-from fastimg.sources.trees.patterns import suggested_layout
 from fastimg.sources.trees.samples import GroupedFiles
 from fastimg.units import counted, listing
 

@@ -18,7 +18,7 @@ from fastimg.sources.trees.description import Tree, describe
 from fastimg.sources.trees.fetching import FILE_NAME, direct_parts, streamed_parts
 from fastimg.sources.trees.finder import Finder
 from fastimg.sources.trees.joining import selections_of, tables_of
-from fastimg.sources.trees.lists import Listing
+from fastimg.sources.trees.layout import stated_samples
 from fastimg.sources.trees.masks import with_masks
 from fastimg.sources.trees.members import (
     Container,
@@ -28,8 +28,8 @@ from fastimg.sources.trees.members import (
     members_in,
     unify_spellings,
 )
+from fastimg.sources.trees.metadata import Listing
 from fastimg.sources.trees.samples import GroupedFiles, group_samples, is_image
-from fastimg.sources.trees.stated import stated_samples
 from fastimg.sources.trees.table import Table
 from fastimg.sources.trees.unused import account_for
 from fastimg.sources.trees.voc_folder import voc_folder

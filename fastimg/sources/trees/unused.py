@@ -11,8 +11,8 @@ from fastimg.sources.signatures import TABLE_EXTENSIONS, extension, is_archive_n
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.trees.annotation_files import unnamed_annotations
 from fastimg.sources.trees.description import Tree
+from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.members import Member, members_in
-from fastimg.sources.trees.patterns import suggested_layout
 from fastimg.sources.trees.samples import is_image
 from fastimg.sources.trees.table import Table
 from fastimg.units import counted, listing, some
