@@ -20,7 +20,7 @@ from fastimg.sources.huggingface import hub
 from fastimg.sources.huggingface.layouts import partial_advice
 from fastimg.sources.objects import image_list
 from fastimg.sources.objects import reader as objects
-from fastimg.sources.objects.lazy_arrays import as_mapping, is_lazy_array
+from fastimg.sources.objects.values import as_mapping, is_lazy_array
 from fastimg.sources.paths import read_paths, read_trees_together
 from fastimg.sources.remote.session import session
 from fastimg.sources.rows import Source, wanted_fields

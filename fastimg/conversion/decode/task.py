@@ -50,7 +50,7 @@ from fastimg.options import Options
 from fastimg.sources.annotations.model import SKIP_ADVICE
 from fastimg.sources.files import open_file
 from fastimg.sources.identity import part_digest
-from fastimg.sources.objects.settling import settled
+from fastimg.sources.objects.values import settled
 from fastimg.sources.remote.session import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
 from fastimg.sources.signatures import is_mask_name

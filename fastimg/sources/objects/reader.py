@@ -15,8 +15,14 @@ from fastimg.sources.annotations.columns import LABEL_NAMES, plain_name
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.dataset import read_table
 from fastimg.sources.identity import part_digest
-from fastimg.sources.objects.lazy_arrays import LazyColumn, is_lazy_array
-from fastimg.sources.objects.values import as_numpy, field_for, is_tensor, python_rows
+from fastimg.sources.objects.values import (
+    LazyColumn,
+    as_numpy,
+    field_for,
+    is_lazy_array,
+    is_tensor,
+    python_rows,
+)
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Source, rows_per_part, wanted_fields
 from fastimg.sources.sampling import split_with, spread_rows
 from fastimg.units import listing

@@ -1,9 +1,10 @@
-"""Columns of Python objects: which are images, which are arrays, and the rest as Arrow."""
+"""Columns of Python objects: which are images, which are arrays in memory or on disk, and the rest as Arrow."""
 
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from PIL import Image
 from fastimg.errors import SourceError
 from fastimg.format.layout import DTYPES
 from fastimg.format.validate import is_text
+from fastimg.network.filesystems import is_url
 from fastimg.sources.huggingface.features import image_value, plain_values, require_shallow
-from fastimg.sources.rows import Field, Rows
+from fastimg.sources.rows import Field, ImageFile, Rows, Unreadable
 from fastimg.sources.signatures import is_image_name, is_mask_name, looks_like_image
 
 _ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -172,3 +174,78 @@ def _image(value: object) -> object:
         is_chw_tensor = is_tensor(value) and array.shape[0] <= 4
         return array.transpose(1, 2, 0) if is_chw_tensor or _channels_first(array.shape) else array
     return array
+
+
+def is_lazy_array(value: object) -> bool:
+    return all(hasattr(type(value), name) for name in ("chunks", "dtype", "shape", "__array__"))
+
+
+def as_mapping(source: Any) -> Any:
+    """A zarr group as the mapping that an h5py group already is. Anything else stays as it is."""
+    is_group = type(source).__module__.startswith("zarr.") and hasattr(source, "groups")
+    return {name: as_mapping(source[name]) for name in sorted(source)} if is_group else source
+
+
+class LazyColumn:
+    def __init__(self, array: Any) -> None:
+        metadata = array.dtype.metadata or {}
+        is_text = "h5py_encoding" in metadata or metadata.get("vlen") in (str, bytes)
+        self._array = array.asstr() if is_text else array
+        self._length = int(array.shape[0])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        values = np.asarray(self._array[rows])
+        # Arrow can't convert NumPy's StringDType.
+        return values.astype(object) if values.dtype.kind == "T" else values
+
+    def __iter__(self) -> Iterator[object]:
+        return (self[row : row + 1][0] for row in range(self._length))
+
+
+def settled(rows: Rows, fields: list[Field]) -> Rows:
+    """With lazy images loaded, and paths absolute."""
+    columns = dict(rows.columns)
+    for field in fields:
+        if field.kind.startswith("image") and not isinstance(columns[field.name], np.ndarray):
+            columns[field.name] = list(map(_settled, columns[field.name]))
+    return replace(rows, columns=columns)
+
+
+def _settled(cell: object) -> object:
+    if isinstance(cell, Image.Image):
+        try:
+            cell.load()
+        except Exception as error:  # recorded now, as a second `load` may succeed and give half an image
+            return Unreadable(str(error) or type(error).__name__)
+    elif isinstance(cell, ImageFile) and not is_url(cell.path):
+        return ImageFile(os.path.abspath(cell.path))
+    elif isinstance(cell, list):
+        return list(map(_settled, cell))
+    return cell
+
+
+def image_state(image: Image.Image) -> tuple[object, ...]:
+    """All that decides an image's stored pixels. Pillow's own pickle drops a palette's alpha."""
+    content, palette = image.tobytes(), image.getpalette(None)
+    colours = image.palette and palette and (bytes(palette), image.palette.mode)
+    return image.mode, image.size, content, colours, image.info.get("transparency"), image.format
+
+
+def image_from_state(
+    mode: str,
+    size: tuple[int, int],
+    content: bytes,
+    colours: tuple[bytes, str] | None,
+    transparency: object,
+    format: str | None,
+) -> Image.Image:
+    image = Image.frombytes(mode, size, content)
+    if colours:
+        image.putpalette(*colours)
+    if transparency is not None:
+        image.info["transparency"] = transparency
+    image.format = format
+    return image
