@@ -75,8 +75,7 @@ def _sum(first: int | None, second: int | None) -> int | None:
 
 def with_classes(source: Source, classes: tuple[str, ...]) -> Source:
     """Applies `classes=`. Labels with names are renumbered by it, and bare numbers take their names from it."""
-    all_fields = (field for split in source.splits.values() for field in split.fields)
-    fields = {field.name: field for field in all_fields if field.kind == "value"}
+    fields = {field.name: field for field in source.all_fields() if field.kind == "value"}
     candidates = [name for name in fields if fields[name].classes is not None or name.lower() in LABEL_NAMES]
     marked = [name for name, field in fields.items() if field.objects and field.objects.labels]
     column = choose(marked or candidates, LABEL_NAMES[:2], "labels", "columns=")

@@ -131,19 +131,12 @@ def _split_called(name: str, source: Source) -> str:
 def _unlabelled_splits(source: Source, options: Options) -> dict[str | None, str]:
     """A warning for each split that lacks labels that another has."""
     columns = {name: wanted_fields(split.fields, options.columns) for name, split in source.splits.items()}
-    labels = {
-        field.name: split
-        for split, fields in reversed(columns.items())
-        for field in fields
-        if field.classes is not None or field.objects or field.mask or field.name.lower() in LABEL_NAMES
-    }
+    owned = [(field, split) for split, fields in reversed(columns.items()) for field in fields]
+    labels = {own.name: split for own, split in owned if own.classes or own.objects or own.mask}
+    labels |= {own.name: split for own, split in owned if own.name.lower() in LABEL_NAMES}
     # Labels may have any name. If one split has nothing but images, any other column counts as one.
-    labels = labels or {
-        field.name: split
-        for split, fields in reversed(columns.items())
-        for field in fields
-        if any(all(other.kind == "image" for other in others) for others in columns.values())
-    }
+    if not labels and any(all(field.kind == "image" for field in fields) for fields in columns.values()):
+        labels = {own.name: split for own, split in owned}
     return {
         split: f"split {split!r} lacks {listing(lacking)}, which {labels[lacking[0]]!r} has. If its labels lie "
         f"elsewhere, give them with {'annotations=' if options.annotations else 'metadata= or layout='}; if it has "

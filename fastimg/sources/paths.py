@@ -30,7 +30,7 @@ def read_paths(paths: Sequence[str], options: Options) -> Source:
     if len(paths) == 1 and is_yaml(paths[0]) and os.path.isfile(paths[0]):  # YOLO's way to name a dataset
         return read_paths([os.path.dirname(paths[0])], replace(options, annotations=((None, paths[0]),)))
     source = read_files(*_choose(paths, options))
-    has_images = any(field.kind != "value" for split in source.splits.values() for field in split.fields)
+    has_images = any(field.kind != "value" for field in source.all_fields())
     if options.boxes and not has_images and all(is_table(path) and os.path.isfile(path) for path in paths):
         # Tables of boxes that have only their images' names are about the folder that they are in.
         folder = os.path.commonpath(list(map(os.path.dirname, paths)))
@@ -105,7 +105,7 @@ def read_files(files: FileSet, options: Options) -> Source:
 
 def _as_the_card_says(source: Source, files: FileSet) -> Source:
     """Applies the card's image modes and class names, where the reader hasn't done so."""
-    fields = [field for split in source.splits.values() for field in split.fields]
+    fields = source.all_fields()
     for name, feature in {**files.features, **files.stated_features}.items():
         if (field := next((field for field in fields if field.name == name), None)) is None:
             continue
