@@ -264,7 +264,7 @@ STATEMENTS = {
         FLAT | {name: own.replace("png", "jpg") for name, own in LISTS.items()},
         "labels",
         {"train": [1, 2, 3]},
-        "may hold labels or splits: 'train.txt'",
+        "may hold labels or splits: 'val.txt'",
     ),
     "lists beside labels": (FLAT | LISTS, "labels", TWO_AND_ONE, None),
     "lists beside COCO": (

@@ -39,14 +39,11 @@ class Annotated:
             self._read(split, name)
         if self._xmls:
             images, xmls = zip(*self._xmls, strict=True)
-            self._add(
-                voc.read(files.contents(xmls), "the XML files", self._problems, options.encoding), images
-            )
+            annotations = voc.read(files.contents(xmls), "the XML files", self._problems, options.encoding)
+            self._add(annotations, images)
         self.states_splits = any(selection.split for selection in self.selections)
         # The training set keeps its numbers.
-        self._pieces.sort(
-            key=lambda own: "train" not in "".join((own.names_origin or own.origin).split("/")[-2:])
-        )
+        self._pieces.sort(key=lambda own: not re.search("train[^/]*/?[^/]*$", own.names_origin or own.origin))
         self._classes, warnings = match_classes(self._pieces)
         tree.warnings += [*self._problems.settle(self._pieces), *warnings]
 
@@ -150,9 +147,7 @@ class Annotated:
             image = annotations.values["image_id"][row].as_py()
             self._problems.without_row(f"{origin}, image {image!r:.60}: there is no file {names[row]!r:.200}")
         self._add(annotations, images := list(map(members.get, names)))
-        self.selections.append(
-            self._tree.selection(origin, split, list(filter(None, images)), given is not None)
-        )
+        self.selections.append(self._tree.selection(origin, split, list(filter(None, images)), bool(given)))
 
     def _read_yolo(
         self,

@@ -175,9 +175,7 @@ def _overlaps(pieces: list[Selection]) -> Iterator[str]:
     """Refuses an image that one split has from two selections, and warns of one in two splits."""
     first_piece: dict[Member, Selection] = {}
     for piece in pieces:
-        shared = [
-            lead for lead in dict.fromkeys(piece.leads) if first_piece.setdefault(lead, piece) is not piece
-        ]
+        shared = [own for own in dict.fromkeys(piece.leads) if first_piece.setdefault(own, piece) != piece]
         if twin := next(
             (first_piece[lead] for lead in shared if first_piece[lead].split == piece.split), None
         ):

@@ -135,9 +135,7 @@ def _split_folders(tree: Tree) -> list[str]:
 def _labels_in_names(tree: Tree, table: Table) -> str | None:
     """A warning for unlabelled images with names such as `cat.1.jpg` and `dog.1.jpg`."""
     examined = table.first_members[:: max(1, len(table) // _EXAMINED_NAMES)] if len(table.fields) == 1 else []
-    numbered = [
-        (image, parts) for image in examined if (parts := _WORD_AND_NUMBER.fullmatch(stem_of(image.name)))
-    ]
+    numbered = [(own, parts) for own in examined if (parts := _WORD_AND_NUMBER.fullmatch(stem_of(own.name)))]
     words = Counter(parts[1] for _, parts in numbered if parts[1].lower() not in _CAMERA_WORDS)
     are_most = len(words) > 1 and 10 * words.total() >= 9 * len(examined)
     if not are_most or statistics.median(words.values()) < _MIN_CLASS_SIZE:

@@ -59,9 +59,7 @@ def tables_of(description: Description, tree: Tree, options: Options) -> dict[st
 
 def _from_paths(rows: list[int], tree: Tree) -> Table:
     samples, meanings = tree.samples, tree.meanings
-    has_label = any(
-        samples.columns[name][row] for name in samples.columns.keys() & LABEL_NAMES for row in rows
-    )
+    has_label = any(samples.columns[own][row] for own in samples.columns.keys() & LABEL_NAMES for row in rows)
     by_class = bool(tree.classes) and meanings[rows[0]].label is not None and not has_label
     if (by_class or not samples.in_archive_order) and not samples.keep_order:
         # ImageFolder's order: by class, by folder, by name.

@@ -45,9 +45,7 @@ def account_for(
     """Adds notes and warnings to the tree's. With `is_stated` the caller gave the labels, so others get only a note."""
     samples = tree.samples
     if not (options.annotations or options.boxes):
-        sidecars = (
-            [] if options.layout else [samples.columns.get(name, ()) for name in ("json", "xml", "txt")]
-        )
+        sidecars = [samples.columns.get(name, ()) for name in ("json", "xml", "txt") if not options.layout]
         with_boxes, warnings = unnamed_annotations([*unused, *members_in(chain(*sidecars))], tree.leads)
         tree.warnings += warnings
         unused = [member for member in unused if member not in with_boxes]
@@ -72,7 +70,8 @@ def account_for(
             return "picture"
         if is_archive_name(name) and posixpath.basename(member.name).partition(".")[0] not in folders:
             return "archive"
-        if stem_of(name) in SPLIT_WORDS and suffix == "txt" and None in tables and options.metadata is None:
+        is_held_out = suffix == "txt" and SPLIT_WORDS.get(stem_of(name), "train") != "train"
+        if is_held_out and None in tables and options.metadata is None:
             return "labels"
         if suffix not in _DATA_EXTENSIONS or is_stated:
             return "other"

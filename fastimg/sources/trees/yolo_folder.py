@@ -37,7 +37,7 @@ class YoloFolder:
             raise SourceError(f"{yaml.full_name} describes no dataset: it has no names, nc or train")
         folders = {"/labels/".join(f"{folder}/".rsplit("/images/", 1))[:-1] for folder in self._photos}
         files = [
-            file for folder in sorted(folders) for file in self._files.in_folder(folder, look_outside=True)
+            own for folder in sorted(folders) for own in self._files.in_folder(folder, look_outside=True)
         ]
         stems = {stem_of(photo.name) for photo in self._tree.leads}
         texts = [file for file in files if extension(file.name) == "txt"]
@@ -75,9 +75,8 @@ class YoloFolder:
                 if images := dict.fromkeys(
                     own for entry in entries for own in self._images_at(entry, split, yaml)
                 ):
-                    selections.append(
-                        self._tree.selection(f"{yaml} ({listing(entries, 3)})", split, list(images))
-                    )
+                    origin = f"{yaml} ({listing(entries, 3)})"
+                    selections.append(self._tree.selection(origin, split, list(images)))
         return selections
 
     @cached_property
