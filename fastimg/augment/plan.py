@@ -86,16 +86,6 @@ class Plan(NamedTuple):
         """The height and width of the first result."""
         return self.results.item(0, HEIGHT), self.results.item(0, WIDTH)
 
-    def repeated(self, counts: Sequence[int]) -> "Plan":
-        """Each image's plan that many times, for the masks of its objects."""
-        sizes, entries, results = (
-            np.repeat(lines, counts, 0)
-            for lines in (np.broadcast_to(self.sizes, (len(counts), 2)), self.entries, self.results)
-        )
-        pixels = results[:, HEIGHT] * results[:, WIDTH]
-        results[:, PIXELS_BEFORE] = pixels.cumsum() - pixels
-        return self._replace(sizes=sizes, entries=entries, results=results, pixels=int(pixels.sum()))
-
     def rows_read(self) -> np.ndarray:
         """How many pixel rows of each image are needed, from its top. If a crop comes first, those below it aren't."""
         heights = self.sizes[:, 0]

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
+from itertools import compress
 from types import ModuleType
 from typing import NamedTuple
 
@@ -123,11 +124,20 @@ class Program:
 
     def execute(self, plan: Plan, images: Images, resources: Resources) -> Arrays:
         """Reads the images and transforms them."""
+        memory = resources.allocate(plan.pixels * self._pixel_bytes)
+        self._execute_into(memory, plan, images, resources)
+        if plan.is_uniform:
+            return np.ndarray((len(plan.results), *self.result.shape(*plan.size)), self._dtype, memory)
+        return [
+            np.ndarray(self.result.shape(height, width), self._dtype, memory, before * self._pixel_bytes)
+            for height, width, before in plan.results[:, [HEIGHT, WIDTH, PIXELS_BEFORE]].tolist()
+        ]
+
+    def _execute_into(self, memory: np.ndarray, plan: Plan, images: Images, resources: Resources) -> None:
         count, total, decode = len(plan.results), plan.pixels * self._pixel_bytes, images.decode
         addresses, _owners = images.read() if decode is None else (np.zeros(count, np.int64), None)
         if len(addresses) != count or (images.sizes is not plan.sizes and (images.sizes != plan.sizes).any()):
             raise UsageError("these are not the images that the plan was made for")
-        memory = resources.allocate(total)
         work_bytes, bypass_cache = self.work_bytes(plan), len(memory) > MAX_CACHED_BYTES
         table = self.table  # held, in case another thread replaces it
         shift = table.address - plan.table.address if self.is_for_masks else 0
@@ -157,37 +167,42 @@ class Program:
         else:
             rows_read = plan.rows_read()
             spread(decode_and_execute, count, resources.threads, MIN_DECODED_PIXELS // plan.max_pixels + 1)
-        if plan.is_uniform:
-            return np.ndarray((count, *self.result.shape(*plan.size)), self._dtype, memory)
-        return [
-            np.ndarray(self.result.shape(height, width), self._dtype, memory, before * self._pixel_bytes)
-            for height, width, before in plan.results[:, [HEIGHT, WIDTH, PIXELS_BEFORE]].tolist()
-        ]
 
     def execute_on_objects(
         self, plan: Plan, masks: Sequence[np.ndarray], kept: Sequence[np.ndarray], resources: Resources
     ) -> list[np.ndarray]:
-        """Each image has `(N, H, W)` masks, and a flag for each that is wanted. Its results lie in one array."""
-        masks, counts = list(map(np.ascontiguousarray, masks)), [int(flags.sum()) for flags in kept]
-        sizes, each = np.broadcast_to(plan.sizes, (len(masks), 2)).tolist(), plan.repeated(counts)
-        for own, flags, size in zip(masks, kept, sizes, strict=True):
-            if own.shape != (len(flags), *size) or own.dtype != np.uint8:
-                raise CannotPlan(f"masks of shape {own.shape} can't follow an image of {size[0]}×{size[1]}")
-        addresses = np.concatenate(
-            [
-                own.ctypes.data + own[:1].size * np.flatnonzero(flags)
-                for own, flags in zip(masks, kept, strict=True)
-            ]
-        )
-        memory = resources.allocate(each.pixels * self._pixel_bytes)
-        if len(addresses):
-            images = Images(each.sizes, lambda: (addresses, masks))
-            self.execute(each, images, resources._replace(allocate=lambda _: memory))
-        results, start = [], 0
-        for count, (height, width) in zip(counts, plan.results[:, [HEIGHT, WIDTH]].tolist(), strict=True):
-            results.append(np.ndarray((count, height, width), self._dtype, memory, start))
-            start += results[-1].nbytes
-        return results
+        """Each image has `(N, H, W)` masks, and a flag for each that is wanted. Its results lie in one array.
+
+        This also runs for single samples, where lists are quicker than NumPy's calls.
+        """
+        masks, sizes = list(map(np.ascontiguousarray, masks)), plan.sizes.tolist()
+        lines, shapes, pixels = [], [], 0
+        for image, (own, flags, result) in enumerate(zip(masks, kept, plan.results.tolist(), strict=True)):
+            (height, width), address, first = sizes[image % len(sizes)], own.ctypes.data, pixels
+            if own.shape != (len(flags), height, width) or own.dtype != np.uint8:
+                raise CannotPlan(f"masks of shape {own.shape} can't follow an image of {height}×{width}")
+            numbers = list(compress(range(len(own)), flags.tolist()))
+            for number in numbers:
+                lines.append(
+                    (image, address + number * height * width, height, width, *result[:PIXELS_BEFORE], pixels)
+                )
+                pixels += result[HEIGHT] * result[WIDTH]
+            shapes.append(((len(numbers), result[HEIGHT], result[WIDTH]), first * self._pixel_bytes))
+        memory = resources.allocate(pixels * self._pixel_bytes)
+        if lines:
+            table = np.array(lines, np.int64)
+            images = Images(table[:, 2:4].copy(), lambda: (table[:, 1].copy(), masks))
+            each = Plan(
+                plan.table,
+                images.sizes,
+                plan.entries[table[:, 0]],
+                table[:, 4:].copy(),
+                plan.max_pixels,
+                pixels,
+                False,
+            )
+            self._execute_into(memory, each, images, resources)
+        return [np.ndarray(shape, self._dtype, memory, offset) for shape, offset in shapes]
 
     def apply(self, image: np.ndarray) -> np.ndarray:
         """Plans and executes for a single image."""
