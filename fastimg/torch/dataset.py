@@ -310,9 +310,12 @@ def _refuse_torchvision_arguments(split: object, options: Mapping[str, object]) 
 
 def _wrappers_keys(source: object) -> Collection[str] | None:
     """The `target_keys` that `wrap_dataset_for_transforms_v2` was given, also inside a `Subset` or a sum."""
-    attributes = getattr(source, "__dict__", {})
-    inner = attributes.get("dataset", next(iter(attributes.get("datasets", ())), None))
-    return attributes.get("_target_keys") if inner is None else _wrappers_keys(inner)
+    if isinstance(source, str | os.PathLike | Store):
+        return None  # without importing the converter
+    from fastimg.sources.objects.reader import inner_datasets
+
+    keys = (getattr(own, "__dict__", {}).get("_target_keys") for own in inner_datasets(source))
+    return next(filter(None, keys), None)
 
 
 def _loaded(source: object, split: str | None, options: LoadOptions) -> Store:

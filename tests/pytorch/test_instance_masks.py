@@ -125,6 +125,15 @@ def test_map_says_when_outlines_stay_behind(store):
         store.map(lambda row: shift(row, 40), progress=False)
 
 
+def test_an_attribute_called_datasets_need_not_hold_any():
+    class Rows(list):
+        pass
+
+    rows = Rows([(pixels(0), 3)])
+    rows.datasets = None
+    assert FastImageDataset(rows, progress=False)[0][1] == 3
+
+
 def test_a_wrapped_dataset_keeps_its_keys(folder):
     for keys in (KEYS, ["boxes", "masks"], None):
         theirs = wrapped(folder, keys=keys)

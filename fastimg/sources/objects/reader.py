@@ -270,17 +270,17 @@ def approximate_bytes(value: object) -> int:
     return len(value) if isinstance(value, bytes) else int(getattr(value, "nbytes", 8))
 
 
-def _inner_datasets(dataset: object) -> list[object]:
+def inner_datasets(dataset: object) -> list[object]:
     """The dataset, and all that it wraps, as `Subset` and `ConcatDataset` do."""
     attributes = getattr(dataset, "__dict__", {})
     inner = [attributes[key] for key in ("dataset", "_dataset") if key in attributes]
     if not inner and isinstance(attributes.get("datasets"), list | tuple):
         inner = attributes["datasets"]
-    return [dataset, *(descendant for child in inner for descendant in _inner_datasets(child))]
+    return [dataset, *(descendant for child in inner for descendant in inner_datasets(child))]
 
 
 def refuse_transforms(source: object) -> None:
-    for dataset in _inner_datasets(source):
+    for dataset in inner_datasets(source):
         for attribute in _TRANSFORMS:
             if callable(getattr(dataset, "__dict__", {}).get(attribute)):
                 raise SourceError(
@@ -290,7 +290,7 @@ def refuse_transforms(source: object) -> None:
 
 
 def _with_classes(field: Field, owner: object) -> Field:
-    datasets = _inner_datasets(owner)
+    datasets = inner_datasets(owner)
     found = (getattr(dataset, key, None) for dataset in datasets for key in ("classes", "names"))
     class_lists = {tuple(map(str, names)) for names in found if isinstance(names, list | tuple)}
     return replace(field, classes=class_lists.pop()) if len(class_lists) == 1 else field
