@@ -225,9 +225,7 @@ def test_an_opened_file_is_lazy_and_nobody_can_tell(root, name):
 
 
 def test_kernels_that_round_differently_are_left_to_the_library(root, summary):
-    steps = T.Compose(
-        [T.RandomCrop(40), T.RandomRotation(30, T.InterpolationMode.BICUBIC), T.GaussianBlur(5), CROP]
-    )
+    steps = T.Compose([T.RandomCrop(40), CROP, T.RandomRotation(30, T.InterpolationMode.BILINEAR)])
     loaded(Files(root, lambda path: steps(rgb(path))))
     assert "Not fused: RandomRotation" in str(summary) and "rounds differently" in str(summary)
 

@@ -1,7 +1,8 @@
 """Colour ops, blur, warps and the steps that choose among them, against their library from one seed."""
 
-import platform
 import random
+import sys
+from operator import methodcaller
 
 import numpy as np
 import parity
@@ -23,9 +24,13 @@ import fastimg
 from fastimg import FastImageDataset, augment
 from fastimg.augment.builder import compile_steps
 from fastimg.augment.formats import ImageFormat
+from fastimg.augment.kernels.jit import IS_X86
 from fastimg.augment.plan import Images, Request
+from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Resources
 from fastimg.hooks.generators import this_thread
+from fastimg.hooks.pillow import lazy_image, plan_of
+from fastimg.torch.sample_path import install_patches
 
 SIZES = [(1, 1), (2, 9), (3, 3), (16, 16), (17, 40), (33, 31), (64, 47), (24, 24)]
 FILTERS = [Mode.NEAREST, Mode.BILINEAR, Mode.BICUBIC]
@@ -118,7 +123,7 @@ def test_the_hue_of_every_colour_is_pillows(turn):
     )
     ours, theirs = program.apply(every), np.asarray(v1.functional.adjust_hue(Image.fromarray(every), turn))
     differs = ours != theirs
-    assert not differs.any() if platform.machine() == "x86_64" else differs.mean() < 1e-4
+    assert not differs.any() if IS_X86 else differs.mean() < 1e-4
     assert (np.abs(ours[differs].astype(int) - theirs[differs]) == 1).all()
 
 
@@ -151,7 +156,7 @@ def some_warps(T, rng, channels, interpolation):
 @pytest.mark.parametrize("T", [v1, v2])
 @pytest.mark.parametrize("interpolation", FILTERS)
 def test_warps_are_pillows(stores, T, interpolation):
-    rng, bound = random.Random(0), int(interpolation != Mode.NEAREST)
+    rng, bound = random.Random(0), int(interpolation != Mode.NEAREST and not IS_X86)
     for seed in range(40):
         channels = rng.choice([1, 3])
         for step in some_warps(T, rng, channels, interpolation):
@@ -224,13 +229,28 @@ def test_masks_follow_warps_as_in_torchvision(converted, image_type):
         assert parity.is_fused(dataset)
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_smooth_warps_seldom_differ_at_all(interpolation):
-    image = picture(3, (150, 170), 3)
-    for angle in (4.5, 17.3, 30, 45, 135):
-        step, format = augment.RandomRotation((angle, angle), interpolation), ImageFormat("uint8", 3, False)
-        theirs = v1.functional.rotate(Image.fromarray(image), angle, Mode(interpolation))
-        assert (compile_steps([step], format, planar=False).apply(image) != theirs).mean() < 0.001
+@pytest.mark.parametrize("interpolation", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
+def test_smooth_warps_round_as_pillow_does_on_ramps(interpolation):
+    """On a ramp, a shift by a round amount gives whole levels, so the last bit decides each pixel."""
+    ramp = np.add.outer(np.arange(90) * 10, np.arange(110) * 20)[..., None] + [0, 7, 90]
+    pixels, real = ramp.astype(np.uint8), Image.fromarray(ramp.astype(np.uint8))
+    calls = [
+        methodcaller(
+            "transform",
+            real.size,
+            0,
+            (*[1, 0, 0, 0, 1][:place], amount, *[0, 0, 0, 1, 0][place:]),
+            interpolation,
+        )
+        for place in (1, 2, 3, 5)
+        for amount in (0.1, -0.3, 0.4, 0.5, 2, 1e-20, 3 - 1e-14, -7.25, 1e5)
+    ]
+    angles = [4.5, 30, 45, 90, 135, *np.random.default_rng(0).uniform(0, 360, 20).tolist()]
+    install_patches(len(sys.modules))
+    for call in calls + [methodcaller("rotate", angle, interpolation) for angle in angles]:
+        ours = call(lazy_image(PlannedImage.of(pixels, ImageFormat("uint8", 3, False)), "RGB"))
+        assert plan_of(ours), call
+        assert parity.difference(ours, call(real)) <= (not IS_X86), call
 
 
 @pytest.mark.parametrize("interpolation", [Mode.LANCZOS, Mode.BOX])

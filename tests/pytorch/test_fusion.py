@@ -20,6 +20,7 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset
+from fastimg.augment.kernels.jit import has_avx2
 
 SIZES = [(28, 28), (9, 50), (47, 13), (16, 16), (33, 70), (64, 41), (8, 8), (95, 100)]
 
@@ -247,7 +248,9 @@ def test_erasing_has_the_librarys_boxes_and_noise(stores, step, dtype, bound):
     for seed, channels in enumerate((1, 3)):
         steps = v2.Compose([v2.ToImage(), v2.ToDtype(dtype), v2.ToPureTensor(), step])
         dataset = FastImageDataset(stores[channels], transform=steps, target=None)
-        assert max(difference(*pair) for pair in pairs(dataset, list(range(8)) * 12, seed)) <= bound
+        assert max(difference(*pair) for pair in pairs(dataset, list(range(8)) * 12, seed)) <= (
+            0 if has_avx2() else bound
+        )
 
 
 def test_a_loaders_own_noise_is_standard_normal(rgb):

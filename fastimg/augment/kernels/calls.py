@@ -33,9 +33,9 @@ class Context(NamedTuple):
 
 _VIEW = numba.typeof(View(*range(8)))
 _CONTEXT = numba.typeof(Context(Axis(0, 0, 0), Axis(0, 0, 0), 0, 0))
-_PLAN, _RUN = (types.int64,), (_VIEW, _VIEW, _CONTEXT)
+_PLAN, RUN_ARGUMENTS = (types.int64,), (_VIEW, _VIEW, _CONTEXT)
 _MOVE_BOXES = numba.from_dtype(record_dtype(ImageObjects)), types.int64
-_LAST_ARGUMENTS = {"plan": _PLAN, "run": _RUN, "move_boxes": _MOVE_BOXES}
+_LAST_ARGUMENTS = {"plan": _PLAN, "run": RUN_ARGUMENTS, "move_boxes": _MOVE_BOXES}
 
 
 def compile_op(op: type[Op], method: str) -> int:
@@ -70,7 +70,7 @@ def call_run(
     source: types.Type,
     rest: types.Type,
 ) -> Intrinsic:
-    return types.int64(*[types.int64] * 3, *_RUN), _generate_call
+    return types.int64(*[types.int64] * 3, *RUN_ARGUMENTS), _generate_call
 
 
 @intrinsic

@@ -1,6 +1,7 @@
 """Compiles kernels once for each machine and version of their source."""
 
 import os
+import platform
 import shutil
 import sys
 import threading
@@ -13,13 +14,22 @@ from typing import Any
 
 import numba
 import xxhash
+from numba.core.registry import cpu_target
 
 from fastimg.cache_settings import cache_folder
 from fastimg.locks import file_lock
 
+IS_X86 = platform.machine() in ("x86_64", "AMD64")
+"""Elsewhere, Pillow's compiler may fuse a multiply and an add, which changes its rounding."""
 _part_names: set[str] = set()
 _lock = threading.Lock()
 _UNUSED_SECONDS = 14 * 24 * 3600
+
+
+@cache
+def has_avx2() -> bool:
+    """Whether the kernels are compiled for it. torch's own then round as they do, with fused multiply-adds."""
+    return "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
 def part(function: Callable[..., object], *variant: object, forceinline: bool = False) -> Any:

@@ -13,7 +13,6 @@ from fastimg.augment.kernels.lanes import (
     fma,
     load,
     loop,
-    rint,
     sqrt,
     store,
     vectorised,
@@ -111,34 +110,45 @@ def _box_muller(target: Value, source: Value, blocks: Value) -> None:
         first, second = (load(source + at + offset, F32, half) * 2.0**-24 for offset in (0, 4 * half))
         radius = sqrt(_log(1 - first) * -2)
         for offset, wave in zip((0, 4 * half), _cos_and_sin(second), strict=True):
-            store(target + at + offset, radius * wave)
+            store(target + at + offset, radius * wave + 0)  # the sum makes a negative zero plain
 
 
-def _series(square: Value, coefficients: list[float]) -> Value:
-    total = square * coefficients[-1] + coefficients[-2]
-    for coefficient in coefficients[-3::-1]:
-        total = fma(total, square, coefficient)
+# The Cephes library's polynomials, which torch uses. Each multiply-add is fused where torch's is, for the same bits.
+_LOG = (
+    7.0376836292e-2, -1.1514610310e-1, 1.1676998740e-1, -1.2420140846e-1, 1.4249322787e-1,
+    -1.6668057665e-1, 2.0000714765e-1, -2.4999993993e-1, 3.3333331174e-1,
+)  # fmt: skip
+_COS = 2.443315711809948e-5, -1.388731625493765e-3, 4.166664568298827e-2
+_SIN = -1.9515295891e-4, 8.3321608736e-3, -1.6666654611e-1
+# These two are sums, whose first parts have few enough bits for exact products.
+_LOG_2 = 0.693359375, -2.12194440e-4
+_EIGHTH_TURN = 0.78515625, 2.4187564849853515625e-4, 3.77489497744594108e-8
+
+
+def _polynomial(x: Value, coefficients: tuple[float, ...]) -> Value:
+    total = fma(x, *coefficients[:2])
+    for coefficient in coefficients[2:]:
+        total = fma(total, x, coefficient)
     return total
 
 
 def _log(value: Value) -> Value:
-    """Splits off a power of two, which leaves a number near 1 for the series of `atanh`."""
+    """Splits off a power of two, which leaves `1 + x` for a small `x`."""
     bits = value.view(I32)
     exponent = (bits - int(np.float32(0.5**0.5).view(np.int32))) >> 23
-    rest = (bits - (exponent << 23)).view(F32)
-    ratio = (rest - 1) / (rest + 1)
-    return fma(
-        exponent.to(F32), math.log(2), ratio * _series(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
-    )
+    x, power = (bits - (exponent << 23)).view(F32) - 1, exponent.to(F32)
+    rest = fma(_polynomial(x, _LOG) * x, x * x, power * _LOG_2[1]) - x * x * 0.5
+    return x + rest + power * _LOG_2[0]
 
 
 def _cos_and_sin(turns: Value) -> tuple[Value, Value]:
-    quarters = rint(turns * 4)
-    angle, quadrant = fma(quarters, -0.25, turns) * (2 * math.pi), quarters.to(I32)
-    cos, sin = (
-        _series(angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(5)]) for odd in (0, 1)
-    )
-    is_odd, sin = quadrant & 1 == 1, sin * angle
+    angle = turns * (2 * math.pi)
+    eighths = (angle * (4 / math.pi)).to(I32) + 1 & -2
+    for piece in _EIGHTH_TURN:
+        angle = fma(eighths.to(F32), -piece, angle)
+    square = angle * angle
+    cos = fma(_polynomial(square, _COS) * square, square, square * -0.5) + 1
+    sin = fma(_polynomial(square, _SIN) * square, angle, angle)
+    is_odd, is_opposite = eighths & 2 == 2, eighths & 4 == 4
     cos, sin = where(is_odd, 0 - sin, cos), where(is_odd, cos, sin)
-    is_opposite = quadrant & 2 == 2
     return where(is_opposite, 0 - cos, cos), where(is_opposite, 0 - sin, sin)

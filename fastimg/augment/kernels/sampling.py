@@ -43,8 +43,6 @@ MAX_PIXELS = 1 << 28
 _STEP = 8  # samples in a vector
 _MARGIN = 2  # around the words, as far as a filter reaches
 _FLOATS = 0  # in place of the number of channels in a word
-# Pillow cuts off fractions, so float32's rounding would otherwise take a level from flat areas.
-_NUDGE = 1e-4
 
 
 class Words(NamedTuple):
@@ -57,7 +55,7 @@ class Words(NamedTuple):
 
 
 class Line(NamedTuple):
-    """The samples of one line of the result. All but the length are addresses of arrays, 4 bytes to an item."""
+    """The samples of one line of the result. All but the length are addresses of arrays."""
 
     length: int
     places: int
@@ -67,19 +65,18 @@ class Line(NamedTuple):
     """How much of each sample lies on the source."""
 
 
-def filter_weights(t: Value, taps: int) -> list[Value]:
-    """For a position that is `t` past the middle of a pixel. The cubic is the one in Pillow's warps."""
-    if taps != BICUBIC:
-        return [1 - t, t]
-    rest = 1 - t
-    return [t * rest * (t - 1), fma(t * t, t - 2, 1), fma(t * t, rest, t), t * t * (t - 1)]
+def interpolate(values: Sequence[Value], t: Value) -> Value:
+    """At `t` past the middle of a pixel, in float64 and in Pillow's order, since Pillow cuts off the fraction."""
+    if len(values) == BILINEAR:
+        return values[0].to(F64) + (values[1] - values[0]).to(F64) * t
+    v1, v2, v3, v4 = values
+    p1, p2, p3, p4 = (term.to(F64) for term in (v2, v3 - v1, (v1 - v2) * 2 + v3 - v4, v2 - v1 - v3 + v4))
+    return p1 + t * (p2 + t * (p3 + t * p4))
 
 
-def weighted_sum(values: Sequence[Value], weights: Sequence[Value], nudge: bool = False) -> Value:
-    total = fma(values[0], weights[0], _NUDGE) if nudge else values[0] * weights[0]
-    for value, weight in zip(values[1:], weights[1:], strict=True):
-        total = fma(value, weight, total)
-    return total
+def _between(values: Sequence[Value], t: Value) -> Value:
+    """As torch interpolates. A lone value is the nearest."""
+    return values[0] if len(values) == NEAREST else fma(values[1], t, values[0] * (1 - t))
 
 
 def _store_positions(line: Line, words: Words, x: Value, left: Value, top: Value, *rest: Value) -> None:
@@ -89,7 +86,7 @@ def _store_positions(line: Line, words: Words, x: Value, left: Value, top: Value
     )
     place = row * (words.width + 2 * _MARGIN) + column
     for array, values in zip(line[1:], (place, *rest), strict=True):
-        store(array + 4 * x, values)
+        store(array + values.dtype.itemsize * x, values)
 
 
 def _locate_as_pillow(line: Line, words: Words, m: Matrix, y: Value, height: Value, taps: int) -> None:
@@ -98,7 +95,7 @@ def _locate_as_pillow(line: Line, words: Words, m: Matrix, y: Value, height: Val
         at_x, at_y = xs * m.a + middle * m.b + m.c, xs * m.d + middle * m.e + m.f
         is_on = (at_x >= 0) & (at_x < words.width) & (at_y >= 0) & (at_y < words.height)
         left, top = floor(at_x - 0.5), floor(at_y - 0.5)
-        fractions = (at_x - 0.5 - left).to(F32), (at_y - 0.5 - top).to(F32)
+        fractions = at_x - 0.5 - left, at_y - 0.5 - top
         firsts = (at.to(F32) - (taps // 2 - 1) for at in (left, top))
         _store_positions(line, words, x, *firsts, *fractions, is_on.to(F32))
 
@@ -120,9 +117,7 @@ def _locate_as_torch(line: Line, words: Words, m: Matrix, y: Value, height: Valu
             firsts.append(first := rint(at) if taps == NEAREST else floor(at))
             fractions.append(at - first)
             is_on = [((first + tap >= 0) & (first + tap < size)).to(F32) for tap in range(taps)]
-            covers.append(
-                is_on[0] if taps == NEAREST else weighted_sum(is_on, filter_weights(at - first, taps))
-            )
+            covers.append(_between(is_on, at - first))
         _store_positions(line, words, x, *firsts, *fractions, covers[0] * covers[1])
 
 
@@ -148,27 +143,23 @@ def _sample(
     as_torch: bool,
 ) -> None:
     row = 4 * (words.width + 2 * _MARGIN)
+    mix, real, whole = (_between, F32, F32) if as_torch else (interpolate, F64, I32)
     for kind in cases(words.channels, (1, 3, _FLOATS) if as_torch else (1, 3)):
-        fills = [read(colour + channel, U8).to(F32) for channel in range(kind)] or [read(colour, F32)]
+        fills = [read(colour + channel, U8).to(whole) for channel in range(kind)] or [read(colour, F32)]
         for x in loop(0, line.length, _STEP):
             starts = [words.address + 4 * read(line.places + 4 * (x + n), I32).to(I64) for n in range(_STEP)]
-            across, down, cover = (load(array + 4 * x, F32) for array in line[2:])
-            lines = []
+            across, down = (load(array + real.itemsize * x, real, _STEP) for array in line[2:4])
+            cover, lines = load(line.cover + 4 * x, F32), []
             for tap in range(taps):
                 gathered = _gathered([start + tap * row for start in starts], taps)
                 channels = [
-                    [(word >> 8 * channel & 255).to(F32) for word in gathered] for channel in range(kind)
+                    [(word >> 8 * channel & 255).to(whole) for word in gathered] for channel in range(kind)
                 ]
-                lines.append([
-                    values[0] if taps == NEAREST else weighted_sum(values, filter_weights(across, taps))
-                    for values in channels or [[word.view(F32) for word in gathered]]
-                ])  # fmt: skip
-            for channel, (values, fill) in enumerate(zip(zip(*lines, strict=True), fills, strict=True)):
-                value = (
-                    values[0]
-                    if taps == NEAREST
-                    else weighted_sum(values, filter_weights(down, taps), not as_torch)
+                lines.append(
+                    [mix(values, across) for values in channels or [[word.view(F32) for word in gathered]]]
                 )
+            for channel, (values, fill) in enumerate(zip(zip(*lines, strict=True), fills, strict=True)):
+                value = mix(values, down).to(whole)
                 if as_torch and taps != NEAREST:
                     value = where(blends != 0, (value - fill) * cover + fill, value)
                 else:
@@ -176,10 +167,8 @@ def _sample(
                 if kind == _FLOATS:
                     store(target + 4 * x, value)
                 else:
-                    store(
-                        target + channel * plane + x,
-                        clip((rint(value) if as_torch else value).to(I32), 0, 255).to(U8),
-                    )
+                    value = rint(value).to(I32) if as_torch else value
+                    store(target + channel * plane + x, clip(value, 0, 255).to(U8))
 
 
 @part
@@ -224,7 +213,7 @@ def sampler(taps: int, as_torch: bool) -> Callable[[View, View, Matrix, int, int
         _sample(target, plane, line, words, colour, taps, blends, as_torch)
 
     def sample(target: View, source: View, m: Matrix, colour: int, blends: int) -> None:
-        array_bytes, size = 4 * (target.width + _STEP), source.size
+        array_bytes, size = 8 * (target.width + _STEP), source.size
         # With rows to spare, for the taps of samples that are off the source.
         work = np.empty(
             5 * array_bytes + 4 * (source.height + 2 * _MARGIN + taps) * (source.width + 2 * _MARGIN) + 32,

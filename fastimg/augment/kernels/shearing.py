@@ -4,16 +4,29 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastimg.augment.kernels.colour import map_vectors
 from fastimg.augment.kernels.jit import part
-from fastimg.augment.kernels.lanes import F32, LANES, Value, as_bytes, as_floats, vectorised
-from fastimg.augment.kernels.sampling import filter_weights, weighted_sum
+from fastimg.augment.kernels.lanes import (
+    F64,
+    I32,
+    LANES,
+    U8,
+    Value,
+    clip,
+    constant,
+    load,
+    loop,
+    store,
+    vectorised,
+)
+from fastimg.augment.kernels.sampling import interpolate
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.transpose import list_rows, to_columns
 from fastimg.augment.kernels.views import View, copy_run, dense, plane_of
 from fastimg.augment.kernels.warp import Matrix
 
 _MARGIN = 3  # of repeated pixels, as far as a filter reaches
+_STEP = 8  # samples in a vector
+_ROUNDING = 1e-6  # more than float64 loses of any position
 
 
 @part
@@ -21,6 +34,17 @@ def _covered(shift: float, length: int) -> tuple[int, int]:
     """The run of pixels whose middles lie on the source, when that is read `shift` further on."""
     first, stop = np.ceil(-0.5 - shift), np.ceil(length - 0.5 - shift)
     return int(min(max(first, 0.0), length)), int(min(max(stop, 0.0), length))
+
+
+@part
+def _slides_as_one(slope: float, offset: float, rows: int) -> bool:
+    """Whether no row's shift is so near a whole or half pixel that rounding could take its samples to either side."""
+    for y in range(rows):
+        halves = 2 * (slope * (y + 0.5) + offset)
+        is_exact = halves == np.rint(halves) and (slope == 0 or offset == 0)
+        if not (is_exact or abs(halves - np.rint(halves)) > _ROUNDING) or abs(offset) * _ROUNDING > 1:
+            return False
+    return True
 
 
 @part
@@ -40,21 +64,20 @@ def shearer(taps: int) -> Callable[[View, View, Matrix, int], bool]:
     """Makes a kernel for matrices that move pixels along one axis only. For any other, it returns False."""
 
     @vectorised
-    def interpolate(target: Value, source: Value, count: Value, fraction: Value) -> None:
-        weights = [weight.to(F32) for weight in filter_weights(fraction, taps)]
-
-        def interpolated(*lines: Value) -> list[Value]:
-            return [
-                as_bytes(
-                    weighted_sum(values, weights, True) for values in zip(*map(as_floats, lines), strict=True)
-                )
-            ]
-
-        map_vectors(interpolated, [target], [source + (tap + 1 - taps // 2) for tap in range(taps)], count)
+    def sample(
+        line: Value, first: Value, stop: Value, slant: Value, offset: Value, whole: Value, to: Value
+    ) -> None:
+        """It may read and write a vector past `stop`."""
+        for x in loop(first, stop, _STEP):
+            xs = constant(np.arange(_STEP) + 0.5, F64) + x
+            # The fraction is the same along a row but for its rounding, which decides some pixels.
+            fraction = xs + slant + offset - 0.5 - (xs - 0.5 + whole)
+            values = [load(line + x + whole + tap + 1 - taps // 2, U8, _STEP).to(I32) for tap in range(taps)]
+            store(to + x, clip(interpolate(values, fraction).to(I32), 0, 255).to(U8))
 
     def slide_rows(target: View, source: View, slope: float, offset: float, outside: int, line: int) -> None:
         """Shifts each row of one plane by `slope * y + offset`. It may work in place."""
-        width = source.width
+        width, results = source.width, line + source.width + _MARGIN + _STEP
         for y in range(source.height):
             shift, to = slope * (y + 0.5) + offset, u8(target.address + y * target.row)
             first, stop = _covered(shift, width)
@@ -64,10 +87,8 @@ def shearer(taps: int) -> Callable[[View, View, Matrix, int], bool]:
             for x in range(width):
                 to[x] = outside
             if first < stop:
-                start = line + first + int(np.floor(shift))
-                interpolate(
-                    target.address + y * target.row + first, start, stop - first, shift - np.floor(shift)
-                )
+                sample(line, first, stop, slope * (y + 0.5), offset, int(np.floor(shift)), results)
+                copy_run(target.address + y * target.row + first, results + first, stop - first)
 
     slide = part(slide_rows, taps)
 
@@ -77,6 +98,7 @@ def shearer(taps: int) -> Callable[[View, View, Matrix, int], bool]:
             m.a == m.e == 1
             and (is_across or m.b == m.c == 0)
             and (target.height, target.width) == (height, width)
+            and (_slides_as_one(m.b, m.c, height) if is_across else _slides_as_one(m.d, m.f, width))
         ):
             return False
         work = np.empty(height * width + (max(height, width) + 8) * LANES, np.uint8)

@@ -62,12 +62,12 @@ def prefetch(_: object, address: types.Type) -> Intrinsic:
 
 @intrinsic
 def multiply_add(_: object, a: types.Type, b: types.Type, c: types.Type) -> Intrinsic:
-    """`a * b + c` in float32, rounded once wherever the processor can."""
+    """`a * b + c` in the type of `a`, rounded once wherever the processor can."""
 
     def generate(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> ir.Value:
-        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.f32"), args)
+        kind, name = ir.FunctionType(args[0].type, [args[0].type] * 3), f"llvm.fmuladd.f{a.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
-    return types.float32(*[types.float32] * 3), generate
+    return a(a, a, a), generate

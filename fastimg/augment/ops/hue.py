@@ -1,6 +1,5 @@
 """Shifting the hue."""
 
-import platform
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.colour import hue_sector, map_vectors, planes, shift_hue, widened_to_floats
+from fastimg.augment.kernels.jit import IS_X86
 from fastimg.augment.kernels.lanes import (
     I16,
     U8,
@@ -46,7 +46,7 @@ class PillowHue(Adjustment):
     """Through HSV in bytes. It rounds where Pillow does, as a tie would move a hue by a whole step."""
 
     def is_exact(self) -> bool:
-        return platform.machine() == "x86_64"  # elsewhere, Pillow's compiler may fuse a multiply and an add
+        return IS_X86
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         _shift_hues_as_pillow(

@@ -10,9 +10,10 @@ from fastimg.augment.formats import Backend
 from fastimg.augment.kernels import boxes
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import draw_amount, round_side
-from fastimg.augment.kernels.jit import inlined
+from fastimg.augment.kernels.jit import IS_X86, inlined
 from fastimg.augment.kernels.sampling import BICUBIC, BILINEAR, MAX_PIXELS, NEAREST, sampler
 from fastimg.augment.kernels.shearing import shearer
+from fastimg.augment.kernels.simd import multiply_add
 from fastimg.augment.kernels.views import View
 from fastimg.augment.kernels.warp import Matrix, shifted, warp_nearest
 from fastimg.augment.objects import ImageObjects
@@ -75,7 +76,7 @@ class _Warp(Op):
         return Reads.PLANES, Writes.IMAGE
 
     def is_exact(self) -> bool:
-        return type(self) is WarpNearest
+        return type(self) is WarpNearest or (type(self) in PILLOW_WARPS.values() and IS_X86)
 
     def for_masks(self, rules: MaskRules) -> Op:
         as_pillow = rules.backend is Backend.PILLOW
@@ -190,8 +191,16 @@ TORCH_WARPS: dict[str, type[_Warp]] = {"nearest": TorchNearest, "bilinear": Torc
 @inlined
 def _rotation(degrees: float, center: tuple[float, float]) -> Matrix:
     angle = -math.radians(degrees % 360.0)
-    cos, sin, (x, y) = round(math.cos(angle), 15), round(math.sin(angle), 15), center
+    cos, sin, (x, y) = _rounded(math.cos(angle)), _rounded(math.sin(angle)), center
     return Matrix(cos, sin, cos * -x + sin * -y + x, -sin, cos, -sin * -x + cos * -y + y)
+
+
+@inlined
+def _rounded(value: float) -> float:
+    """Python's `round(value, 15)`. Numba's own misses where the product has been rounded to a half."""
+    scaled = value * 1e15
+    lost = multiply_add(value, 1e15, -scaled)
+    return (scaled + math.copysign(0.5, lost) if lost and scaled % 1 == 0.5 else np.rint(scaled)) / 1e15
 
 
 @inlined
