@@ -1,158 +1,200 @@
-"""The same unedited scripts under `python` and under `fastimg run`, with two workers."""
+"""The same unedited scripts under `python` and under `fastimg run`, with two workers, on the same pixels."""
 
 import argparse
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
 from benchmarks import mnist_data, photo_data, tables
-from benchmarks.timing import print_machine, print_target, ratio
+from benchmarks.script_data import data
+from benchmarks.timing import Measured, interleaved, print_machine, print_target, ratio
 from fastimg.cache_settings import cache_folder
 
-# Each script's title, its data, and its target.
-SCRIPTS = {
-    "pillow": ("Own class, Pillow, torchvision's crop and flip", "photos", 12),
-    "hugging_face": ("Hugging Face `datasets` of photos, with `set_transform`", "arrow", 6),
-    "joint": ("Own class, joint steps on an image and a PNG mask", "with_masks", 5),
-    "albumentations": ("Own class, OpenCV, Albumentations' crop and flip", "photos", 2.5),
-    "patches": ("Patches of 2K PNGs, through OpenCV", "pairs", 30),
-    "large_photos": ("12-megapixel JPEGs, `Resize(256)` first", "large", 60),
-    "mnist": ("torchvision's `MNIST`, with a crop", "mnist", 25),
-    "image_folder": ("torchvision's `ImageFolder`, with a crop and a flip", "photos", None),
+# Each recipe's scripts, with how they write it. The first is the headline's.
+RECIPES = {
+    "timm's default": {
+        "timm_default": "`create_transform`",
+        "timm_bytes": "timm's dataset, uint8 and `fast_collate`",
+        "timm_written_out": "torchvision's steps, bicubic, in an own class",
+    },
+    "DeiT": {
+        "deit": "`create_transform`",
+        "deit_after_split": "The same, applied after `random_split`",
+        "deit_written_out": "torchvision's `RandAugment` and `RandomErasing`",
+    },
+    "torchvision's reference": {
+        "reference": "A preset class",
+        "reference_v2": "v2's `Compose`",
+        "reference_tensors": "v2 on tensors, in a preset class",
+    },
+    "MoCo's two views": {"moco": "Pillow's blur", "moco_torchvisions_blur": "`GaussianBlur(23)`"},
+    "DINO's multi-crop": {"dino": "Pillow's blur", "dino_stacked": "`GaussianBlur(9)`, and a `collate_fn`"},
+    "Evaluation": {
+        "evaluation": "`Resize` and `CenterCrop`",
+        "evaluation_weights": "`weights.transforms()`",
+        "evaluation_timm": "`create_transform`, in an own class",
+    },
 }
-LEAST_WHILE_MISSING = 0.85
-CASES = {
-    "Speed": ("python", "fastimg"),
-    "First epoch": ("python, first", "first"),
-    "Cache full": ("python", "full"),
+# Each script's title and its data.
+SHAPES = {
+    "image_folder": ("`ImageFolder`, with a crop and a flip", "photos"),
+    "with_index": ("A subclass that adds the index", "photos"),
+    "after_split": ("The transform applied after `random_split`", "photos"),
+    "concatenated": ("`ConcatDataset`", "photos"),
+    "pillow": ("Own class, Pillow", "photos"),
+    "hugging_face": ("Hugging Face `datasets`, `set_transform` and `torch.stack`", "arrow"),
+    "joint": ("Own class, joint steps on an image and a PNG mask", "with_masks"),
+    "albumentations": ("Own class, OpenCV, Albumentations' crop and flip", "photos"),
+    "patches": ("Patches of 2K PNGs, through OpenCV", "pairs"),
+    "large_photos": ("12-megapixel JPEGs, `Resize(256)` first", "large"),
+    "mnist": ("torchvision's `MNIST`, with a crop", "mnist"),
 }
+FILLING = ("image_folder", "pillow", "hugging_face", "joint", "albumentations", "patches", "large_photos")
+SCRIPT = Path(__file__).with_name("unedited") / "main.py"
 RUN = ["-m", "fastimg", "run"]
+HEAD = ["`python`, samples/s", "`fastimg run`, samples/s", "Speed", "With new workers each epoch"]
 
 
-def mosaic(photos, size, rng):
-    """Photos side by side at their own resolution, as enlarging them would make the file quicker to decode."""
-    image = Image.new("RGB", size)
-    for top in range(0, size[1], 375):
-        for left in range(0, size[0], 500):
-            image.paste(photos[rng.integers(len(photos))], (left, top))
-    return image
+class Script:
+    """A process that runs one script. Without a `cache`, that is under plain Python."""
 
-
-def write_data(kind, folder, corpus, arguments):
-    paths, rng = sorted(corpus.glob("*/*.jpg")), np.random.default_rng(0)
-    if kind == "arrow":
-        import datasets
-
-        rows = {
-            "image": [{"bytes": path.read_bytes(), "path": None} for path in paths],
-            "label": [0] * len(paths),
+    def __init__(self, name, root, workers, cache=None, **variables):
+        launcher, self._log = [] if cache is None else RUN, tempfile.TemporaryFile("w+")  # noqa: SIM115
+        environment = {
+            "NUMBA_CACHE_DIR": cache_folder(),
+            **os.environ,
+            "FASTIMG_CACHE": cache or "",
+            **variables,
         }
-        features = datasets.Features(image=datasets.Image(), label=datasets.Value("int64"))
-        datasets.Dataset.from_dict(rows, features).save_to_disk(folder)
-    elif kind == "with_masks":
-        shutil.copytree(corpus, folder, dirs_exist_ok=True)
-        for path in sorted(folder.glob("*/*.jpg")):
-            ids = Image.fromarray(rng.integers(0, 21, (4, 5), np.uint8)).resize(
-                (500, 375), Image.Resampling.NEAREST
-            )
-            ids.putpalette(bytes(range(256)) * 3)
-            ids.save(f"{path}.png")
-    elif kind == "mnist":
-        images, labels = mnist_data.read_idx_folder(mnist_data.find_data(arguments.idx)[0])
-        mnist_data.as_torchvision(np.resize(images, (60_000, 28, 28)), np.resize(labels, 60_000), folder)
-    photos = photo_data.originals(arguments.photos)
-    for number in range({"pairs": arguments.count // 20, "large": arguments.count // 16}.get(kind, 0)):
-        if kind == "large":
-            mosaic(photos, (4000, 3000), rng).save(folder / f"{number}.jpg", quality=92)
-        else:
-            (image := mosaic(photos, (2040, 1356), rng)).save(
-                folder / f"{number}-large.png", compress_level=1
-            )
-            image.reduce(4).save(folder / f"{number}-small.png", compress_level=1)
+        command = [sys.executable, *launcher, SCRIPT, name, root, str(workers)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process = subprocess.Popen(command, env=environment, text=True, **pipes)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+        self._log.close()
+
+    def _ask(self, *question):
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            self._log.seek(0)
+            sys.exit(self._log.read())
+        return json.loads(answer)
+
+    def epoch(self, is_persistent, batches=None):
+        """Seconds for a sample."""
+        return Measured(self._ask("time", is_persistent, batches))
+
+    def digest(self):
+        return self._ask("digest", False, 2)
 
 
-def data(kind, corpus, arguments):
-    """Made once, and kept beside the corpus."""
-    if not (folder := corpus if kind == "photos" else Path(f"{corpus}-{kind}")).exists():
-        shutil.rmtree(unfinished := Path(f"{folder}.part"), ignore_errors=True)
-        unfinished.mkdir()
-        write_data(kind, unfinished, corpus, arguments)
-        unfinished.rename(folder)
-    return folder
-
-
-def epochs(launcher, name, root, count, flags, **variables):
-    """From an empty cache."""
-    script = Path(__file__).with_name("unedited.py")
-    with tempfile.TemporaryDirectory(dir=tables.RESULTS) as cache:
-        environment = {"NUMBA_CACHE_DIR": cache_folder(), **os.environ, "FASTIMG_CACHE": cache, **variables}
-        command = [sys.executable, *launcher, script, name, root, str(count), *flags]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout)
-
-
-def measure(name, root, rounds, flags):
-    """Seconds for a sample, in each round. Persistent workers change only the later epochs, so only those count."""
-    epochs(RUN, name, root, 1, flags)  # compiles the kernels, and brings the files into memory
-    times = defaultdict(list)
-    for _ in range(rounds):
-        plain, fast = epochs([], name, root, 2, flags), epochs(RUN, name, root, 6, flags)
-        full = plain if flags else epochs(RUN, name, root, 2, flags, FASTIMG_CACHE_LIMIT="1MB")
-        if not plain["digests"] == fast["digests"][:2] == full["digests"]:
+def measure(name, root, cache, arguments):
+    """Plain Python's epoch is cut short. Its workers persist, so that it pays nothing for that."""
+    workers = arguments.workers
+    with Script(name, root, workers) as plain, Script(name, root, workers, cache) as fast:
+        fast.epoch(False)  # fills the cache, and compiles the kernels
+        if plain.digest() != fast.digest():
             sys.exit(f"{name}: the batches differ")
-        measured = {
-            "python, first": plain["seconds"][0],
-            "python": plain["seconds"][1],
-            "first": fast["seconds"][0],
-            "fastimg": statistics.mean(fast["seconds"][1:]),
-            "full": full["seconds"][1],
+        plain.epoch(True, workers), fast.epoch(True)
+        os.sync()  # or the system writes the new entries during the first rounds
+        cases = {
+            "python": partial(plain.epoch, True, (32 if name == "mnist" else 4) * workers),
+            "persistent": partial(fast.epoch, True),
+            "restarted": partial(fast.epoch, False),
         }
-        for side, seconds in measured.items():
-            times[side].append(seconds / plain["samples"])
+        times = interleaved(cases, arguments.rounds)
+    print(name, *cells(times), sep=" | ", file=sys.stderr)
     return times
 
 
+def cells(times):
+    rates = (tables.rate(times[side]) for side in ("python", "persistent"))
+    return [*rates, *(tables.speed(times, "python", side) for side in ("persistent", "restarted"))]
+
+
+def recipes(corpus, cache, arguments):
+    rows, headline = [], {}
+    for title, spellings in RECIPES.items():
+        for place, (name, spelling) in enumerate(spellings.items()):
+            if name in arguments.scripts:
+                times = measure(name, corpus, cache, arguments)
+                rows.append(["" if place else f"**{title}**", spelling, *cells(times)])
+                headline |= {} if place else {title: times}
+    if not headline:
+        return
+    gains, restarted = (
+        [ratio(times, "python", side)[0] for times in headline.values()]
+        for side in ("persistent", "restarted")
+    )
+    means = [tables.factor(statistics.geometric_mean(own)) for own in (gains, restarted)]
+    chart = {
+        title: {side: 1 / statistics.median(own) for side, own in times.items()} | {"speed": gain}
+        for (title, times), gain in zip(headline.items(), gains, strict=True)
+    }
+    rows.append(["**Geometric mean**", "Of each recipe's first line", "", "", *means])
+    tables.show("unedited-recipes", ["Recipe", "Written with", *HEAD], rows, chart=chart)
+    print_target("the geometric mean", statistics.geometric_mean(gains), least=20)
+    print_target("the least", min(gains), least=15)
+    for title, times in headline.items():
+        print_target(
+            f"new workers against persistent, {title}", ratio(times, "persistent", "restarted")[0], least=0.6
+        )
+
+
+def shapes(corpus, cache, arguments):
+    rows = [
+        [title, *cells(measure(name, data(kind, corpus, arguments), cache, arguments))]
+        for name, (title, kind) in SHAPES.items()
+        if name in arguments.scripts
+    ]
+    if rows:
+        tables.show("unedited-shapes", ["Script", *HEAD], rows)
+
+
+def filling(corpus, _, arguments):
+    """Whole epochs with new workers, each timed once."""
+    rows = []
+    for name in (name for name in FILLING if name in arguments.scripts):
+        (title, kind), times = SHAPES[name], {}
+        for case, limit in (("python", None), ("first", "8GiB"), ("full", "1MB")):
+            with ExitStack() as stack:
+                cache = limit and stack.enter_context(tempfile.TemporaryDirectory(dir=tables.RESULTS))
+                root, variables = data(kind, corpus, arguments), {"FASTIMG_CACHE_LIMIT": limit or ""}
+                script = stack.enter_context(Script(name, root, arguments.workers, cache, **variables))
+                if case == "full":
+                    script.epoch(False, 2)  # loads the kernels
+                times[case] = [script.epoch(False)]
+        rows.append([title, *(tables.speed(times, "python", case) for case in ("first", "full"))])
+    if rows:
+        tables.show("unedited-filling", ["Script", "First epoch", "Cache full"], rows)
+
+
 def main():
+    parts = {part.__name__: part for part in (recipes, shapes, filling)}
+    names = [*(name for spellings in RECIPES.values() for name in spellings), *SHAPES]
     parser = argparse.ArgumentParser(description=__doc__)
     mnist_data.add_data_option(parser)
     photo_data.add_photo_options(parser)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
-    parser.add_argument("--persistent", action="store_true", help="keep the workers from epoch to epoch")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--tables", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--scripts", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
-    print_machine("torch", "torchvision", "pillow", "opencv-python-headless", "albumentations", "datasets")
-    corpus, flags = (
-        photo_data.corpus(arguments.photos, arguments.count),
-        ["persistent"] * arguments.persistent,
-    )
-    cases, rows, targets = dict(list(CASES.items())[: 1 if flags else None]), [], []
-    for name in arguments.scripts:
-        title, kind, least = SCRIPTS[name]
-        times = measure(name, data(kind, corpus, arguments), arguments.rounds, flags)
-        rates = [tables.rate(times[side]) for side in ("python", "fastimg")]
-        rows.append([title, *rates, *(tables.speed(times, *sides) for sides in cases.values())])
-        print(*rows[-1], sep=" | ", file=sys.stderr)
-        for case, sides in cases.items():
-            if goal := least if case == "Speed" else LEAST_WHILE_MISSING:
-                targets.append((f"{title}: {case.lower()}", ratio(times, *sides)[0], goal))
-    head = ["Script", "`python`, samples/s", "`fastimg run`, samples/s", *cases]
-    if flags:
-        tables.show("launcher-persistent", head, rows)
-    else:
-        tables.show("launcher", head, rows)
-    for title, speed, least in targets:
-        print_target(title, speed, least=least)
+    print_machine("torch", "torchvision", "timm", "pillow", "numba")
+    corpus = photo_data.corpus(arguments.photos, arguments.count)
+    with tempfile.TemporaryDirectory(dir=tables.RESULTS) as cache:
+        for name in arguments.tables:
+            parts[name](corpus, cache, arguments)
 
 
 if __name__ == "__main__":

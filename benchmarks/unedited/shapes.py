@@ -1,18 +1,15 @@
-"""Training scripts' data code in its usual shapes. It knows nothing of fastimg: `benchmarks.launcher` runs it."""
+"""The usual shapes of a script's data code. Each gives a dataset and a loader's options."""
 
-import hashlib
-import json
 import os
 import random
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import ConcatDataset, Dataset, random_split
 from torchvision import transforms as T
+from torchvision.datasets import MNIST, ImageFolder
 from torchvision.transforms import functional as F
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -119,42 +116,39 @@ def large_photos(root):
 
 
 def mnist(root):
-    from torchvision.datasets import MNIST
-
     steps = T.Compose([T.RandomCrop(28, padding=4), T.ToTensor(), T.Normalize((0.1307,), (0.3081,))])
     return MNIST(root, transform=steps), {"batch_size": 256}
 
 
-def image_folder(root):
-    from torchvision.datasets import ImageFolder
+class WithIndex(ImageFolder):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), index
 
-    return ImageFolder(root, CROP_AND_FLIP), {}
+
+class Applying(Dataset):
+    def __init__(self, dataset, steps):
+        self.dataset, self.steps = dataset, steps
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        image, label = self.dataset[index]
+        return self.steps(image), label
 
 
 SCRIPTS = {
+    "image_folder": lambda root: (ImageFolder(root, CROP_AND_FLIP), {}),
+    "with_index": lambda root: (WithIndex(root, CROP_AND_FLIP), {}),
+    "after_split": lambda root: (
+        Applying(random_split(ImageFolder(root), [0.96, 0.04])[0], CROP_AND_FLIP),
+        {},
+    ),
+    "concatenated": lambda root: (
+        ConcatDataset(random_split(ImageFolder(root, CROP_AND_FLIP), [0.5, 0.5])),
+        {},
+    ),
     "pillow": lambda root: (WithPillow(root, CROP_AND_FLIP), {}),
     "joint": lambda root: (Segmentation(root), {}),
-    **{
-        own.__name__: own
-        for own in (hugging_face, albumentations, patches, large_photos, mnist, image_folder)
-    },
+    **{own.__name__: own for own in (hugging_face, albumentations, patches, large_photos, mnist)},
 }
-
-
-def main(name, root, epochs, *flags):
-    """Prints the seconds of each epoch, and a digest of the last batch of each."""
-    torch.manual_seed(0)
-    dataset, options = SCRIPTS[name](root)
-    options = {"batch_size": 64, "persistent_workers": "persistent" in flags, **options}
-    loader, seconds, digests = DataLoader(dataset, shuffle=True, num_workers=2, **options), [], []
-    for _ in range(int(epochs)):
-        started = time.perf_counter()
-        for batch in loader:
-            tensors = batch.values() if isinstance(batch, dict) else batch
-        seconds.append(time.perf_counter() - started)
-        digests.append(hashlib.sha256(b"".join(own.numpy().tobytes() for own in tensors)).hexdigest())
-    print(json.dumps({"samples": len(dataset), "seconds": seconds, "digests": digests}))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
