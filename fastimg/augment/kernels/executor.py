@@ -4,7 +4,8 @@ import numpy as np
 
 from fastimg.augment.kernels.calls import Context, call_run, parameters_at, row_at, window_at
 from fastimg.augment.kernels.jit import inlined, part
-from fastimg.augment.kernels.simd import finish_streaming, prefetch
+from fastimg.augment.kernels.lanes import prefetch, vectorised
+from fastimg.augment.kernels.simd import finish_streaming
 from fastimg.augment.kernels.views import (
     Axis,
     View,
@@ -21,6 +22,7 @@ from fastimg.augment.plan import ENTRIES, PIXELS_BEFORE
 
 _PREFETCH_IMAGES = 3
 _PREFETCH_BYTES = 4096
+_prefetch = vectorised(prefetch)
 
 
 @inlined
@@ -134,7 +136,7 @@ def execute_batch(
             line = ahead if len(sizes) > 1 else 0
             length = sizes[line, 0] * sizes[line, 1] * channels * size
             for ahead_by in range(0, length + 63 if length <= _PREFETCH_BYTES else 0, 64):
-                prefetch(sources[ahead] + ahead_by)
+                _prefetch(sources[ahead] + ahead_by)
         line = image if len(sizes) > 1 else 0
         view = dense(sources[image], sizes[line, 0], sizes[line, 1], channels, size, planar_source)
         result = np.int64(memory.ctypes.data) + offset + results[image, PIXELS_BEFORE] * layout[4]

@@ -295,6 +295,12 @@ def stream(address: Value, line: Value) -> None:
     stored.set_metadata("nontemporal", builder.module.add_metadata([_type(I32)(1)]))
 
 
+def prefetch(address: Value) -> None:
+    """Asks for a cache line. The address needn't be valid."""
+    numbers = (constant(number, I32) for number in (0, 2, 1))  # for reading data, into the second level
+    _call("llvm.prefetch.p0", ir.VoidType(), Value(_pointer(address, _type(U8)), I64), *numbers)
+
+
 def move(target: Value, source: Value, count: Value) -> None:
     cgutils.raw_memcpy(
         _Emitter.builder, _pointer(target, _type(U8)), _pointer(source, _type(U8)), count.code, 1

@@ -1,6 +1,7 @@
 """Resizing. Only the pixels that later crops keep are computed, already flipped."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,22 +25,23 @@ from fastimg.augment.kernels.lanes import (
     multiply_high,
     multiply_pairs,
     narrow,
+    prefetch,
     read,
     rounded,
     store,
     vector_of,
     vectorised,
-    when,
     where,
     widen,
     widest,
 )
-from fastimg.augment.kernels.simd import LINE, f32, i32, prefetch
+from fastimg.augment.kernels.simd import LINE, f32, i32
 from fastimg.augment.kernels.transpose import TILE, list_rows, to_columns, to_rows
 from fastimg.augment.kernels.views import Axis, View, copy, dense, plane_of, window
 from fastimg.augment.kernels.weights import BITS, COUNT, FIRST, IS_PAIR, WEIGHTS, tap_table
 
 _UNROLLED = (2, 3)  # the usual counts of pairs of taps
+_PREFETCHES = 3
 
 
 class Taps(NamedTuple):
@@ -97,57 +99,82 @@ def _between(taps: Value, lows: Value, highs: Value) -> Value:
     return rounded(_times(taps, highs) + multiply_high(rise, lows >> 16), BITS - 16)
 
 
-@vectorised
-def _sum_line(target: Lines, source: Lines, taps: Taps, pieces: Value, length: Value) -> None:
-    def number(row: Value | int) -> Value:
-        return read(taps.address + row * taps.row, I32)
+def _weighted_sums(
+    vectors: Callable[[], Iterable[tuple[Value, Value, int]]], source: Value, row: Value, taps: Taps, is_padded: bool
+) -> None:
+    """One place's sum of lines. `vectors` gives the target, the offset in a line and the lanes of each part of it.
+
+    If the source `is_padded`, the line after its last may be read.
+    """
+
+    def number(line: Value | int) -> Value:
+        return read(taps.address + line * taps.row, I32)
 
     count, is_pair = number(COUNT).to(I64), number(IS_PAIR)
-    start = source.address + number(FIRST).to(I64) * source.row
+    start, pairs = source + number(FIRST).to(I64) * row, count + 1 >> 1
 
     def weights(pair: Value | int) -> tuple[Value, Value]:
         return number(WEIGHTS + 2 * pair), number(WEIGHTS + 2 * pair + 1)
 
-    def vectors() -> Iterator[tuple[Value, Value, int]]:
+    def taps_at(at: Value, pair: Value | int, lanes: int) -> tuple[Value, Value]:
+        second = 2 * pair + 1 if is_padded else minimum(count - 1, 2 * pair + 1)  # an odd one has a weight of 0
+        return interleave(*(load(start + line * row + at, U8, lanes) for line in (2 * pair, second)))
+
+    is_unrolled = (pairs >= _UNROLLED[0]) & (pairs <= _UNROLLED[-1])
+    for known in cases(where(is_pair != 0, 1, where(is_unrolled, pairs, 0)), (1, *_UNROLLED, 0)):
+        firsts = [weights(pair) for pair in range(known or 1)]
+        for to, at, lanes in vectors():
+            if known == 1:
+                store(to, narrow(*(_between(half, *firsts[0]) for half in taps_at(at, 0, lanes))))
+                continue
+            sums = list(map(Total, _products(taps_at(at, 0, lanes), *firsts[0])))
+            for pair in range(1, known) if known else loop(1, pairs):
+                own = firsts[pair] if isinstance(pair, int) else weights(pair)
+                for total, product in zip(sums, _products(taps_at(at, pair, lanes), *own), strict=True):
+                    total.add(product)
+            values = [total.value for total in sums]
+            halves = (values[n] + narrow(values[n + 1] >> 16, values[n + 2] >> 16) for n in (0, 3))
+            store(to, narrow(*(rounded(half, BITS - 16) for half in halves)))
+
+
+@vectorised
+def _sum_rows(target: Lines, source: Lines, taps: Taps, places: Value, pieces: Value, length: Value) -> None:
+    """Each line of `target` is a weighted sum of those of `source`. A piece has at least LANES bytes."""
+    wide = widest()
+    covered = where(length < wide, 0, length + LANES - 1 & -wide) if wide > LANES else length * 0
+
+    def vectors(line: Value) -> Iterator[tuple[Value, Value, int]]:
         """The widest that fit, and then narrow ones. The last overlaps its neighbour, and so stays inside."""
-        wide = widest()
-        covered = where(length < wide, 0, length + LANES - 1 & -wide) if wide > LANES else length * 0
         for piece in loop(0, pieces):
             for lanes, first, stop in [(wide, 0, covered)] * (wide > LANES) + [(LANES, covered, length)]:
                 for done in loop(first, stop, lanes):
                     x = minimum(done, length - lanes)
-                    yield target.address + piece * target.piece + x, start + piece * source.piece + x, lanes
+                    yield line + piece * target.piece + x, piece * source.piece + x, lanes
 
-    def taps_at(at: Value, pair: Value | int, lanes: int) -> tuple[Value, Value]:
-        second = minimum(count - 1, 2 * pair + 1)  # an odd tap is paired with itself, at a weight of 0
-        return interleave(*(load(at + row * source.row, U8, lanes) for row in (2 * pair, second)))
-
-    with when(is_pair != 0):
-        lows, highs = weights(0)
-        for to, at, lanes in vectors():
-            store(to, narrow(*(_between(half, lows, highs) for half in taps_at(at, 0, lanes))))
-    with when(is_pair == 0):
-        pairs = count + 1 >> 1
-        is_unrolled = (pairs >= _UNROLLED[0]) & (pairs <= _UNROLLED[-1])
-        for known in cases(where(is_unrolled, pairs, 0), (*_UNROLLED, 0)):
-            firsts = [weights(pair) for pair in range(known or 1)]
-            for to, at, lanes in vectors():
-                sums = list(map(Total, _products(taps_at(at, 0, lanes), *firsts[0])))
-                for pair in range(1, known) if known else loop(1, pairs):
-                    own = firsts[pair] if isinstance(pair, int) else weights(pair)
-                    for total, product in zip(sums, _products(taps_at(at, pair, lanes), *own), strict=True):
-                        total.add(product)
-                values = [total.value for total in sums]
-                halves = (values[n] + narrow(values[n + 1] >> 16, values[n + 2] >> 16) for n in (0, 3))
-                store(to, narrow(*(rounded(half, BITS - 16) for half in halves)))
+    for place in loop(0, places):
+        own = taps._replace(address=taps.address + place * taps.step)
+        _weighted_sums(partial(vectors, target.address + place * target.row), source.address, source.row, own, False)
 
 
-@part
-def _sum_lines(target: Lines, source: Lines, taps: Taps, places: int, pieces: int, length: int) -> None:
-    """Each line of `target` is a weighted sum of those of `source`. A piece has at least LANES bytes."""
-    for place in range(places):
-        line = Lines(target.address + place * target.row, 0, target.piece)
-        _sum_line(line, source, Taps(_at(taps, place, 0), 0, taps.row), pieces, length)
+@vectorised
+def _sum_columns(target: Value, source: Value, channels: Value, taps: Taps, places: Value, ahead: Lines) -> None:
+    """The same for a transposed strip. Its lines are short, so RGB's are unrolled.
+
+    Meanwhile each place asks for `ahead.piece` cache lines of the next strip. Many at once would stall the core.
+    """
+
+    def vectors(line: Value, is_rgb: int) -> Iterator[tuple[Value, Value, int]]:
+        starts = range(0, 3 * LANES, widest()) if is_rgb else loop(0, channels * LANES, LANES)
+        for at in starts:
+            yield line + at, at, min(widest(), 3 * LANES - at) if is_rgb else LANES
+
+    for is_rgb in cases((channels == 3).to(I64), (1, 0)):
+        pixel = 3 * LANES if is_rgb else channels * LANES
+        for place in loop(0, places):
+            for line in range(_PREFETCHES):
+                prefetch(ahead.address + place * ahead.row + minimum(ahead.piece, line * LINE))
+            own = taps._replace(address=taps.address + place * taps.step)
+            _weighted_sums(partial(vectors, target + place * pixel, is_rgb), source, pixel, own, True)
 
 
 @part
@@ -163,32 +190,24 @@ def _pass_across(target: View, source: View, left: int, taps: Taps) -> None:
         source.width * source.channels,
         source.channels * LANES,
     )
-    work = np.empty((source.width + TILE) * pixel + 17 * LANES, np.uint8)
+    work = np.empty((source.width + 1 + TILE) * pixel + 17 * LANES, np.uint8)
     source_rows = (np.int64(work.ctypes.data) + LANES - 1) // LANES * LANES
     target_rows, summed = source_rows + 8 * LANES, source_rows + 16 * LANES
     columns, places = summed + TILE * pixel, min(TILE, target.width)
-    rows_ahead = LANES // ((target.width + TILE - 1) // TILE) + 1
     for top in range(0, rows, LANES):
         list_rows(source_rows, top, rows, source.row)
         list_rows(target_rows, top, rows, target.row)
         to_columns(columns, source.address, source_rows, line)
-        ahead = top + LANES
         for done in range(0, target.width, TILE):
-            # Meanwhile the next strip comes from memory, a few rows at a time.
-            for y in range(ahead, min(ahead + rows_ahead, top + 2 * LANES, rows)):
-                for offset in range(0, line + LINE - 1, LINE):
-                    prefetch(source.address + y * source.row + offset)
-            ahead += rows_ahead
             x = min(done, target.width - places)
             tile_taps, to = Taps(_at(taps, x, 0), taps.step, taps.row), target.address + x * target.pixel
-            _sum_lines(
-                Lines(summed, pixel, 0),
-                Lines(columns - left * pixel, pixel, 0),
-                tile_taps,
-                places,
-                np.int64(1),
-                pixel,
-            )
+            # The tiles take turns between the upper and the lower half of the next strip, from left to right.
+            tile = done // TILE
+            y, offset = top + LANES + tile % 2 * TILE, tile // 2 * _PREFETCHES * LINE
+            ahead = Lines(source.address + y * source.row + offset, source.row, line + LINE - 1 - offset)
+            if y >= rows or ahead.piece < 0:
+                ahead = Lines(summed, 0, 0)
+            _sum_columns(summed, columns - left * pixel, channels, tile_taps, places, ahead)
             if target.pixel == 1:
                 for channel in range(channels):
                     to_rows(to + channel * target.plane, target_rows, summed + channel * LANES, pixel, places)
@@ -215,7 +234,7 @@ def _pass_down(target: View, source: View, top: int, taps: Taps) -> None:
         copy(padded, source)
         source, target = padded, _padded(padded.address + padded.height * padded.row, target, padded.plane)
     lines = Lines(source.address - top * source.row, source.row, source.plane)
-    _sum_lines(
+    _sum_rows(
         Lines(target.address, target.row, target.plane),
         lines,
         taps,

@@ -47,20 +47,6 @@ def finish_streaming(_: object) -> Intrinsic:
 
 
 @intrinsic
-def prefetch(_: object, address: types.Type) -> Intrinsic:
-    def generate(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
-    ) -> ir.Value:
-        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], pointer), number(0), number(2), number(1)])
-        return context.get_dummy_value()
-
-    return types.void(types.int64), generate
-
-
-@intrinsic
 def multiply_add(_: object, a: types.Type, b: types.Type, c: types.Type) -> Intrinsic:
     """`a * b + c` in the type of `a`, rounded once wherever the processor can."""
 

@@ -1,5 +1,7 @@
 """Transposing strips of rows, so that a column of a strip is one vector."""
 
+from collections.abc import Callable, Iterator
+
 from fastimg.augment.kernels.jit import part
 from fastimg.augment.kernels.lanes import (
     I64,
@@ -19,24 +21,31 @@ TILE = 16
 """How many columns are transposed at once."""
 
 
-def _transposed(lines: list[Value]) -> list[Value]:
-    for _ in range(4):  # four perfect shuffles transpose the 16×16 square in each half of the vectors
-        lines = [vector for n in range(TILE // 2) for vector in interleave(lines[n], lines[n + TILE // 2])]
-    return lines
+def _transposed(line: Callable[[int], Value]) -> Iterator[Value]:
+    """Of the 16×16 square in each half of the vectors. Eight lines at a time fit into the registers."""
+    halves = []
+    for first in (0, TILE // 2):
+        lines = [line(first + n) for n in range(TILE // 2)]
+        for _ in range(3):  # perfect shuffles
+            lines = [vector for n in range(4) for vector in interleave(lines[n], lines[n + 4])]
+        halves.append(lines)
+    for upper, lower in zip(*halves, strict=True):
+        yield from (vector.view(U8) for vector in interleave(upper.view(I64), lower.view(I64)))
 
 
 @vectorised
 def _tile_to_columns(target: Value, source: Value, offsets: Value) -> None:
-    rows = [load(source + read(offsets + 8 * n, I64), U8, TILE) for n in range(LANES)]
-    for n, column in enumerate(
-        _transposed([shuffle(range(LANES), rows[n], rows[n + TILE]) for n in range(TILE)])
-    ):
+    def rows(n: int) -> Value:
+        pair = (load(source + read(offsets + 8 * (n + half), I64), U8, TILE) for half in (0, TILE))
+        return shuffle(range(LANES), *pair)
+
+    for n, column in enumerate(_transposed(rows)):
         store(target + n * LANES, column)
 
 
 @vectorised
 def _tile_to_rows(target: Value, offsets: Value, source: Value, step: Value) -> None:
-    for n, pair in enumerate(_transposed([load(source + n * step) for n in range(TILE)])):
+    for n, pair in enumerate(_transposed(lambda n: load(source + n * step))):
         for half in (0, TILE):
             store(target + read(offsets + 8 * (n + half), I64), shuffle(range(half, half + TILE), pair))
 
