@@ -1,6 +1,6 @@
 """A tree as the flat table that the planner and the executor read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, fields
 from enum import IntEnum
 
@@ -78,15 +78,19 @@ class NodeTable:
                 row.item_size, row.channels = ITEM_SIZES[(masks or node).dtype], (masks or node).channels
             rows.append(astuple(row))
         self.address = self._store(np.array(rows, record_dtype(Row)).tobytes())
-        self.has_boxes = any(isinstance(node, Leaf) and node.has_boxes for node in self.nodes)
-        kinds: list[type[Parameters]] = [node.op.parameters for node in self.nodes if isinstance(node, Leaf)]
+        self.leaves = {
+            self.address + number * ROW_BYTES: node
+            for number, node in enumerate(self.nodes)
+            if isinstance(node, Leaf)
+        }
+        """By the address of their row, which is what a plan's entries hold."""
+        self.has_boxes = any(leaf.has_boxes for leaf in self.leaves.values())
+        kinds: list[type[Parameters]] = [leaf.op.parameters for leaf in self.leaves.values()]
         self.plan_shape = max_ops(root), max([len(fields(Window)), *(len(fields(kind)) for kind in kinds)])
         """The most entries in one image's plan, and the numbers in an entry."""
 
-    def leaves_of(self, entries: np.ndarray) -> list[Leaf]:
-        """The ops of some entries that were planned with this table."""
-        nodes = (self.nodes[(row - self.address) // ROW_BYTES] for row in entries[:, 0].tolist())
-        return [node for node in nodes if isinstance(node, Leaf)]
+    def leaves_of(self, rows: Iterable[int]) -> list[Leaf]:
+        return [self.leaves[row] for row in rows if row in self.leaves]
 
     def _store_arguments(self, op: Op) -> int:
         values = tuple(self._store(value) if isinstance(value, Constants) else value for value in astuple(op))

@@ -63,13 +63,15 @@ class PlannedImage(NamedTuple):
             return owner.fetch(stored_image(self.source)).source_pixels()
         return np.ndarray(format.shape(height, width), format.numpy_dtype, owner, address - owner.ctypes.data)
 
-    def words(self) -> np.ndarray:
-        return np.frombuffer(self.entries, np.int64).reshape(-1, _ENTRY_WORDS)
+    def rows(self, before: "PlannedImage | None" = None) -> memoryview:
+        """The address of each op's row in its table, or of those that it has had since it was `before`."""
+        return memoryview(self.entries).cast("q")[len(before.entries) // 8 if before else 0 :: _ENTRY_WORDS]
 
     def plan_since(self, before: "PlannedImage") -> Plan:
         """The ops that this image has had since it was `before`, for its masks."""
         assert self.program is not None
-        entries, sizes = self.words()[None, len(before.words()) :], np.array([[before.height, before.width]])
+        entries = np.frombuffer(self.entries[len(before.entries) :], np.int64).reshape(1, -1, _ENTRY_WORDS)
+        sizes = np.array([[before.height, before.width]])
         results = np.array([[self.height, self.width, entries.shape[1], 0]])
         return Plan(
             self.program.table, sizes, entries, results, self.max_pixels, self.height * self.width, True

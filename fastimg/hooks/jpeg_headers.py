@@ -58,6 +58,11 @@ def opened(header: Header, size: tuple[int, int], stream: BinaryIO, filename: st
     return image
 
 
+def info_of(header: Header) -> dict[Any, Any]:
+    """It is shared, and must not be changed."""
+    return _parsed(header[1])[0]["info"]
+
+
 def _tiles(size: tuple[int, int], arguments: Any) -> list[Any]:
     return [ImageFile._Tile("jpeg", (0, 0, *size), 0, arguments)]
 

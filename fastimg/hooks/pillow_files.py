@@ -149,6 +149,24 @@ def _cached_jpeg(source: Any) -> object:
     return image
 
 
+def cached_rgb(path: object, decoder: bytes, is_lazy: bool) -> Decoded | None:
+    """A cached RGB file, without Pillow. A lazy one is a JPEG, which it can still decode if its pixels are missing."""
+    file = ImageFile.at(decoder, path)
+    if not (file and (entry := file.find(may_read=not is_lazy))):
+        return None
+    mode, (width, height), _, _, header = details = entry.details
+    if mode != "RGB" or (is_lazy and not header) or width * height > (Image.MAX_IMAGE_PIXELS or np.inf):
+        return None
+    decoded = Decoded(
+        file, details, partial(_decode, "JPEG", file, {}, details[:3], []) if is_lazy else _not_cached
+    )
+    return decoded if decoded.take(entry, is_lazy) else None
+
+
+def _not_cached() -> Image.Image:
+    raise FileNotFoundError("its pixels aren't cached")
+
+
 def _looks_like_jpeg(source: Any, name: str) -> bool:
     if name:
         return name.endswith(_JPEG_ENDINGS) and os.path.isfile(name)  # opening a pipe would disturb it

@@ -4,16 +4,19 @@ import operator
 import sys
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from fastimg.hooks.patching import is_foreign
 from fastimg.torch.batch_path import Batcher, Served, batcher_for
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.description import Description, no_store
+from fastimg.torch.file_images import lazy_rgb
 from fastimg.torch.images import PIL
 from fastimg.torch.pipeline import Pipeline, pipeline_of
 from fastimg.torch.report import run_report
@@ -51,13 +54,21 @@ class Adopted(Served):
     _report = run_report
 
     def __init__(self, method: str, settings: list[Any]) -> None:
-        self.settings = settings
+        self._method, self.settings = method, settings
         self._made: Batcher | None = None
         self._pipeline: Pipeline | None = None
         self._described: Description | None = None
         if columns := _columns(method, *settings[:2]):
             named = {column.name: column for column in columns}
             self._described = Description("", no_store, named, *columns, settings[2])
+
+    def open_ahead(self, indices: Sequence[Any]) -> dict[object, Image.Image | None]:
+        """A batch's cached files. Python finds them sooner together than between kernels, which empty the cache."""
+        if self._method == _FOLDER:
+            with suppress(Exception):  # the dataset itself will raise it
+                paths = {self.settings[0][index][0] for index in indices}
+                return {path: lazy_rgb(path) for path in paths if type(path) is str}
+        return {}
 
     def _description(self) -> Description | None:
         return self._described

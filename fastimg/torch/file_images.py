@@ -1,6 +1,7 @@
 """Cached files as the sources of lazy images. Where a plan starts by shrinking to a fixed size, only that is kept."""
 
 from collections import deque
+from functools import lru_cache
 from struct import Struct
 from typing import Any
 
@@ -8,16 +9,17 @@ import numpy as np
 from PIL import Image
 from xxhash import xxh3_128_digest
 
-from fastimg.augment.formats import MAX_SIDE
-from fastimg.augment.nodes import ROW_BYTES
+from fastimg import this_run
+from fastimg.augment.formats import MAX_SIDE, ImageFormat
 from fastimg.augment.op import Op
-from fastimg.augment.planned_image import ENTRY_BYTES, PlannedImage, stored_image
-from fastimg.augment.tree import Leaf
-from fastimg.hooks import pillow_files
-from fastimg.hooks.decoders import scope
+from fastimg.augment.planned_image import ENTRY_BYTES, PlannedImage, Source, stored_image
+from fastimg.hooks import jpeg_headers, pillow_files
+from fastimg.hooks.decoders import is_serving, scope
 from fastimg.hooks.generators import this_thread
-from fastimg.hooks.pillow import make_lazy
-from fastimg.hooks.pillow_files import Decoded
+from fastimg.hooks.importing import when_imported
+from fastimg.hooks.patching import Function, is_foreign, patch_function
+from fastimg.hooks.pillow import lazy_image, make_lazy
+from fastimg.hooks.pillow_files import Decoded, cached_rgb, decoder_name
 from fastimg.loading.batches import copy_program
 from fastimg.torch.parts import PIL_PARTS
 from fastimg.torch.sample_path import current_fetch
@@ -25,34 +27,37 @@ from fastimg.version import VERSION
 
 _FORMATS = {mode: parts.image for mode, parts in PIL_PARTS.items()} | {"P": PIL_PARTS["L"].image}
 _first_entry = Struct("3q").unpack_from
+_new, _shown = tuple.__new__, lru_cache(64)(repr)
 _recent_sides: deque[set[int]] = deque(maxlen=8)
 """The heights and widths that the last calls of `Image.resize` have shrunk files to."""
 
 
 class FilePixels:
+    __slots__ = ("_decoded", "_whole", "real")
+
     def __init__(self, decoded: Decoded) -> None:
         self._decoded, self.real = decoded, decoded.real
+        self._whole: Source | None = None
 
     def fetch(self, image: PlannedImage) -> PlannedImage:
         """The same result from pixels that are in memory. Its plan lacks a first op whose result is cached."""
-        _, _, height, width, format, is_mask = image.source
         if (op := self._fixed_shrinking(image)) is None:
-            pixels, entries = self._decoded.pixels(), image.entries
-        else:
-            _, height, width = _first_entry(image.entries)
-            pixels, entries = self._shrunk(image, op, height, width), image.entries[ENTRY_BYTES:]
-        source = pixels, pixels.ctypes.data, height, width, format, is_mask
-        return PlannedImage(source, image.height, image.width, entries, *image[4:])
+            self._whole = self._whole or _source(self._decoded.pixels(), *image.source[2:])
+            return _new(PlannedImage, (self._whole, *image[1:]))
+        _, height, width = _first_entry(image.entries)
+        source = _source(self._shrunk(image, op, height, width), height, width, *image.source[4:])
+        return _new(
+            PlannedImage, (source, image.height, image.width, image.entries[ENTRY_BYTES:], *image[4:])
+        )
 
     def _shrunk(self, image: PlannedImage, op: Op, height: int, width: int) -> np.ndarray:
         file = self._decoded.file
-        key = xxh3_128_digest(file.key + f"{VERSION} {op} {height} {width}".encode())
+        key = xxh3_128_digest(file.key + f"{VERSION} {_shown(op)} {height} {width}".encode())
         if (entry := file.cache.get(key)) and (pixels := file.cache.view(entry)) is not None:
             return pixels
-        whole, format = self._decoded.pixels(keep=False), image.source[4]
-        source = whole, whole.ctypes.data, *image.source[2:]
+        source = _source(self._decoded.pixels(keep=False), *image.source[2:])
         first = PlannedImage(
-            source, height, width, image.entries[:ENTRY_BYTES], image.max_pixels, False, copy_program(format, False)
+            source, height, width, image.entries[:ENTRY_BYTES], image.max_pixels, False, copy_program(source[4], False)
         )  # fmt: skip
         pixels = this_thread.planner.array(first).reshape(-1)
         file.keep([], pixels.data, key)
@@ -62,14 +67,16 @@ class FilePixels:
         """The first op, if that is what it does. A call of `Image.resize` is fixed while one side stays the same."""
         if (op := _first_shrinking(image)) is None:
             return None
-        from fastimg.augment.ops.resize import Rule  # which imports Numba
-
-        if op.rule != Rule.GIVEN:
-            return op if op.rule == Rule.FIXED else None
+        if op.rule.name != "GIVEN":  # by name, as its module imports Numba
+            return op if op.rule.name == "FIXED" else None
         _recent_sides.append(set(_first_entry(image.entries)[1:]))
         # A new worker has seen few calls. It guesses "fixed" only where it would have to decode the file anyway.
         is_enough = len(_recent_sides) == _recent_sides.maxlen or not self._decoded.is_cached
         return op if is_enough and set.intersection(*_recent_sides) else None
+
+
+def _source(pixels: np.ndarray, height: int, width: int, format: ImageFormat, is_mask: bool) -> Source:
+    return pixels, pixels.ctypes.data, height, width, format, is_mask
 
 
 def _first_shrinking(image: PlannedImage) -> Any:
@@ -81,9 +88,8 @@ def _first_shrinking(image: PlannedImage) -> Any:
         return None
     while (earlier := image.kept[0]).entries:  # type: ignore[index]
         image = earlier
-    table = image.program.table  # type: ignore[union-attr]
-    leaf = table.nodes[(row - table.address) // ROW_BYTES]
-    return leaf.op if isinstance(leaf, Leaf) and hasattr(leaf.op, "rule") else None
+    op = image.program.table.leaves[row].op  # type: ignore[union-attr]
+    return op if hasattr(op, "rule") else None
 
 
 def planned_file(decoded: Decoded) -> PlannedImage:
@@ -100,4 +106,32 @@ def _make_lazy(image: Image.Image, decoded: Decoded) -> object:
     return make_lazy(image, planned_file(decoded)) if is_wanted and fits else None
 
 
+def lazy_rgb(path: object) -> Image.Image | None:
+    """`Image.open(path).convert("RGB")` for a cached JPEG, in a third of the time. None for any other file."""
+    if not (is_serving() and jpeg_headers.is_pillows_own()) or is_foreign(Image.open):
+        return None
+    try:
+        decoded = cached_rgb(path, decoder_name(), True)
+    except OSError:
+        return None
+    if decoded is None:
+        return None
+    decoded.file.count(is_hit=True)
+    return lazy_image(planned_file(decoded), "RGB", None, jpeg_headers.info_of(decoded.details[4]))
+
+
+def _loading_lazily(original: Function) -> Function:
+    def pil_loader(path: object) -> object:
+        is_wanted = this_run.is_accelerated and (fetch := current_fetch()) is not None and fetch.is_fusing
+        image = (fetch.opened.pop(path, None) or lazy_rgb(path)) if is_wanted and type(path) is str else None  # type: ignore[union-attr]
+        return image or original(path)
+
+    return pil_loader
+
+
+def _patch_loader(folder: Any) -> None:
+    patch_function(folder.pil_loader, _loading_lazily)
+
+
 pillow_files.lazy_makers.append(_make_lazy)
+when_imported("torchvision.datasets.folder", _patch_loader)

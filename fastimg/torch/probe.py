@@ -101,7 +101,7 @@ def _seeds(program: Program, sample: Sample) -> Iterator[tuple[int, list[Leaf]]]
         )
         if planned is None:
             continue
-        ops = program.table.leaves_of(planned.words())
+        ops = program.table.leaves_of(planned.rows())
         if trials < 2 or any(leaf.op in unseen for leaf in ops):
             yield seed, ops
             unseen -= {leaf.op for leaf in ops}

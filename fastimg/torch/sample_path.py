@@ -21,7 +21,6 @@ from fastimg import this_run
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Resources
-from fastimg.augment.tree import leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.loaders import Stacking
 from fastimg.hooks.patching import Function
@@ -80,6 +79,8 @@ class Fetch:
         self._report: Report
         self._outputs: int | None = None
         """The tensors that this sample has been given, or None where all samples are made in one call."""
+        self.opened: dict[object, Image.Image | None] = {}
+        """Lazy images by their paths, for torchvision's loader to take."""
         self._declined: object = None
         """A step that has just been found to have no kernel, and whose call is on its way."""
         self._is_in_library = False
@@ -378,7 +379,7 @@ def _plan_call(
         if (planned := this_thread.planner.plan(planned, program)) is None:
             return None
         mode = mode if mode == "P" else MODES[program.result.channels - 1]
-        if info and name != "convert" and any(map(drops_info, leaves(program.tree))):
+        if info and name != "convert" and any(map(drops_info, program.table.leaves.values())):
             info = {}
         if (fetch := listeners.get(get_ident())) is not None and fetch.is_fusing:
             fetch.note_fused(call[0])

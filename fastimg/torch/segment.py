@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from fastimg.augment.objects import Geometry
 from fastimg.augment.op import Writes
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Program, Resources
-from fastimg.augment.tree import Leaf, leaves
+from fastimg.augment.tree import Leaf
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import MODES, lazy_image
 from fastimg.torch.images import PIL, as_tensor
@@ -79,18 +79,15 @@ class Segment:
         )
 
     def lazy_result(self, image: Image.Image, before: PlannedImage, after: PlannedImage) -> Image.Image:
-        info = image.info
-        if info and self._drops_info:
-            ops = self.program.table.leaves_of(after.words()[len(before.words()) :])
-            info = {} if any(map(drops_info, ops)) else info
+        info = image.info if image.info and self._dropping_info.isdisjoint(after.rows(before)) else None
         return lazy_image(after, MODES[self.program.result.channels - 1], None, info)
 
     @cached_property
-    def _drops_info(self) -> bool:
-        return any(map(drops_info, leaves(self.program.tree)))
+    def _dropping_info(self) -> frozenset[int]:
+        return frozenset(row for row, leaf in self.program.table.leaves.items() if drops_info(leaf))
 
     def _makes_new_pixels(self, planned: PlannedImage) -> bool:
-        ops = self.program.table.leaves_of(planned.words())
+        ops = self.program.table.leaves_of(planned.rows())
         return any(leaf.op.access()[1] in (Writes.IMAGE, Writes.PART) for leaf in ops)
 
     def _labels(self, sample: Sample) -> tuple[torch.Tensor, ...] | None:
@@ -121,7 +118,7 @@ class Segment:
         assert sample.leaves and sample.roles and sample.spec
         size, parts, results = (after.height, after.width), self.outputs, []
         kept = geometry.is_kept if geometry and not geometry.is_kept.all() else None
-        ops = self.program.table.leaves_of(after.words()[len(before.words()) :])
+        ops = self.program.table.leaves_of(after.rows(before))
         is_still = parts._replace(container=sample.parts.container, image=sample.parts.image) == sample.parts
         is_still &= not any(leaf.op.moves_pixels or hasattr(leaf.op, "move_boxes") for leaf in ops)
         for leaf, role in zip(sample.leaves, sample.roles, strict=True):
@@ -154,8 +151,13 @@ class Segment:
 
 def drops_info(leaf: Leaf) -> bool:
     """Whether the library makes this op's result as a new PIL image, which has none of the first one's `info`."""
-    names = {kind.__name__ for kind in type(leaf.op).__mro__}
+    names = _class_names(type(leaf.op))  # type: ignore[arg-type]
     return not names.isdisjoint(_MAKE_NEW_IMAGES) or ("Grey" in names and leaf.channels > 1)
+
+
+@cache
+def _class_names(kind: type) -> set[str]:
+    return {parent.__name__ for parent in kind.__mro__}
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

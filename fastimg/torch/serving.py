@@ -18,7 +18,7 @@ from fastimg.hooks.loaders import patch_collation, patch_loader
 from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import local_resources
 from fastimg.store.indexing import checked_rows, index_array, plain_rows
-from fastimg.torch.adopted import adopt
+from fastimg.torch.adopted import Adopted, adopt
 from fastimg.torch.assemble import Batch
 from fastimg.torch.batch_path import Served
 from fastimg.torch.images import to_tensor
@@ -75,6 +75,8 @@ def by_samples(
 def _samples(fetch: Fetch, dataset: Any, indices: Sequence[Any]) -> list[Any]:
     if together := getattr(dataset, "__getitems__", None):
         return together(indices)
+    if adopted := _adopted_under(dataset):
+        fetch.opened = adopted.open_ahead(indices)
     samples = dataset._samples_together(indices) if isinstance(dataset, Served) else None
     return fetch.each(dataset, indices) if samples is None else samples
 
@@ -114,7 +116,7 @@ def served_under(dataset: Any) -> Served | None:
     return dataset if isinstance(dataset, Served) else None
 
 
-def _adopted_under(dataset: Any) -> Served | None:
+def _adopted_under(dataset: Any) -> Adopted | None:
     while _is_plain_subset(dataset):
         dataset = dataset.dataset
     return adopt(dataset) if this_run.is_accelerated else None

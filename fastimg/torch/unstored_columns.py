@@ -11,14 +11,13 @@ from PIL import Image
 from fastimg.augment.planned_image import PlannedImage, stored_image
 from fastimg.augment.program import Program
 from fastimg.augment.tree import Chain, Leaf
-from fastimg.cache.image_files import ImageFile
 from fastimg.errors import SourceError
 from fastimg.format.layout import ArraySpec
 from fastimg.format.manifest import ColumnSpec
 from fastimg.hooks.decoders import scope
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import pixels_of, plan_of
-from fastimg.hooks.pillow_files import Decoded, decoder_name
+from fastimg.hooks.pillow_files import cached_rgb, decoder_name
 from fastimg.store.columns.base import Addresses, Column, Found
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.file_images import planned_file
@@ -141,14 +140,11 @@ class FolderImages(Unstored):
     def _cached(self, path: object, decoder: bytes) -> tuple[np.ndarray, int, int, int] | None:
         """Without Pillow, whose reading of a header takes as long as all the rest of a sample."""
         with suppress(OSError):
-            file = ImageFile.at(decoder, path)
-            if file and (entry := file.find()) and entry.details[0] == "RGB":
-                (width, height), decoded = entry.details[1], Decoded(file, entry.details, _not_cached)
-                if width * height <= (Image.MAX_IMAGE_PIXELS or np.inf) and decoded.take(entry, False):
-                    image = self._shrunk(planned_file(decoded))
-                    fetched: PlannedImage = image.source[0].fetch(image)
-                    file.count(is_hit=True)
-                    return fetched.source[:4]
+            if decoded := cached_rgb(path, decoder, False):
+                image = self._shrunk(planned_file(decoded))
+                fetched: PlannedImage = image.source[0].fetch(image)
+                decoded.file.count(is_hit=True)
+                return fetched.source[:4]
         return None
 
     def _size(self, path: Any) -> tuple[int, int]:
@@ -168,10 +164,6 @@ class FolderImages(Unstored):
             scope.is_lazy = False
         pixels = pixels_of(self._shrunk(plan_of(image) or PlannedImage.of(np.asarray(image), _RGB)))
         return pixels, pixels.ctypes.data, pixels.shape[0], pixels.shape[1]
-
-
-def _not_cached() -> Image.Image:
-    raise FileNotFoundError("its pixels aren't cached")
 
 
 class LoadedColumn(SampleColumn):

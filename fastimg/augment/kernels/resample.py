@@ -100,7 +100,11 @@ def _between(taps: Value, lows: Value, highs: Value) -> Value:
 
 
 def _weighted_sums(
-    vectors: Callable[[], Iterable[tuple[Value, Value, int]]], source: Value, row: Value, taps: Taps, is_padded: bool
+    vectors: Callable[[], Iterable[tuple[Value, Value, int]]],
+    source: Value,
+    row: Value,
+    taps: Taps,
+    is_padded: bool,
 ) -> None:
     """One place's sum of lines. `vectors` gives the target, the offset in a line and the lanes of each part of it.
 
@@ -117,7 +121,9 @@ def _weighted_sums(
         return number(WEIGHTS + 2 * pair), number(WEIGHTS + 2 * pair + 1)
 
     def taps_at(at: Value, pair: Value | int, lanes: int) -> tuple[Value, Value]:
-        second = 2 * pair + 1 if is_padded else minimum(count - 1, 2 * pair + 1)  # an odd one has a weight of 0
+        second = (
+            2 * pair + 1 if is_padded else minimum(count - 1, 2 * pair + 1)
+        )  # an odd one has a weight of 0
         return interleave(*(load(start + line * row + at, U8, lanes) for line in (2 * pair, second)))
 
     is_unrolled = (pairs >= _UNROLLED[0]) & (pairs <= _UNROLLED[-1])
@@ -153,20 +159,26 @@ def _sum_rows(target: Lines, source: Lines, taps: Taps, places: Value, pieces: V
 
     for place in loop(0, places):
         own = taps._replace(address=taps.address + place * taps.step)
-        _weighted_sums(partial(vectors, target.address + place * target.row), source.address, source.row, own, False)
+        _weighted_sums(
+            partial(vectors, target.address + place * target.row), source.address, source.row, own, False
+        )
 
 
 @vectorised
-def _sum_columns(target: Value, source: Value, channels: Value, taps: Taps, places: Value, ahead: Lines) -> None:
+def _sum_columns(
+    target: Value, source: Value, channels: Value, taps: Taps, places: Value, ahead: Lines
+) -> None:
     """The same for a transposed strip. Its lines are short, so RGB's are unrolled.
 
     Meanwhile each place asks for `ahead.piece` cache lines of the next strip. Many at once would stall the core.
     """
 
     def vectors(line: Value, is_rgb: int) -> Iterator[tuple[Value, Value, int]]:
-        starts = range(0, 3 * LANES, widest()) if is_rgb else loop(0, channels * LANES, LANES)
-        for at in starts:
-            yield line + at, at, min(widest(), 3 * LANES - at) if is_rgb else LANES
+        if is_rgb:
+            for start in range(0, 3 * LANES, widest()):
+                yield line + start, constant(start, I64), min(widest(), 3 * LANES - start)
+        else:
+            yield from ((line + at, at, LANES) for at in loop(0, channels * LANES, LANES))
 
     for is_rgb in cases((channels == 3).to(I64), (1, 0)):
         pixel = 3 * LANES if is_rgb else channels * LANES
