@@ -5,7 +5,6 @@ segment off takes the trailer first. Nothing is synced: a run checks an entry's 
 Whatever goes wrong here is a cache miss.
 """
 
-import ctypes
 import json
 import mmap
 import os
@@ -16,9 +15,8 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from struct import Struct
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +27,7 @@ from fastimg.cache import file_index
 from fastimg.cache_settings import cache_folder, cache_limit
 from fastimg.finalizers import OnDrop
 from fastimg.machine import memory_bytes
+from fastimg.mappings import map_range
 from fastimg.units import format_bytes
 
 IS_SUPPORTED = hasattr(os, "preadv")  # Windows decodes as usual
@@ -142,7 +141,9 @@ class FileCache:
             if mapping is None or len(mapping) < entry.stop:
                 with suppress(OSError):  # mapped beyond its end, as it may still grow
                     size = max(_SEGMENT_BYTES, entry.stop)
-                    mapping = self._mappings[entry.segment] = _map(self._path(entry.segment), 0, size, False)
+                    mapping = self._mappings[entry.segment] = map_range(
+                        self._path(entry.segment), 0, size, mmap.ACCESS_READ
+                    )
             if mapping is not None and len(mapping) >= entry.stop:
                 return mapping[entry.stop - entry.size : entry.stop]
         pixels = np.empty(entry.size, np.uint8)
@@ -153,7 +154,9 @@ class FileCache:
         if entry.size >= _MIN_PRIVATE_BYTES and len(self._private) < _MAX_PRIVATE_MAPPINGS:
             before = (start := entry.stop - entry.size) % mmap.ALLOCATIONGRANULARITY
             with suppress(OSError):
-                mapping = _map(self._path(entry.segment), start - before, before + entry.size, True)
+                mapping = map_range(
+                    self._path(entry.segment), start - before, before + entry.size, mmap.ACCESS_COPY
+                )
                 self._private[id(mapping)] = mapping
                 return np.ndarray(shape, dtype, mapping, before)
         array = np.empty(shape, dtype)
@@ -322,29 +325,6 @@ class _Descriptor:
     def __init__(self, path: str, flags: int) -> None:
         self.number = os.open(path, flags, 0o600)
         self._closer = OnDrop(partial(os.close, self.number))
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
-    libc.mmap.restype, libc.munmap.argtypes = ctypes.c_ssize_t, (ctypes.c_void_p, ctypes.c_size_t)
-    return libc
-
-
-def _map(path: str, offset: int, size: int, is_private: bool) -> np.ndarray:
-    """Python's own mmap keeps a descriptor open, and can't reach beyond a file's end."""
-    file, libc = _Descriptor(path, os.O_RDONLY), _libc()
-    access = (
-        (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE)
-        if is_private
-        else (mmap.PROT_READ, mmap.MAP_SHARED)
-    )
-    if (address := libc.mmap(None, size, *access, file.number, offset)) == -1:
-        raise OSError(ctypes.get_errno(), "it can't be mapped")
-    interface = {"data": (address, not is_private), "shape": (size,), "typestr": "|u1", "version": 3}
-    unmap = OnDrop(partial(libc.munmap, address, size))
-    return np.asarray(SimpleNamespace(__array_interface__=interface, unmap=unmap))
 
 
 _caches: dict[str | None, FileCache] = {}

@@ -14,15 +14,13 @@ import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fastimg.finalizers import lend
 from fastimg.loading.buffers import is_good_fit
-from fastimg.store.paging import advise
+from fastimg.mappings import HUGE_PAGE, advise, map_range
 
 _HEADER = 4096
 _RETIRED = 0  # the offset in the header of the byte that retires a slot; the other bytes are handles' flags
@@ -73,11 +71,7 @@ def is_available() -> bool:
 
 
 def _map(path: str) -> np.ndarray:
-    with pa.memory_map(path, "r+") as file:  # unlike Python's mmap, it holds no file descriptor
-        mapping = file.read_buffer()
-    # pyarrow calls whatever is read from a file immutable, though this mapping is not.
-    interface = {"data": (mapping.address, False), "shape": (mapping.size,), "typestr": "|u1", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, mapping=mapping))
+    return map_range(path, 0, os.stat(path).st_size, mmap.ACCESS_WRITE)
 
 
 def _slot_name(sender: str, number: int) -> str:
@@ -89,8 +83,13 @@ class _Slot:
         self.number = self.last_used = number
         self.descriptor = _new_memfd(_slot_name(sender, number))
         try:
-            os.posix_fallocate(self.descriptor, 0, _HEADER + size + -size % mmap.PAGESIZE)
+            os.ftruncate(self.descriptor, size := _HEADER + size + -size % mmap.PAGESIZE)
             self.memory = _map(f"/proc/self/fd/{self.descriptor}")
+            # Huge pages are made and freed several times as quickly. Each needs a small one to start from.
+            for start in range(0, size, HUGE_PAGE):
+                os.posix_fallocate(self.descriptor, start, 1)
+            advise(self.memory, "MADV_COLLAPSE")
+            os.posix_fallocate(self.descriptor, 0, size)
             advise(self.memory, "MADV_POPULATE_WRITE")  # a quarter quicker than a fault for each page
         except BaseException:
             os.close(self.descriptor)  # a worker outlives a failed batch, and would keep its pages

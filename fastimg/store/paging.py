@@ -1,16 +1,14 @@
 """Bringing rows into memory ahead of their use, and letting them go afterwards."""
 
-import ctypes
 import mmap
 import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fastimg.mappings import HUGE_PAGE, advise
 from fastimg.store.array import BlockArray
 from fastimg.store.columns.base import Column, Extent
 from fastimg.store.columns.dense import DenseColumn
@@ -18,9 +16,7 @@ from fastimg.store.columns.image_files import ImageFileColumn
 from fastimg.store.columns.packed import PackedColumn
 from fastimg.store.files import map_file
 
-HUGE_PAGE = 2 << 20
 _MAX_SEARCHED_ROWS = 1 << 23
-_LINUX_ADVICE = {"MADV_POPULATE_READ": 22, "MADV_POPULATE_WRITE": 23}
 _HINT_BYTES = 1 << 20  # the system cuts a longer read-ahead hint short
 _MAX_HUGE_MAPPINGS = 4096  # the system limits a process's mappings
 _huge_mappings: WeakKeyDictionary[BlockArray, dict[int, np.ndarray]] = WeakKeyDictionary()
@@ -115,21 +111,3 @@ def _pieces(extent: Extent) -> Iterator[tuple[BlockArray, int, int, int]]:
     size = array.block_rows
     for block in range(start // size, -(-stop // size)) if start < stop else ():
         yield array, block, max(start - block * size, 0), min(stop - block * size, size)
-
-
-@cache
-def _madvise() -> Callable[[int, int, int], int]:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return function
-
-
-def advise(mapped: np.ndarray, advice: str) -> bool:
-    """Whether the system took the advice."""
-    number = getattr(mmap, advice, _LINUX_ADVICE.get(advice) if sys.platform == "linux" else None)
-    before = mapped.ctypes.data % mmap.PAGESIZE
-    return (
-        number is not None
-        and len(mapped) > 0
-        and _madvise()(mapped.ctypes.data - before, len(mapped) + before, number) == 0
-    )

@@ -9,6 +9,7 @@ from helpers import REPO
 LAYERS = [
     {"errors", "version"},
     {"units", "finalizers", "machine", "locks", "in_order", "this_run"},
+    {"mappings"},
     {"options", "option_hints", "cache_settings", "progress"},
     {"format", "network"},
     {"decoding"},

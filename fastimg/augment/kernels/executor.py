@@ -11,6 +11,7 @@ from fastimg.augment.kernels.views import (
     View,
     copy,
     copy_as_int64,
+    copy_result,
     dense,
     flipped,
     has_rows,
@@ -110,7 +111,7 @@ def _execute_image(
             view = target
         copy_as_int64(result, view.address, view.height * view.width * view.channels, bypass_cache)
     elif view.address != result:
-        copy(_like(view, result, planar_result), view)
+        copy_result(_like(view, result, planar_result), view, bypass_cache)
     return True
 
 

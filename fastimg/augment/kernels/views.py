@@ -219,6 +219,24 @@ def _stream_as_int64(target: Value, source: Value) -> None:
     stream(target, load(source, U8, LINE // 8).to(I64))
 
 
+@vectorised
+def _stream_planes(target: Value, plane: Value, source: Value) -> None:
+    halves = [load(source + 96 * half, U32, 24) for half in range(2)]
+    for channel in range(3):
+        stream(target + channel * plane, shuffle(range(channel, 48, 3), *halves))
+
+
+@part
+def copy_result(target: View, source: View, bypass_cache: bool) -> None:
+    """Into the batch. Stacking float images that have their channels last can go past the cache."""
+    is_split = source.channels == 3 and source.size == target.pixel == 4 and is_dense(source, False)
+    if bypass_cache and is_split and (target.address | target.plane) % LINE == 0:
+        for done in range(0, target.plane, LINE):
+            _stream_planes(target.address + done, target.plane, source.address + 3 * done)
+    else:
+        copy(target, source)
+
+
 @part
 def copy_as_int64(target: int, source: int, count: int, bypass_cache: bool) -> None:
     """Widens bytes to int64, which is the type that loss functions want for a mask's ids."""
