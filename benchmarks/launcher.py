@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -179,8 +180,28 @@ def filling(corpus, _, arguments):
         tables.show("unedited-filling", ["Script", "First epoch", "Cache full"], rows)
 
 
+def starting(corpus, _, arguments):
+    """From the command to the end of one batch, with nothing cached or compiled, and then with both."""
+    rows = []
+    for title, (name, *_) in RECIPES.items():
+        if name in arguments.scripts:
+            seconds = []
+            with tempfile.TemporaryDirectory(dir=tables.RESULTS) as empty:
+                for cache in (empty, empty, None):
+                    started = time.perf_counter()
+                    with Script(name, corpus, arguments.workers, cache, NUMBA_CACHE_DIR=empty) as script:
+                        script.epoch(False, 1)
+                        seconds.append(time.perf_counter() - started)
+            rows.append([title, *(f"{own:.0f}" for own in seconds)])
+            print_target(f"the first batch, {title}", seconds[0], most=30, unit=" s")
+    if rows:
+        tables.show(
+            "unedited-starting", ["Seconds to the first batch", "Compiling", "Compiled", "`python`"], rows
+        )
+
+
 def main():
-    parts = {part.__name__: part for part in (recipes, shapes, filling)}
+    parts = {part.__name__: part for part in (recipes, shapes, filling, starting)}
     names = [*(name for spellings in RECIPES.values() for name in spellings), *SHAPES]
     parser = argparse.ArgumentParser(description=__doc__)
     mnist_data.add_data_option(parser)

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from fastimg.augment.formats import MAX_SIDE, Backend, ImageFormat, Library, to_bytes
-from fastimg.augment.op import Constants, MaskRules, Op, Unsupported, Writes, require
+from fastimg.augment.op import Constants, MaskRules, Op, Unsupported, Writes, require, wanted_ops
 from fastimg.augment.program import Program
 from fastimg.augment.rng import TORCH
 from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Pick, Shuffled, SomeOf, leaves
@@ -96,6 +96,7 @@ class Builder:
         dtype, channels = dtype or self.dtype, channels or self.channels
         self._append(Leaf(op, mask_op, dtype, channels, self._label, self.has_boxes))
         self.dtype, self.channels = dtype, channels
+        wanted_ops[type(op)] = None
 
     def defer(self, change: Deferred, dtype: str) -> None:
         """`change` replaces any deferred change, so it must include that one. Its result has `dtype`."""

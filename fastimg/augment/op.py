@@ -159,3 +159,7 @@ def record_dtype(kind: type) -> np.dtype:
     return np.dtype(
         [(field.name, "f8" if field.type is float else "i8") for field in fields(kind)], align=True
     )
+
+
+wanted_ops: dict[type[Op], None] = {}
+"""In order, those that have been added to a program since the compiler last looked."""

@@ -37,7 +37,7 @@ def drawn_masks(objects: Mapping[str, object], count: int, size: Size, is_float3
             # A `map` may have made run lengths for the image as it is now.
             drawn = size if isinstance(outline, dict) and tuple(outline["size"]) == size else source
             text, (rows, columns) = _run_lengths(outline, drawn, size, is_float32), map(_starts, drawn, size)
-            if not kernels().draw_runs(np.frombuffer(bytearray(text), np.uint8), rows, columns, mask):
+            if not kernels().draw_runs()(np.frombuffer(bytearray(text), np.uint8), rows, columns, mask):
                 raise ValueError("its run lengths don't add up to the image")
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise ValueError(f"object {number}: {error}") from None

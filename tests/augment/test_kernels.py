@@ -142,7 +142,7 @@ import numba
 view = numba.typeof(views.View(*range(8)))
 taps, number = numba.typeof(resample.Taps(0, 0, 0)), numba.int64
 records = [numba.from_dtype(record_dtype(kind)) for kind in (Formula, Parameters)]
-for function, types in [(jit.part(Formula.run), (*records, *calls._RUN)),
+for function, types in [(jit.part(Formula.run), (*records, *calls.RUN_ARGUMENTS)),
         (views._split_rgb, (number,) * 5), (resample._pass_down, (view, view, number, taps))]:
     function.compile(types)
     print(function.inspect_asm(types), "=====")

@@ -1,6 +1,11 @@
 """How the planner and the executor call an op, and read records at raw addresses."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pkgutil import resolve_name
+from subprocess import DEVNULL, Popen
 from typing import Any, NamedTuple
 
 import numba
@@ -10,13 +15,14 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from fastimg.augment.kernels.jit import address_of
+from fastimg.augment.kernels.jit import address_of, is_left_to_compile
 from fastimg.augment.kernels.simd import Intrinsic
 from fastimg.augment.kernels.views import Axis, View
 from fastimg.augment.nodes import ROW_BYTES as ROW_BYTES
 from fastimg.augment.nodes import Row
 from fastimg.augment.objects import ImageObjects
-from fastimg.augment.op import Op, Parameters, Window, record_dtype
+from fastimg.augment.op import Op, Parameters, Window, record_dtype, wanted_ops
+from fastimg.machine import usable_cores
 
 
 class Context(NamedTuple):
@@ -36,9 +42,38 @@ _CONTEXT = numba.typeof(Context(Axis(0, 0, 0), Axis(0, 0, 0), 0, 0))
 _PLAN, RUN_ARGUMENTS = (types.int64,), (_VIEW, _VIEW, _CONTEXT)
 _MOVE_BOXES = numba.from_dtype(record_dtype(ImageObjects)), types.int64
 _LAST_ARGUMENTS = {"plan": _PLAN, "run": RUN_ARGUMENTS, "move_boxes": _MOVE_BOXES}
+_MAX_HELPERS = 3
+_helpers: list[Popen[bytes]] = []
+
+
+def start_helpers() -> None:
+    """Has other processes compile the wanted ops into the cache, from the last one back, as Numba uses one core."""
+    ops = [wanted_ops.popitem()[0] for _ in range(len(wanted_ops))]
+    names = [
+        f"{op.__module__}:{op.__qualname__}"
+        for op in ops
+        if op.__module__.startswith("fastimg.") and hasattr(op, "run") and is_left_to_compile(op.run)
+    ]
+    command = [sys.executable, "-P", "-c", f"import {__name__} as calls; calls.compile_named({names})"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    # A frozen program's `sys.executable` is that program.
+    count = 0 if getattr(sys, "frozen", False) else min(usable_cores() - 1, len(names) - 1, _MAX_HELPERS)
+    _helpers[:] = [helper for helper in _helpers if helper.poll() is None]
+    with suppress(OSError):
+        for _ in range(count):
+            _helpers.append(Popen(command, env=environment, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL))
+
+
+def compile_named(names: list[str]) -> None:
+    for op in map(resolve_name, names):
+        for method in ("run", "plan"):
+            if hasattr(op, method) and is_left_to_compile(getattr(op, method)):
+                compile_op(op, method)
 
 
 def compile_op(op: type[Op], method: str) -> int:
+    if wanted_ops:
+        start_helpers()
     if not hasattr(op, method):
         return 0
     records = [numba.from_dtype(record_dtype(kind)) for kind in (op, op.parameters)]

@@ -14,6 +14,7 @@ from typing import Any
 
 import numba
 import xxhash
+from filelock import BaseFileLock
 from numba.core.registry import cpu_target
 
 from fastimg.cache_settings import cache_folder
@@ -92,24 +93,42 @@ def _prune_beside(folder: str) -> None:
                 shutil.rmtree(other, ignore_errors=True)
 
 
+def _folder() -> str:
+    return os.path.join(numba.config.CACHE_DIR or cache_folder(), "kernels", _version())
+
+
+def _lock_of(function: Callable[..., object]) -> BaseFileLock:
+    """Processes that start together compile each function once, and different ones at the same time."""
+    os.makedirs(locks := os.path.join(_folder(), "lock"), exist_ok=True)
+    return file_lock(os.path.join(locks, function.__qualname__.replace("<", "").replace(">", "")))
+
+
+def _is_cached(function: Callable[..., object]) -> bool:
+    return any(Path(_folder()).glob(f"*/*.{function.__qualname__}-*.nbc"))
+
+
+def is_left_to_compile(function: Callable[..., object]) -> bool:
+    """Whether it can be cached, and no process has done that or is at it."""
+    with _lock, suppress(OSError), _lock_of(function).acquire(blocking=False):  # a timeout is an OSError too
+        return not _is_cached(function)
+    return False
+
+
 @contextmanager
 def _cache_for(function: Callable[..., object]) -> Iterator[bool]:
     """Points Numba at our folder, and yields whether that can be written."""
     with _lock, ExitStack() as stack:
-        callers_folder = numba.config.CACHE_DIR
-        folder = os.path.join(callers_folder or cache_folder(), "kernels", _version())
+        callers_folder, folder = numba.config.CACHE_DIR, _folder()
         try:
-            os.makedirs(folder, exist_ok=True)
-            # Ranks that start together compile once.
-            stack.enter_context(file_lock(os.path.join(folder, "lock")))
-            can_cache = os.access(folder, os.W_OK)
+            lock, can_cache = _lock_of(function), os.access(folder, os.W_OK)
+            if can_cache and not _is_cached(function):
+                _announce("once for this machine, in 10 to 30 s")
+            stack.enter_context(lock)
             _prune_beside(folder)
         except OSError:
             can_cache = False
         if not can_cache:
             _announce(f"on every start, as {folder} can't be written")
-        elif not any(Path(folder).glob(f"*/*.{function.__qualname__}-*.nbc")):
-            _announce("once for this machine")
         numba.config.CACHE_DIR = folder
         try:
             yield can_cache
