@@ -32,6 +32,7 @@ _MAX_PLAN_BYTES = (
     64 * ENTRY_BYTES
 )  # an image that is transformed again and again must not redo it all each time
 _BLANK = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
+_RGB = ImageFormat("uint8", 3, False)
 _GREY, _BYTE = Image.new("L", (0, 0)), np.dtype(np.uint8)
 
 
@@ -50,7 +51,7 @@ def to_pil(pixels: np.ndarray) -> Image.Image:
     if pixels.ndim == 2 and pixels.dtype is _BYTE and _WRAPS_GREY:
         return _wrap_grey(pixels)
     try:
-        image = Image.fromarray(pixels)
+        image = getattr(Image.fromarray, "__wrapped__", Image.fromarray)(pixels)  # as the patch may be lazy
     except TypeError:
         raise UsageError(
             f"PIL has no mode for {pixels.dtype} pixels of shape {pixels.shape}; "
@@ -168,7 +169,9 @@ class _Patched:
 
 
 @cache
-def patch_pillow(plan_call: PlanCall, on_pixels: Callable[[Image.Image], None]) -> None:
+def patch_pillow(
+    plan_call: PlanCall, on_pixels: Callable[[Image.Image], None], is_fusing: Callable[[], bool]
+) -> None:
     """`on_pixels` is told when a lazy image has to become real."""
     Image.Image._im = _Pixels(on_pixels)  # type: ignore[assignment]
     _Patched.works = True  # for the test
@@ -176,6 +179,7 @@ def patch_pillow(plan_call: PlanCall, on_pixels: Callable[[Image.Image], None]) 
     for name in _METHODS:
         patch_method(Image.Image, name, partial(planning, plan_call, name))
     patch_method(Image.Image, "tobytes", partial(_bytes_of_plan, on_pixels))
+    patch_function(Image.fromarray, partial(_lazy_from_array, is_fusing))
     for name in _FUNCTIONS:
         patch_function(getattr(ImageOps, name, None), partial(planning, plan_call, name))
     for kind in _ENHANCERS:
@@ -202,6 +206,19 @@ def planning(plan_call: PlanCall, name: str, original: Function) -> Function:
         return original(*arguments, **options)
 
     return function
+
+
+def _lazy_from_array(is_fusing: Callable[[], bool], original: Function) -> Function:
+    """For RGB, which Pillow copies too. It would pad each pixel to four bytes, and a kernel would need that undone."""
+
+    def fromarray(*arguments: Any, **options: object) -> object:
+        array = arguments[0] if len(arguments) == 1 and not options else None
+        is_rgb = type(array) is np.ndarray and array.dtype == _BYTE and array.shape[2:] == (3,) and array.size
+        if is_rgb and is_fusing():
+            return lazy_image(PlannedImage.of(array.copy(), _RGB), "RGB")  # type: ignore[union-attr]
+        return original(*arguments, **options)
+
+    return fromarray
 
 
 def _bytes_of_plan(on_pixels: Callable[[Image.Image], None], original: Function) -> Function:

@@ -30,6 +30,10 @@ _FUNCTIONS = {
     V2: {"normalize_image": "Normalize", "to_dtype_image": "ToDtype"},
 }
 _PILLOW_FUNCTIONS = ("adjust_hue", "pad", "to_grayscale")
+_BLURS = (
+    (f"{V1}.functional", "gaussian_blur", "gaussian_blur"),
+    (f"{V2}.functional._misc", "_gaussian_blur_image_pil", "gaussian_blur_v2"),
+)
 _DRAWING = ("multinomial", "rand", "randint", "randperm")
 _HELPER_MODULES = (
     *(f"{V1}.{name}" for name in ("functional", "_functional_pil", "_functional_tensor", "autoaugment")),
@@ -73,6 +77,8 @@ def patch_transforms(classes: Iterable[type], plan_call: PlanCall) -> None:
     for name in _PILLOW_FUNCTIONS:
         function = getattr(sys.modules.get(f"{V1}._functional_pil"), name, None)
         patch_function(function, partial(planning, plan_call, name))
+    for module, name, call in _BLURS:
+        patch_function(getattr(sys.modules.get(module), name, None), partial(planning, plan_call, call))
     if processor := vars(sys.modules.get(PROCESSORS, sys)).get("BaseImageProcessor"):
         patch_method(processor, "preprocess", _hearing_processor)
 

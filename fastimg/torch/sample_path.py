@@ -83,7 +83,7 @@ class Fetch:
         """Lazy images by their paths, for torchvision's loader to take."""
         self._declined: object = None
         """A step that has just been found to have no kernel, and whose call is on its way."""
-        self._is_in_library = False
+        self.is_in_library = False
         self._own_step = "a library"
         """The last step that ran as it is written, for a message where that has no line, as `np.array` hasn't."""
         history.samples += samples
@@ -202,7 +202,7 @@ class Fetch:
     def call_function(
         self, step: tuple[str, str], arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> object:
-        if self._is_in_library or isinstance(arguments[0], tuple | list | dict):
+        if self.is_in_library or isinstance(arguments[0], tuple | list | dict):
             return None
         try:
             named = {name: _frozen(value) for name, value in options.items()}
@@ -254,7 +254,7 @@ class Fetch:
 
     def note_pixels(self, image: Image.Image) -> None:
         planned = plan_of(image)
-        if not self._is_in_library and planned is not None and not planned.source[-1]:  # a mask ends that way
+        if not self.is_in_library and planned is not None and not planned.source[-1]:  # a mask ends that way
             self._report.lose(f"{user_line() or self._own_step}: it needs the pixels of a PIL image")
 
     def note_fused(self, name: str) -> None:
@@ -287,7 +287,7 @@ class Fetch:
         self, step: Transform, name: str, reason: str | None, call: Function, inputs: tuple[Any, ...]
     ) -> object:
         """Runs a library's step that isn't fused, and reports that."""
-        was_in_library, self._is_in_library = self._is_in_library, True
+        was_in_library, self.is_in_library = self.is_in_library, True
         lazy = [value for value in inputs if plan_of(value)]
         try:
             result = call(*inputs)
@@ -296,9 +296,10 @@ class Fetch:
                 error.add_note(f"fastimg: {name}: {reason}")
             raise
         finally:
-            self._is_in_library = was_in_library
+            self.is_in_library = was_in_library
         # It may only have made a view, or its calls to Pillow may have been fused.
-        if reason == "" or (lazy and all(map(plan_of, lazy))):
+        is_real = isinstance(result, Image.Image) and not plan_of(result)
+        if reason == "" or (lazy and all(map(plan_of, lazy)) and not is_real):
             self._report.counts[LIBRARY + name] += 1
         elif not was_in_library:
             line = user_line()
@@ -387,6 +388,10 @@ def _plan_call(
     return lazy_image(planned, mode, image.palette, info)
 
 
+def _is_fusing() -> bool:
+    return (fetch := current_fetch()) is not None and fetch.is_fusing and not fetch.is_in_library
+
+
 def _on_pixels(image: Image.Image) -> None:
     if (fetch := current_fetch()) is not None and fetch.is_fusing:
         fetch.note_pixels(image)
@@ -396,6 +401,6 @@ def _on_pixels(image: Image.Image) -> None:
 def install_patches(_modules: int) -> None:
     """`_modules`, the number of imported modules, is only the cache's key: a new library needs its patches."""
     notice_patches()
-    patch_pillow(_plan_call, _on_pixels)
+    patch_pillow(_plan_call, _on_pixels, _is_fusing)
     patch_transforms(translated_classes(), _plan_call)
     notice_patches(are_ours=True)

@@ -25,6 +25,8 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import this_run
+from fastimg.augment.kernels.jit import rounds_as_torch
+from fastimg.cache import image_files
 from fastimg.cache.file_cache import FULL, files_folder
 from fastimg.hooks.pillow import plan_of
 from fastimg.torch import checking, file_images, timing
@@ -107,6 +109,9 @@ def closing(path):
 
 
 BLURRED = T.Compose([T.RandomCrop(20), T.ColorJitter(0.4, 0.4, 0.4, 0.1), T.RandomGrayscale(0.5)])
+WARPED = T.Compose(
+    [T.RandAugment(interpolation=T.InterpolationMode.BICUBIC), CROP, T.RandomErasing(1, value="random")]
+)
 V2_STEPS = v2.Compose([v2.RandomCrop(16), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
 READERS = {
     "converted": lambda path: CROP(rgb(path)),
@@ -119,6 +124,8 @@ READERS = {
     "own blur": lambda path: F.to_tensor(
         BLURRED(rgb(path)).filter(ImageFilter.GaussianBlur(random.random()))
     ),
+    "a held function": lambda path: CROP(T.RandomApply([ImageOps.solarize], 0.9)(rgb(path))),
+    "a smooth warp and noise": lambda path: WARPED(rgb(path)),
     "v2": lambda path: V2_STEPS(Image.open(path)),
     "a tensor": lambda path: V2_STEPS(torchvision.io.decode_image(path)),
 }
@@ -222,6 +229,58 @@ def test_an_opened_file_is_lazy_and_nobody_can_tell(root, name):
     dataset = Subset(Files(root, read), [0, 1])
     fetched(Files(root, lambda path: SHRINK(rgb(path))))  # so that the whole image is not in the cache
     epochs(partial(fetched, dataset))
+
+
+@pytest.mark.skipif(not rounds_as_torch(), reason="it is left to torch")
+@pytest.mark.parametrize("library", [T, v2])
+@pytest.mark.parametrize(("size", "sigma"), [(23, (0.1, 2)), ((3, 9), (0.3, 9)), (45, (5, 20)), (1, 1.0)])
+def test_torchvisions_blur_has_its_very_bytes(root, library, size, sigma):
+    blur = library.GaussianBlur(size, sigma)
+    loaded(
+        Files(root, lambda path: [F.pil_to_tensor(blur(rgb(path).crop((0, 0, 150, 157)))) for _ in range(3)])
+    )
+    assert run_report.counts[FUSED + "gaussian_blur"] == 24 and is_fused()
+
+
+def test_the_blur_of_a_grey_image_is_torchs_and_is_reported(root):
+    blur = T.GaussianBlur(5)
+    loaded(Files(root, lambda path: CROP(blur(rgb(path).convert("L")))))
+    assert any(text.startswith(UNFUSED + "GaussianBlur") for text in run_report.counts)
+
+
+def test_an_image_from_an_array_is_lazy_and_has_its_own_pixels(root):
+    def through_numpy(path):
+        array = np.array(rgb(path).resize((40, 30)))
+        image = Image.fromarray(array[3:, ::-1])
+        array[:] = 0
+        return CROP(image), bool(plan_of(image)) == this_run.is_accelerated
+
+    assert all(batch[1].all() for batch in DataLoader(Files(root, through_numpy), 4))
+    loaded(Files(root, through_numpy))
+
+
+class Described:
+    def __call__(self, image):
+        return CROP(image), repr((type(image), image.mode, image.size, image.info, image.format))
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, Passing])
+def test_torchvisions_loader_does_without_pillow_for_a_cached_jpeg(root, wrap, any_key, monkeypatch):
+    (root / "0" / "grey.jpg").write_bytes(encode(pixels(9, (30, 40)), "JPEG"))
+    (root / "0" / "other.png").write_bytes(encode(pixels(9, (30, 40, 3)), "PNG"))
+    monkeypatch.setattr(image_files, "_SETTLING_SECONDS", 0)
+    dataset, quick, lazy_rgb = (
+        wrap(torchvision.datasets.ImageFolder(root, Described())),
+        [],
+        file_images.lazy_image,
+    )
+    monkeypatch.setattr(file_images, "lazy_image", lambda *given: quick.append(1) or lazy_rgb(*given))
+    assert loaded(dataset)[1] == {"hit": 10} and len(quick) == 8
+    (root / "0" / "0.jpg").write_bytes(encode(pixels(77, (50, 60, 3)), "JPEG"))
+    assert loaded(dataset)[0] == {"hit": 9, "added": 1}
+    real = Image.open
+    monkeypatch.setattr(Image, "open", lambda file: real(file).rotate(180))
+    loaded(dataset)
 
 
 def test_kernels_that_round_differently_are_left_to_the_library(root, summary):

@@ -24,12 +24,16 @@ import fastimg
 from fastimg import FastImageDataset, augment
 from fastimg.augment.builder import compile_steps
 from fastimg.augment.formats import ImageFormat
-from fastimg.augment.kernels.jit import IS_X86
+from fastimg.augment.kernels.jit import IS_X86, rounds_as_torch
 from fastimg.augment.plan import Images, Request
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Resources
+from fastimg.augment.tree import leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import lazy_image, plan_of
+from fastimg.torch.images import TENSOR
+from fastimg.torch.parts import Parts
+from fastimg.torch.pipeline import translate
 from fastimg.torch.sample_path import install_patches
 
 SIZES = [(1, 1), (2, 9), (3, 3), (16, 16), (17, 40), (33, 31), (64, 47), (24, 24)]
@@ -104,6 +108,32 @@ def test_colour_ops_on_floats(stores, T, channels, normalise):
         assert (
             parity.largest_difference(plain.with_transform(v1.Compose([*first, step])), rows, seed) <= 2e-5
         ), step
+
+
+@pytest.mark.parametrize("T", [v1, v2])
+@pytest.mark.parametrize(
+    "first", [v2.ToImage(), v2.Lambda(lambda image: v2.functional.to_image(image).contiguous())]
+)
+def test_what_is_called_exact_on_tensors_is(converted, T, first):
+    """An accelerated run fuses only these, so they are tried on many more pixels."""
+    rng, sizes = random.Random(0), [(131, 97), (64, 200), (255, 33), (9, 7)]
+    store = converted({"image": [picture(row, size, 3) for row, size in enumerate(sizes)]})
+    steps = colour_steps(T) + [
+        T.Resize(
+            (rng.choice([131, rng.randint(1, 300)]), rng.choice([200, rng.randint(1, 300)])),
+            mode,
+            antialias=rng.random() < 0.7,
+        )
+        for mode in FILTERS[1:] * 6
+    ]
+    exact = 0
+    for seed, step in enumerate(steps):
+        translators, _ = translate([step], Parts(TENSOR, ImageFormat("uint8", 3, True)))
+        if all(leaf.op.is_exact() for leaf in leaves(translators[0].builder.build(planar=True).tree)):
+            dataset = FastImageDataset(store, transform=v2.Compose([first, step]))
+            assert parity.largest_difference(dataset, list(range(4)) * 6, seed) == 0, step
+            exact += 1
+    assert exact >= (25 if T is v2 else 13) or not rounds_as_torch()
 
 
 def test_blends_are_pillows_for_every_pair_of_levels(converted):

@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset
-from fastimg.augment.kernels.jit import has_avx2
+from fastimg.augment.kernels.jit import rounds_as_torch
 
 SIZES = [(28, 28), (9, 50), (47, 13), (16, 16), (33, 70), (64, 41), (8, 8), (95, 100)]
 
@@ -249,7 +249,7 @@ def test_erasing_has_the_librarys_boxes_and_noise(stores, step, dtype, bound):
         steps = v2.Compose([v2.ToImage(), v2.ToDtype(dtype), v2.ToPureTensor(), step])
         dataset = FastImageDataset(stores[channels], transform=steps, target=None)
         assert max(difference(*pair) for pair in pairs(dataset, list(range(8)) * 12, seed)) <= (
-            0 if has_avx2() else bound
+            0 if rounds_as_torch() else bound
         )
 
 

@@ -27,10 +27,11 @@ _lock = threading.Lock()
 _UNUSED_SECONDS = 14 * 24 * 3600
 
 
-@cache
-def has_avx2() -> bool:
-    """Whether the kernels are compiled for it. torch's own then round as they do, with fused multiply-adds."""
-    return "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2]
+def rounds_as_torch() -> bool:
+    """Whether torch's kernels and these fuse the same multiply-adds: both use AVX2, and torch is its Linux build."""
+    torch, features = sys.modules.get("torch"), cpu_target.target_context.codegen().magic_tuple()[2]
+    uses_avx2 = torch is not None and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return uses_avx2 and "+avx2" in features and sys.platform == "linux"
 
 
 def part(function: Callable[..., object], *variant: object, forceinline: bool = False) -> Any:

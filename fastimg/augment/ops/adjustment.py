@@ -7,6 +7,7 @@ from fastimg.augment.builder import Builder, Step
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.formats import Backend, Library
 from fastimg.augment.kernels.draws import draw_amount
+from fastimg.augment.kernels.jit import rounds_as_torch
 from fastimg.augment.op import Constants, Op, Outcome, Reads, Unsupported, Writes, require
 from fastimg.augment.rng import TORCH
 
@@ -25,12 +26,14 @@ class Adjustment(Op):
     for_floats: ClassVar["type[Adjustment] | None"] = None
     """The op that does the same to float32 tensors."""
     v1_takes_floats: ClassVar[bool] = True
+    matches_torch: ClassVar[bool] = False
+    """Whether it gives torchvision's very bytes on a tensor too."""
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE
 
     def is_exact(self) -> bool:
-        return self.backend == Backend.PILLOW
+        return self.backend == Backend.PILLOW or (self.matches_torch and rounds_as_torch())
 
     def plan(self, drawn: Amount, rng: int) -> int:
         drawn.amount = draw_amount(self.distribution, rng, 1.0)

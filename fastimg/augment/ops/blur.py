@@ -3,20 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fastimg.augment.builder import Builder, Size, Step, as_range, height_and_width
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.draws import draw_amount
-from fastimg.augment.kernels.jit import inlined, part
+from fastimg.augment.kernels.draws import draw_amount, rng_at, slots
+from fastimg.augment.kernels.jit import inlined, part, rounds_as_torch
 from fastimg.augment.kernels.lanes import F32, I64, LANES, Total, Value, load, loop, read, store, vectorised
-from fastimg.augment.kernels.simd import f32, i64, u8
-from fastimg.augment.kernels.views import View, copy_run
-from fastimg.augment.op import Constants, Op, Outcome, Reads, Writes, require
+from fastimg.augment.kernels.simd import f32, i64, multiply_add, u8
+from fastimg.augment.kernels.views import View, copy_run, plane_of
+from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes, require
+from fastimg.augment.ops.adjustment import NO_AMOUNT
+from fastimg.augment.rng import NOISE_BYTES
 
 _NEGLIGIBLE = 1e-7  # of a weight: as little as float32 rounds away
+_UNFELT = 1e-18  # the product of two smaller weights is a denormal number, which is slow
+_DRIFT = (
+    4e-5  # levels for each tap along a side: ten times what torch's sum usually gathers in rounding errors
+)
+_MAX_EXACT_SIDE = 63
+_SCANNED = 64
 
 
 @dataclass(frozen=True)
@@ -67,42 +76,146 @@ class Convolve(Op):
         return f"half the kernel is as large as the image, which is {height}×{width} there"
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
-        height, width = source.height, source.width
         down, across = _weights(drawn.amount, self.reach_down), _weights(drawn.amount, self.reach_across)
-        reach, margin, row = len(down) - 1, len(across) - 1, 4 * (width + 2 * len(across) + LANES)
-        # Rows are blurred across into a ring, which holds those that the blur down needs next.
-        ring = 2 * reach + 1
-        work = np.empty((ring + 2) * row + 8 * (ring + 2 * margin + 1), np.uint8)
-        line, sums = np.int64(work.ctypes.data) + 4 * margin, np.int64(work.ctypes.data) + row
-        beside = sums + (ring + 1) * row + 8 * margin
-        around = beside + 8 * (margin + 1 + reach)
-        for tap in range(-margin, margin + 1):
-            i64(beside)[tap] = line + 4 * tap
-        for channel in range(source.channels):
-            for y in range(-reach, height):
-                if y + reach < height:
-                    _read_line(
-                        line,
-                        source.address + channel * source.plane + (y + reach) * source.row,
-                        width,
-                        source.size,
-                    )
-                    for tap in range(1, margin + 1):
-                        f32(line)[-tap], f32(line)[width - 1 + tap] = (
-                            f32(line)[tap],
-                            f32(line)[width - 1 - tap],
-                        )
-                    _convolve(sums + (1 + (y + reach) % ring) * row, beside, across, width)
-                if y >= 0:
-                    for tap in range(-reach, reach + 1):
-                        reflected = min(abs(y + tap), 2 * (height - 1) - (y + tap))
-                        i64(around)[tap] = sums + (1 + np.uint32(reflected) % np.uint32(ring)) * row
-                    _convolve(sums, around, down, width)
-                    _write_line(
-                        target.address + channel * target.plane + y * target.row, sums, width, source.size
-                    )
-        work[0] = 0  # keeps it alive: Numba frees an array after its last use by name
+        _blur(target, source, down, across, Kernel(0, 0, 0, 0))
         return True
+
+
+@dataclass(frozen=True)
+class GivenBlur(Step):
+    """For one call to torchvision. The first two slots have the addresses of its float32 weights, across and down."""
+
+    width: int
+    height: int
+
+    def add_to(self, builder: Builder) -> None:
+        require(
+            rounds_as_torch() and max(self.width, self.height) <= _MAX_EXACT_SIDE, "its rounding isn't known"
+        )
+        builder.noises += 1  # for room to keep the weights in
+        builder.add(ExactConvolve(NO_AMOUNT.encoded(), self.height // 2, self.width // 2))
+
+
+@dataclass
+class Weights(Parameters):
+    address: int
+
+
+@dataclass(frozen=True)
+class ExactConvolve(Convolve):
+    """Bytes, to the bit. torch's `exp` can't be copied, so only torch can work out the weights."""
+
+    parameters = Weights  # type: ignore[assignment]
+
+    def is_exact(self) -> bool:
+        return True
+
+    def plan(self, kept: Weights, rng: int) -> int:  # type: ignore[override]
+        kept.address, across = rng_at(rng).noise, 8 * self.reach_across + 4
+        rng_at(rng).noise += NOISE_BYTES
+        copy_run(kept.address, int(slots(rng)[0]), across)
+        copy_run(kept.address + across, int(slots(rng)[1]), 8 * self.reach_down + 4)
+        fits = self.reach_down < kept.height and self.reach_across < kept.width
+        return Outcome.PLANNED.value if fits else Outcome.FAILED.value
+
+    def run(self, kept: Weights, target: View, source: View, context: Context) -> bool:  # type: ignore[override]
+        across, down = (
+            kept.address + 4 * self.reach_across,
+            kept.address + 8 * self.reach_across + 4 + 4 * self.reach_down,
+        )
+        reaches = _reach(down, self.reach_down, _UNFELT), _reach(across, self.reach_across, _UNFELT)
+        _blur(
+            target, source, _half(down, reaches[0]), _half(across, reaches[1]), Kernel(down, across, *reaches)
+        )
+        return True
+
+
+class Kernel(NamedTuple):
+    """The addresses of the middle weights, which are 0 if it needn't be exact, and how far they reach."""
+
+    down: int
+    across: int
+    reach_down: int
+    reach_across: int
+
+
+@part
+def _reach(middle: int, reach: int, least: float) -> int:
+    while reach and not f32(middle)[reach] >= least:
+        reach -= 1
+    return reach
+
+
+@part
+def _half(middle: int, reach: int) -> np.ndarray:
+    weights = np.empty(_reach(middle, reach, _NEGLIGIBLE / 100) + 1, np.float32)
+    copy_run(np.int64(weights.ctypes.data), middle, 4 * len(weights))
+    return weights
+
+
+@inlined
+def _reflected(place: int, length: int) -> int:
+    return min(abs(place), 2 * (length - 1) - place)
+
+
+@part
+def _settle_ties(target: int, sums: int, plane: View, y: int, kernel: Kernel, doubt: np.float32) -> None:
+    """Where a row's sum is within `doubt` of half a level, adds up the whole square again in torch's order."""
+    values, half = f32(sums), np.float32(0.5)
+    for start in range(0, plane.width, _SCANNED):
+        stop, has_tie = min(start + _SCANNED, plane.width), False
+        for x in range(start, stop):
+            has_tie |= abs(values[x] - np.floor(values[x]) - half) < doubt
+        for x in range(start, stop if has_tie else 0):
+            if abs(values[x] - np.floor(values[x]) - half) < doubt:
+                total = np.float32(0)
+                for down in range(-kernel.reach_down, kernel.reach_down + 1):
+                    line = u8(plane.address + _reflected(y + down, plane.height) * plane.row)
+                    for across in range(-kernel.reach_across, kernel.reach_across + 1):
+                        weight = f32(kernel.down)[down] * f32(kernel.across)[across]
+                        total = multiply_add(
+                            np.float32(line[_reflected(x + across, plane.width)]), weight, total
+                        )
+                u8(target)[x] = np.int32(np.rint(total))
+
+
+@part
+def _blur(target: View, source: View, down: np.ndarray, across: np.ndarray, exact: Kernel) -> None:
+    height, width, doubt = source.height, source.width, np.float32(_DRIFT * (len(down) + len(across) + 1))
+    reach, margin, row = len(down) - 1, len(across) - 1, 4 * (width + 2 * len(across) + LANES)
+    # Rows are blurred across into a ring, which holds those that the blur down needs next.
+    ring = 2 * reach + 1
+    work = np.empty((ring + 2) * row + 8 * (ring + 2 * margin + 1), np.uint8)
+    line, sums = np.int64(work.ctypes.data) + 4 * margin, np.int64(work.ctypes.data) + row
+    beside = sums + (ring + 1) * row + 8 * margin
+    around = beside + 8 * (margin + 1 + reach)
+    for tap in range(-margin, margin + 1):
+        i64(beside)[tap] = line + 4 * tap
+    for channel in range(source.channels):
+        for y in range(-reach, height):
+            if y + reach < height:
+                _read_line(
+                    line,
+                    source.address + channel * source.plane + (y + reach) * source.row,
+                    width,
+                    source.size,
+                )
+                for tap in range(1, margin + 1):
+                    f32(line)[-tap], f32(line)[width - 1 + tap] = (
+                        f32(line)[tap],
+                        f32(line)[width - 1 - tap],
+                    )
+                _convolve(sums + (1 + (y + reach) % ring) * row, beside, across, width)
+            if y >= 0:
+                for tap in range(-reach, reach + 1):
+                    reflected = _reflected(y + tap, height)
+                    i64(around)[tap] = sums + (1 + np.uint32(reflected) % np.uint32(ring)) * row
+                _convolve(sums, around, down, width)
+                to = target.address + channel * target.plane + y * target.row
+                _write_line(to, sums, width, source.size)
+                if exact.down:
+                    _settle_ties(to, sums, plane_of(source, channel), y, exact, doubt)
+    work[0] = 0  # keeps it alive: Numba frees an array after its last use by name
 
 
 @part

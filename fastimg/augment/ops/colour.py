@@ -111,6 +111,7 @@ def _range(given: Jitter, centre: float, least: float, most: float) -> Distribut
 @dataclass(frozen=True)
 class Brightness(Adjustment):
     for_floats = floats.FloatBrightness
+    matches_torch = True
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         _blend_with_grey(target, source, np.float32(0), drawn.amount, self.backend)
@@ -139,6 +140,7 @@ class Contrast(Adjustment):
 @dataclass(frozen=True)
 class Saturation(Adjustment):
     for_floats = floats.FloatSaturation
+    matches_torch = True
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         if source.channels == 1:

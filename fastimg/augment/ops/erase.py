@@ -11,7 +11,7 @@ from fastimg.augment.formats import Library
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides
 from fastimg.augment.kernels.floats import half_bits
-from fastimg.augment.kernels.jit import has_avx2
+from fastimg.augment.kernels.jit import rounds_as_torch
 from fastimg.augment.kernels.noise import plan_noise, room_for, write_noise
 from fastimg.augment.kernels.simd import u16
 from fastimg.augment.kernels.views import View, copy, dense, fill, window
@@ -97,7 +97,7 @@ class Erase(Op):
     parameters = Box
 
     def is_exact(self) -> bool:
-        return not self.noisy_channels or has_avx2()
+        return not self.noisy_channels or rounds_as_torch()
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.ANY, Writes.IN_PLACE

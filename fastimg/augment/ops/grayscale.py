@@ -6,6 +6,7 @@ from fastimg.augment.builder import Builder, Step
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.colour import write_float_lumas, write_lumas
+from fastimg.augment.kernels.jit import rounds_as_torch
 from fastimg.augment.kernels.views import View, copy_run
 from fastimg.augment.op import Op, Parameters, Reads, Writes, require
 
@@ -30,7 +31,7 @@ class Grayscale(Step):
         require(has_colours, "a tensor to make grey must have 1 or 3 channels")
         # v1 leaves a grey tensor as it is.
         if builder.backend is not Backend.TORCH_V1 or builder.channels > 1:
-            builder.add(Grey(builder.backend), channels=self.num_output_channels)
+            builder.add(Grey(builder.backend, builder.dtype == "uint8"), channels=self.num_output_channels)
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,12 @@ class Grey(Op):
     """Every channel of the result holds the brightness."""
 
     backend: int
+    is_bytes: bool
 
     moves_pixels = False
 
     def is_exact(self) -> bool:
-        return self.backend == Backend.PILLOW
+        return self.backend == Backend.PILLOW or (self.is_bytes and rounds_as_torch())
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE

@@ -124,6 +124,7 @@ class Solarize(Adjustment):
     """Inverts the levels from the amount up."""
 
     for_floats = floats.FloatSolarize
+    matches_torch = True
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         threshold = drawn.amount if self.backend == Backend.PILLOW else np.float64(np.float32(drawn.amount))
@@ -153,6 +154,7 @@ class Posterize(Adjustment):
     """Keeps that many bits."""
 
     for_floats = floats.FloatPosterize
+    matches_torch = True
     v1_takes_floats = False
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
@@ -169,6 +171,7 @@ class Posterize(Adjustment):
 @dataclass(frozen=True)
 class Autocontrast(Adjustment):
     for_floats = floats.FloatAutocontrast
+    matches_torch = True
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         count = source.height * source.width
@@ -199,6 +202,7 @@ class Autocontrast(Adjustment):
 @dataclass(frozen=True)
 class Equalize(Adjustment):
     for_floats = floats.FloatEqualize
+    matches_torch = True
     v1_takes_floats = False
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:

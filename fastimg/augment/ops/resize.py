@@ -14,7 +14,7 @@ from fastimg.augment.formats import Backend
 from fastimg.augment.kernels import boxes
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import draw_amount, slots
-from fastimg.augment.kernels.jit import part
+from fastimg.augment.kernels.jit import part, rounds_as_torch
 from fastimg.augment.kernels.nearest import pick_pixels
 from fastimg.augment.kernels.resample import interpolate_bytes, interpolate_floats
 from fastimg.augment.kernels.simd import multiply_add
@@ -105,9 +105,11 @@ class Resize(Step):
             builder.add(ResizeFloats(*size, kind, antialias))
             builder.add(Narrow(is_bfloat16=False), dtype="uint8")
         else:
-            builder.add(
-                ResizeBytes(*size, kind, antialias, as_pillow, as_pillow and _pillow_adapts_its_order())
+            adapts_order, is_v1 = (
+                as_pillow and _pillow_adapts_its_order(),
+                builder.backend is Backend.TORCH_V1,
             )
+            builder.add(ResizeBytes(*size, kind, antialias, as_pillow, adapts_order, is_v1))
 
     def _sides(self) -> WantedSize:
         if isinstance(self.size, WantedSize):
@@ -189,9 +191,11 @@ class ResizeBytes(Resizing):
     as_pillow: bool
     adapts_order: bool
     """A mostly vertical shrink goes down before it goes across."""
+    stands_for_floats: bool
+    """The library converts the bytes, resizes floats, and rounds those."""
 
     def is_exact(self) -> bool:
-        return self.as_pillow
+        return self.as_pillow or (not self.stands_for_floats and rounds_as_torch())
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.ROWS, Writes.PART

@@ -1,17 +1,22 @@
 """The calls to Pillow that have kernels. Each function takes a call's arguments, and gives what to plan, or None."""
 
 import math
+import sys
 from collections.abc import Callable
+from functools import lru_cache
 from importlib import import_module
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image, ImageFilter
 
 from fastimg import augment
 from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import MAX_SIDE
+from fastimg.torch.steps import V1, V2
 from fastimg.torch.translating.translator import filter_name
 
 Call = tuple[str, tuple[float, ...], tuple[Any, ...]] | None
@@ -21,6 +26,7 @@ WITH_PALETTE = ("crop", "pad", "resize", "transpose")
 """The calls that also take mode P. The others take only L and RGB."""
 _MAX_AMOUNT = 1 << 20
 _MAX_RADIUS = 100  # that of the blur's kernel
+_CPU = torch.device("cpu")
 _GIVEN = Distribution.kept(0)
 _AFFINE_ENTRIES = (None, "shear_x", "shift_x", "shear_y", None, "shift_y")
 
@@ -180,3 +186,59 @@ def enhance(image: Image.Image, name: str, factor: float) -> Call:
 def adjust_hue(image: Image.Image, hue_factor: float) -> Call:
     is_plain = isinstance(hue_factor, int | float) and abs(hue_factor) <= 0.5 and image.mode == "RGB"
     return _with_amount("adjust_hue", _adjust, hue_factor, "hue", "PillowHue") if is_plain else None
+
+
+class _Weights(int):
+    """The address of a tensor, which it keeps alive."""
+
+    tensor: torch.Tensor
+
+
+def gaussian_blur(image: Image.Image, kernel_size: Any, sigma: Any = None) -> Call:
+    return _blurred(f"{V1}._functional_tensor", "gaussian_blur", image, kernel_size, sigma)
+
+
+def gaussian_blur_v2(image: Image.Image, kernel_size: Any, sigma: Any = None) -> Call:
+    return _blurred(f"{V2}.functional._misc", "gaussian_blur_image", image, kernel_size, sigma)
+
+
+def _blurred(module: str, function: str, image: Image.Image, sizes: Any, sigmas: Any) -> Call:
+    """torch convolves a grey image in another order."""
+    sizes, sigmas = (
+        tuple(given) if isinstance(given, list | tuple) else (given,) * 2 for given in (sizes, sigmas)
+    )
+    are_plain = list(map(type, sizes + sigmas)) == [int, int, float, float] and len(sizes) == 2
+    if not (
+        are_plain and image.mode == "RGB" and sizes[0] % 2 and sizes[1] % 2 and min(*sizes, *sigmas) > 0.01
+    ):
+        return None
+    if not _convolves_in_order(module, function, sizes):
+        return None
+    across = _weights(module, sizes[0], sigmas[0])
+    down = across if (sizes[1], sigmas[1]) == (sizes[0], sigmas[0]) else _weights(module, sizes[1], sigmas[1])
+    return "gaussian_blur", (across, down), (_step, "blur", "GivenBlur", *sizes)
+
+
+def _weights(module: str, size: int, sigma: float) -> _Weights:
+    tensor = sys.modules[module]._get_gaussian_kernel1d(size, sigma, torch.float32, _CPU)
+    (address := _Weights(tensor.data_ptr())).tensor = tensor
+    return address
+
+
+@lru_cache(64)
+def _convolves_in_order(module: str, function: str, sizes: tuple[int, int]) -> bool:
+    """Whether torch adds up row by row, with fused multiply-adds. Bytes would seldom show it, so this uses floats."""
+    (width, height), count = sizes, 16
+    pixels = (
+        np.random.default_rng(0)
+        .integers(0, 256, (height + count - 1, width + count - 1, 3))
+        .astype(np.float32)
+    )
+    theirs = getattr(sys.modules[module], function)(
+        torch.from_numpy(pixels).permute(2, 0, 1), list(sizes), [3.0] * 2
+    )
+    kernel = np.outer(*(_weights(module, size, 3.0).tensor.numpy() for size in (height, width)))
+    total = np.zeros((count, count, 3), np.float32)
+    for (y, x), weight in np.ndenumerate(kernel.astype(np.float64)):
+        total = (total + pixels[y : y + count, x : x + count].astype(np.float64) * weight).astype(np.float32)
+    return np.array_equal(total, theirs.permute(1, 2, 0).numpy()[height // 2 :, width // 2 :][:count, :count])
