@@ -13,6 +13,7 @@ SECTIONS = {
     "mnist": IDX,
     "launcher": (*IDX, *PHOTOS),
     "limit": PHOTOS,
+    "scaling": PHOTOS,
     "recipes": PHOTOS,
     "augmenters": (*PHOTOS, "python"),
     "detection": PHOTOS,

@@ -13,17 +13,17 @@ _OURS, _THEIRS = "#e8590c", "#adb5bd"
 def recipes(results, path):
     """`results` has, for each recipe on photos, each side's images a second and their ratio."""
     figure = Figure(figsize=(8, 3.5), layout="constrained", facecolor="white")
-    figure.suptitle("Training recipes on photos, through torch's DataLoader", fontweight="bold")
+    figure.suptitle("Unedited scripts on ImageFolder: two workers, the same batches", fontweight="bold")
     axis, places, gains = figure.subplots(), range(len(results)), [own["speed"] for own in results.values()]
     ours = axis.barh([place - 0.2 for place in places], gains, 0.4, color=_OURS)
     theirs = axis.barh([place + 0.2 for place in places], 1, 0.4, color=_THEIRS)
-    labels = [f"{factor(own['speed'])}, {rounded(own['fastimg'])} img/s" for own in results.values()]
+    labels = [f"{factor(own['speed'])}, {rounded(own['persistent'])} img/s" for own in results.values()]
     axis.bar_label(ours, labels, padding=3, fontsize=9, fontweight="bold")
-    labels = [f"{rounded(own['torchvision'])} img/s" for own in results.values()]
+    labels = [f"{rounded(own['python'])} img/s" for own in results.values()]
     axis.bar_label(theirs, labels, padding=3, fontsize=8, color="#495057")
     axis.set(yticks=places, yticklabels=results, xlim=(0, 1.3 * max(gains)))
     axis.invert_yaxis()
-    names = ["fastimg, stored at shorter side 256", "torchvision's ImageFolder, on the JPEGs"]
+    names = ["fastimg run train.py", "python train.py"]
     figure.legend([ours, theirs], names, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     _save(figure, path)
 

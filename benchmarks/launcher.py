@@ -58,6 +58,7 @@ SHAPES = {
 }
 FILLING = ("image_folder", "pillow", "hugging_face", "joint", "albumentations", "patches", "large_photos")
 SCRIPT = Path(__file__).with_name("unedited") / "main.py"
+WORKERS = 2
 RUN = ["-m", "fastimg", "run"]
 HEAD = ["`python`, samples/s", "`fastimg run`, samples/s", "Speed", "With new workers each epoch"]
 
@@ -65,7 +66,7 @@ HEAD = ["`python`, samples/s", "`fastimg run`, samples/s", "Speed", "With new wo
 class Script:
     """A process that runs one script. Without a `cache`, that is under plain Python."""
 
-    def __init__(self, name, root, workers, cache=None, **variables):
+    def __init__(self, name, root, cache=None, **variables):
         launcher, self._log = [] if cache is None else RUN, tempfile.TemporaryFile("w+")  # noqa: SIM115
         environment = {
             "NUMBA_CACHE_DIR": cache_folder(),
@@ -73,7 +74,8 @@ class Script:
             "FASTIMG_CACHE": cache or "",
             **variables,
         }
-        command = [sys.executable, *launcher, SCRIPT, name, root, str(workers)]
+        command = [sys.executable, *launcher, SCRIPT, name, root]
+        self.workers, self.model = WORKERS, None
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self._process = subprocess.Popen(command, env=environment, text=True, **pipes)
 
@@ -84,7 +86,8 @@ class Script:
         self._process.communicate()
         self._log.close()
 
-    def _ask(self, *question):
+    def ask(self, task, is_persistent, batches):
+        question = task, self.workers, is_persistent, batches, self.model
         print(json.dumps(question), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
             self._log.seek(0)
@@ -93,23 +96,24 @@ class Script:
 
     def epoch(self, is_persistent, batches=None):
         """Seconds for a sample."""
-        return Measured(self._ask("time", is_persistent, batches))
+        return Measured(self.ask("time", is_persistent, batches))
 
     def digest(self):
-        return self._ask("digest", False, 2)
+        return self.ask("digest", False, 2)
 
 
 def measure(name, root, cache, arguments):
     """Plain Python's epoch is cut short. Its workers persist, so that it pays nothing for that."""
-    workers = arguments.workers
-    with Script(name, root, workers) as plain, Script(name, root, workers, cache) as fast:
+    with Script(name, root) as plain, Script(name, root, cache) as fast:
         fast.epoch(False)  # fills the cache, and compiles the kernels
         if plain.digest() != fast.digest():
             sys.exit(f"{name}: the batches differ")
-        plain.epoch(True, workers), fast.epoch(True)
+        plain.epoch(True, WORKERS), fast.epoch(True)
         os.sync()  # or the system writes the new entries during the first rounds
         cases = {
-            "python": partial(plain.epoch, True, (32 if name == "mnist" else 4) * workers),
+            "python": partial(
+                plain.epoch, True, {"mnist": 32, "large_photos": 1, "patches": 2}.get(name, 4) * WORKERS
+            ),
             "persistent": partial(fast.epoch, True),
             "restarted": partial(fast.epoch, False),
         }
@@ -171,7 +175,7 @@ def filling(corpus, _, arguments):
             with ExitStack() as stack:
                 cache = limit and stack.enter_context(tempfile.TemporaryDirectory(dir=tables.RESULTS))
                 root, variables = data(kind, corpus, arguments), {"FASTIMG_CACHE_LIMIT": limit or ""}
-                script = stack.enter_context(Script(name, root, arguments.workers, cache, **variables))
+                script = stack.enter_context(Script(name, root, cache, **variables))
                 if case == "full":
                     script.epoch(False, 2)  # loads the kernels
                 times[case] = [script.epoch(False)]
@@ -189,7 +193,7 @@ def starting(corpus, _, arguments):
             with tempfile.TemporaryDirectory(dir=tables.RESULTS) as empty:
                 for cache in (empty, empty, None):
                     started = time.perf_counter()
-                    with Script(name, corpus, arguments.workers, cache, NUMBA_CACHE_DIR=empty) as script:
+                    with Script(name, corpus, cache, NUMBA_CACHE_DIR=empty) as script:
                         script.epoch(False, 1)
                         seconds.append(time.perf_counter() - started)
             rows.append([title, *(f"{own:.0f}" for own in seconds)])
@@ -207,7 +211,6 @@ def main():
     mnist_data.add_data_option(parser)
     photo_data.add_photo_options(parser)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--tables", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--scripts", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()

@@ -33,8 +33,8 @@ def publish(folder, docs):
         page.write_text(PLACE.sub(filled, page.read_text(encoding="utf-8")), encoding="utf-8")
     for name in tables:
         print(f"{name} has no place in {docs}")
-    if "recipes" in results:
-        charts.recipes(results["recipes"]["photos"], docs / "recipes.svg")
+    if "unedited-recipes" in results:
+        charts.recipes(results["unedited-recipes"]["chart"], docs / "recipes.svg")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The recipes that people train with, through torch's `DataLoader`, against torchvision's own datasets."""
+"""The recipes from a store resized to 256, and on small images, against torchvision's own datasets."""
 
 import argparse
 import os
@@ -132,22 +132,20 @@ def main():
 
 
 def report(results):
-    rows, summary = {}, {}
+    rows, gains = {}, {}
     for title, (times, workers) in results.items():
         rates = [f"{tables.rate(times[side])}, {workers[side] or 'no'} workers" for side in times]
         rows[title] = [title, *rates, tables.speed(times, "torchvision", "fastimg")]
-        summary[title] = {side: 1 / statistics.median(own) for side, own in times.items()}
-        summary[title]["speed"] = ratio(times, "torchvision", "fastimg")[0]
-    gains = [summary[title]["speed"] for title in PHOTO_RECIPES]
-    mean = statistics.geometric_mean(gains)
+        gains[title] = ratio(times, "torchvision", "fastimg")[0]
+    photos = [gains[title] for title in PHOTO_RECIPES]
+    mean = statistics.geometric_mean(photos)
     lines = [*map(rows.pop, PHOTO_RECIPES), ["The geometric mean of those", "", "", tables.factor(mean)]]
-    head = ["Recipe", "fastimg, img/s", "torchvision, img/s", "Speed"]
     tables.show(
-        "recipes", head, [*lines, *rows.values()], photos={own: summary[own] for own in PHOTO_RECIPES}
+        "recipes", ["Recipe", "fastimg, img/s", "torchvision, img/s", "Speed"], [*lines, *rows.values()]
     )
     print_target("the geometric mean", mean, least=20)
-    print_target("the least", min(gains), least=12)
-    print_target(CIFAR, summary[CIFAR]["speed"], least=60)
+    print_target("the least", min(photos), least=12)
+    print_target(CIFAR, gains[CIFAR], least=60)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ import fastimg
 from fastimg import augment
 from fastimg.augment.builder import compile_steps
 from fastimg.augment.formats import ImageFormat
-from fastimg.augment.program import kernels
+from fastimg.augment.plan import Images, Request
+from fastimg.augment.program import Resources, kernels
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
@@ -174,3 +175,84 @@ def test_kernels_that_have_long_been_unused_are_removed(tmp_path):
         os.utime(tmp_path / name, (time.time() - days * 86400,) * 2)
     jit._prune_beside(str(tmp_path / ("a" * 16)))
     assert {path.name for path in tmp_path.iterdir()} == set(ages) - {"b" * 16}
+
+
+def test_the_portable_kernels_give_pillows_bytes():
+    """They are what a processor without AVX2 runs."""
+    python(
+        """
+import numpy as np
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from fastimg import augment as a
+from fastimg.augment.builder import compile_steps
+from fastimg.augment.distribution import Distribution
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.kernels import jit
+from fastimg.augment.ops.adjustment import Adjust
+from fastimg.augment.ops.box_blur import BoxBlurs
+from fastimg.augment.ops.colour import Saturation
+from fastimg.augment.ops.hue import PillowHue
+
+assert "avx" not in jit.cpu_target.target_context.codegen().magic_tuple()[2]
+def turned(image):
+    hue, *rest = image.convert("HSV").split()
+    return Image.merge("HSV", [hue.point(lambda level: (level + 51) % 256), *rest]).convert("RGB")
+fixed, rng = Distribution.fixed, np.random.default_rng(0)
+pairs = [
+    *((a.Resize((h, w), name), lambda image, size=(w, h), kind=kind: image.resize(size, kind))
+      for h, w in [(9, 70), (101, 33), (40, 140)] for name, kind in [("bilinear", 2), ("bicubic", 3)]),
+    *((Adjust(BoxBlurs, fixed(r)), lambda image, r=r: image.filter(ImageFilter.GaussianBlur(r)))
+      for r in (0.7, 1.9, 6)),
+    *((Adjust(Saturation, fixed(f)), lambda image, f=f: ImageEnhance.Color(image).enhance(f)) for f in (0.5, 1.37)),
+    (Adjust(PillowHue, fixed(0.2)), turned),
+    (a.RandomEqualize(1), ImageOps.equalize),
+]
+programs = [compile_steps([step], ImageFormat("uint8", 3, False), planar=False) for step, _ in pairs]
+for size in [(5, 7), (64, 47), (90, 121)]:
+    pixels = rng.integers(20, 230, (*size, 3), np.uint8)
+    for program, (step, with_pillow) in zip(programs, pairs):
+        gaps = np.abs(program.apply(pixels).astype(int) - np.asarray(with_pillow(Image.fromarray(pixels))))
+        assert gaps.max() <= (with_pillow is turned and not jit.IS_X86), step
+""",
+        timeout=400,
+        NUMBA_CPU_NAME="generic",
+        NUMBA_CACHE_DIR=os.path.join(os.environ["NUMBA_CACHE_DIR"], "portable"),
+    )
+
+
+def test_another_process_compiles_the_wanted_ops(tmp_path):
+    python(
+        """
+from fastimg.augment.kernels import calls, jit
+from fastimg.augment.op import wanted_ops
+from fastimg.augment.ops.levels import Posterize, SolarizeAdd
+
+calls.usable_cores = lambda: 2
+for helpers in (1, 0):  # the second time, there is nothing to do
+    wanted_ops.update(dict.fromkeys([Posterize, SolarizeAdd]))
+    calls.start_helpers()
+    assert [helper.wait() for helper in calls._helpers] == [0] * helpers
+calls.compile_op(Posterize, "run"), calls.compile_op(SolarizeAdd, "plan")
+assert [callback.cache_hits for callback in jit._callbacks] == [1, 1]
+""",
+        NUMBA_CACHE_DIR=str(tmp_path),
+    )
+
+
+@pytest.mark.parametrize("size", [(16, 12), (15, 7)])
+def test_floats_are_split_into_planes_past_the_cache(size, monkeypatch):
+    monkeypatch.setattr("fastimg.augment.program.MAX_CACHED_BYTES", 0)
+    form, images = (
+        ImageFormat("float32", 3, False),
+        np.random.default_rng(0).random((5, *size, 3), np.float32),
+    )
+    program, given, room = (
+        compile_steps([], form, planar=True),
+        Images.of(list(images), form),
+        np.empty(1 << 16, "u1"),
+    )
+    for offset in (0, 4):
+        aligned = room[-room.ctypes.data % 64 + offset :]
+        plan = program.plan(given.sizes, Request.of(np.arange(5)))
+        made = program.execute(plan, given, Resources(lambda count, aligned=aligned: aligned[:count]))
+        assert np.array_equal(made, images.transpose(0, 3, 1, 2))
