@@ -119,12 +119,37 @@ def dali(recipe, photos, cores):
     return lambda: [built.run() and None for _ in range(len(photos) // BATCH)]
 
 
+def dali_as_torchvision(recipe, photos, cores):
+    """Its stand-in for torchvision's v2, which takes one image at a time. It also needs torch and torchvision."""
+    from nvidia.dali import types
+    from nvidia.dali.experimental import torchvision as T
+    from PIL import Image
+
+    types._get_default_stream_for_array = lambda _: (
+        None
+    )  # or it asks for a CUDA stream, even for a CPU tensor
+    if recipe == "jitter":
+        own = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ColorJitter(0.4, 0.4, 0.4)]
+    else:
+        own = [
+            T.RandomResizedCrop(224, (0.2, 1)),
+            T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
+            T.RandomGrayscale(0.2),
+            T.RandomApply([T.GaussianBlur(13, (0.1, 2))], 0.5),
+            T.RandomHorizontalFlip(),
+        ]
+    scaled = (np.multiply(values, 255).tolist() for values in (MEAN, STD))
+    transform = T.Compose([*own, T.Normalize(*scaled), T.PILToTensor()], batch_size=1, num_threads=1)
+    return in_processes(lambda image: transform(image), list(map(Image.fromarray, photos)), cores)
+
+
 # Each with its module.
 LIBRARIES = {
     "augrs, threads": (augrs, "augrs"),
     "augrs, processes": (augrs_in_processes, "augrs"),
     "Albumentations": (albumentations, "albumentations"),
     "DALI": (dali, "nvidia.dali"),
+    "torchvision's interface of DALI": (dali_as_torchvision, "nvidia.dali"),
 }
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def main():
     tables.show("augmenters", head, rows.values())
     for recipe, times in results.items():
         if gains := [ratio(times, name, "fastimg")[0] for name in times if name != "fastimg"]:
-            print_target(f"{recipe}, against the fastest", min(gains), least=2)
+            print_target(f"{recipe}, against the fastest", min(gains), least=2.5)
 
 
 if __name__ == "__main__":

@@ -9,17 +9,19 @@ from pathlib import Path
 
 import datasets
 import numpy as np
-from torch.utils.data import DataLoader
-from torchvision.transforms import PILToTensor
+from torch.utils.data import DataLoader, Subset
+from torchvision.transforms import Compose, Normalize, PILToTensor, ToTensor
 
 import fastimg
 from benchmarks import mnist_data, tables
-from benchmarks.timing import interleaved, per_image, print_machine, print_target, ratio
+from benchmarks.peers import drain
+from benchmarks.timing import fastest, interleaved, per_image, print_machine, print_target, ratio
+from fastimg.machine import usable_cores
 
 HF, HF_MEMORY = "Hugging Face, on disk", "Hugging Face, `keep_in_memory`"
 TORCHVISION, TORCHVISION_TENSORS = "torchvision's `MNIST`", "torchvision's `MNIST`, with `PILToTensor`"
 STORE, DATASET, TENSORS = "`Store`", "`FastImageDataset`", '`FastImageDataset`, `image_type="tensor"`'
-LIMIT = "A bare array view"
+LIMIT, LOOP = "A bare array view", "torch's own loop, with batches that are ready"
 
 
 def visit(data, rows):
@@ -98,6 +100,50 @@ def measure(images, labels, work, rounds):
         print_target(f"{ours} against {theirs}", ratio(in_order, theirs, ours)[0], least=least)
 
 
+class Ready:
+    """A dataset whose batch is made already, so that an epoch of it is only torch's own loop."""
+
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitems__(self, rows):
+        return rows
+
+
+def measure_epochs(images, labels, work, rounds):
+    """Shuffled, in batches of 256, with each side's best number of workers."""
+    steps = Compose([ToTensor(), Normalize((0.286,), (0.353,))])
+    theirs = Subset(
+        mnist_data.as_torchvision(images, labels, work, transform=steps), range(-(-len(images) // 4))
+    )
+    ours, options = (
+        fastimg.FastImageDataset(work / "data.zarr", transform=steps),
+        {"batch_size": 256, "shuffle": True},
+    )
+    loaders = {
+        TORCHVISION: {
+            workers: DataLoader(theirs, num_workers=workers, persistent_workers=workers > 0, **options)
+            for workers in (0, usable_cores(), 2 * usable_cores())
+        },
+        DATASET: {0: DataLoader(ours, **options)},
+        LOOP: {0: DataLoader(Ready(len(images)), collate_fn=len, **options)},
+    }
+    sides = {
+        side: {key: partial(drain, loader) for key, loader in own.items()} for side, own in loaders.items()
+    }
+    fastest(sides, 1)  # starts the workers, and loads the kernels
+    times = per_image(
+        fastest(sides, rounds)[0], {TORCHVISION: len(theirs), DATASET: len(ours), LOOP: len(ours)}
+    )
+    rows = [[name, tables.rate(times[name]), tables.speed(times, TORCHVISION, name)] for name in times]
+    tables.show("reading-epoch", ["A shuffled epoch", "img/s", "Speed"], rows)
+    print_target("an epoch against torchvision", ratio(times, TORCHVISION, DATASET)[0], least=150)
+    print(f"  torch's own loop is {ratio(times, LOOP, DATASET)[0]:.0%} of fastimg's epoch")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     mnist_data.add_data_option(parser)
@@ -110,6 +156,7 @@ def main():
     print(f"Data: {name}; {arguments.rounds} rounds")
     with tempfile.TemporaryDirectory() as work:
         measure(images, labels, Path(work), arguments.rounds)
+        measure_epochs(images, labels, Path(work), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -109,14 +109,18 @@ def test_publishing_replaces_only_the_tables_that_were_run(tmp_path, monkeypatch
 
     monkeypatch.setattr(tables, "RESULTS", tmp_path / "results")
     kept = "<!-- table: other -->\n| old |\n\nThe end.\n"
-    (tmp_path / "page.md").write_text(f"Before.\n\n<!-- table: recipes -->\n| old |\n|---|\n\n{kept}")
+    (tmp_path / "page.md").write_text(
+        f"Before.\n\n<!-- table: unedited-recipes -->\n| old |\n|---|\n\n{kept}"
+    )
     times = {"slow": [8, 9, 12], "fast": [2, 3, 2]}
     row = ["A", tables.rate(times["fast"], 6000), tables.speed(times, "slow", "fast")]
-    photos = {"A recipe": {"fastimg": 3000, "torchvision": 700, "speed": 4}}
-    tables.show("recipes", ["", "Rate", "Speed"], [row], photos=photos)
+    photos = {"A recipe": {"persistent": 3000, "python": 700, "speed": 4}}
+    tables.show("unedited-recipes", ["", "Rate", "Speed"], [row], chart=photos)
     publish.publish(tmp_path / "results", tmp_path)
     table = "|  | Rate | Speed |\n|---|---|---|\n| A | 3,000 ±17% | 4× (3–6) |\n"
-    assert (tmp_path / "page.md").read_text() == f"Before.\n\n<!-- table: recipes -->\n{table}\n{kept}"
+    assert (
+        tmp_path / "page.md"
+    ).read_text() == f"Before.\n\n<!-- table: unedited-recipes -->\n{table}\n{kept}"
     assert table in (printed := capsys.readouterr().out) and "other has not been run" in printed
     assert "4×, 3,000 img/s" in (tmp_path / "recipes.svg").read_text()
 
