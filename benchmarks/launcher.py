@@ -17,7 +17,7 @@ from benchmarks.script_data import data
 from benchmarks.timing import Measured, interleaved, print_machine, print_target, ratio
 from fastimg.cache_settings import cache_folder
 
-# Each recipe's scripts, with how they write it. The first is the headline's.
+# Each recipe's scripts, with how they write it. The first is the headline's, and is as in `fastimg.torch.recipes`.
 RECIPES = {
     "timm's default": {
         "timm_default": "`create_transform`",
@@ -31,14 +31,15 @@ RECIPES = {
     },
     "torchvision's reference": {
         "reference": "A preset class",
+        "reference_channels_last": "The same with `PILToTensor` and `ConvertImageDtype`",
         "reference_v2": "v2's `Compose`",
         "reference_tensors": "v2 on tensors, in a preset class",
     },
     "MoCo's two views": {"moco": "Pillow's blur", "moco_torchvisions_blur": "`GaussianBlur(23)`"},
     "DINO's multi-crop": {"dino": "Pillow's blur", "dino_stacked": "`GaussianBlur(9)`, and a `collate_fn`"},
     "Evaluation": {
-        "evaluation": "`Resize` and `CenterCrop`",
-        "evaluation_weights": "`weights.transforms()`",
+        "evaluation": "`weights.transforms()`",
+        "evaluation_written_out": "`Resize` and `CenterCrop`",
         "evaluation_timm": "`create_transform`, in an own class",
     },
 }

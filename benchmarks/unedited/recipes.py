@@ -83,6 +83,11 @@ class Preset:
 
 @script
 def reference(root):
+    return ImageFolder(root, Preset(T, [], [T.ToTensor()])), {}
+
+
+@script
+def reference_channels_last(root):
     return ImageFolder(root, Preset(T, [], [T.PILToTensor(), T.ConvertImageDtype(torch.float)])), {}
 
 
@@ -177,12 +182,12 @@ def dino_stacked(root):
 
 
 @script
-def evaluation(root):
+def evaluation_written_out(root):
     return ImageFolder(root, T.Compose([T.Resize(256), T.CenterCrop(224), *TO_TENSOR])), {}
 
 
 @script
-def evaluation_weights(root):
+def evaluation(root):
     from torchvision.models import ResNet50_Weights
 
     return ImageFolder(root, ResNet50_Weights.IMAGENET1K_V2.transforms()), {}

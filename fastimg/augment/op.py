@@ -46,6 +46,8 @@ class Writes(IntEnum):
     IMAGE = 3
     PART = 4
     """A new image, of which it computes only what the windows after it keep."""
+    OVER = 5
+    """A new image, whose target may be its source. That keeps fewer bytes in the core's cache."""
 
 
 class Outcome(IntEnum):

@@ -88,7 +88,7 @@ class Segment:
 
     def _makes_new_pixels(self, planned: PlannedImage) -> bool:
         ops = self.program.table.leaves_of(planned.rows())
-        return any(leaf.op.access()[1] in (Writes.IMAGE, Writes.PART) for leaf in ops)
+        return any(leaf.op.access()[1] in (Writes.IMAGE, Writes.PART, Writes.OVER) for leaf in ops)
 
     def _labels(self, sample: Sample) -> tuple[torch.Tensor, ...] | None:
         """None where the library will raise an error."""

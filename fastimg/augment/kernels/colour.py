@@ -9,8 +9,10 @@ from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import (
     F32,
     F64,
+    I8,
     I16,
     I32,
+    I64,
     U8,
     U16,
     Value,
@@ -21,12 +23,14 @@ from fastimg.augment.kernels.lanes import (
     constant,
     floor,
     fma,
+    interleave,
     load,
     loop,
     maximum,
     minimum,
     move,
     multiply_high,
+    multiply_pairs,
     narrow,
     on_stack,
     store,
@@ -55,25 +59,26 @@ def to_byte(value: np.float32) -> np.uint8:
 def map_vectors(
     function: Callable[..., Sequence[Value]], targets: Sequence[Value], sources: Sequence[Value], count: Value
 ) -> None:
-    """`function` gets a vector of bytes from each source, and gives one for each target. They must not overlap."""
+    """`function` gets a vector of bytes from each source, and gives one for each target, which may be a source."""
     lanes = widest()
-    is_short = count < lanes  # a vector would reach past the end, so it works on copies
-    read, written = (
-        [where(is_short, on_stack(lanes), at) for at in addresses] for addresses in (sources, targets)
-    )
-    with when(is_short):
-        for copy, source in zip(read, sources, strict=True):
-            store(copy, constant([0] * lanes, U8))
-            move(copy, source, count)
-    for done in loop(0, count, lanes):
-        at = maximum(minimum(done, count - lanes), 0)  # the last overlaps its neighbour
-        for target, result in zip(
-            written, function(*(load(source + at, U8, lanes) for source in read)), strict=True
-        ):
-            store(target + at, result)
-    with when(is_short):
-        for target, copy in zip(targets, written, strict=True):
-            move(target, copy, count)
+    whole, copies = count & -lanes, [[on_stack(lanes) for _ in addresses] for addresses in (sources, targets)]
+    # A vector would reach past the end, so a second turn does the rest on copies, which are padded with zeros.
+    for turn in loop(0, 1 + (whole < count).to(I64)):
+        with when(turn == 1):
+            for copy, source in zip(copies[0], sources, strict=True):
+                store(copy, constant([0] * lanes, U8))
+                move(copy, source + whole, count - whole)
+        read, written = (
+            [where(turn == 1, *pair) for pair in zip(own, addresses, strict=True)]
+            for own, addresses in zip(copies, (sources, targets), strict=True)
+        )
+        for at in loop(0, where(turn == 1, lanes, whole), lanes):
+            results = function(*(load(source + at, U8, lanes) for source in read))
+            for target, result in zip(written, results, strict=True):
+                store(target + at, result)
+    with when(whole < count):
+        for target, copy in zip(targets, copies[1], strict=True):
+            move(target + whole, copy, count - whole)
 
 
 def planes(address: Value, count: Value) -> list[Value]:
@@ -106,11 +111,16 @@ def lumas(colours: Sequence[Value], backend: Backend) -> list[Value]:
     if backend is not Backend.PILLOW:
         quarters = [luma(pixels, backend).to(I32) for pixels in zip(*map(as_floats, colours), strict=True)]
         return [narrow(*quarters[:2]), narrow(*quarters[2:])]
+    red, green, blue = colours
+
+    def times(pairs: Value, *factors: int) -> Value:
+        return multiply_pairs(pairs, constant(factors * (pairs.lanes // 2), I8))
+
     halves = []
-    for red, green, blue in zip(*(widen(values, U16) for values in colours), strict=True):
-        # The upper and lower bytes of Pillow's weights, which are 19595, 38470 and 7471.
-        upper, lower = red * 76 + green * 150 + blue * 29, red * 139 + green * 70 + blue * 47
-        halves.append((upper + (lower >> 8) + 128 >> 8).view(I16))
+    for warm, cold in zip(interleave(red, green), interleave(blue, green), strict=True):
+        # Pillow's weights are 19595, 38470 and 7471: here as 256 * upper + lower, with green's upper split in two.
+        upper, lower = times(warm, 77, 51) + times(cold, 29, 99), times(warm, -117, 70) + times(cold, 47, 0)
+        halves.append(((upper + (lower >> 8) + 128).view(U16) >> 8).view(I16))
     return halves
 
 

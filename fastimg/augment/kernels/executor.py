@@ -96,7 +96,7 @@ def _execute_image(
             entry += stride
 
         target = view
-        if row.writes != Writes.IN_PLACE:
+        if row.writes != Writes.IN_PLACE and not (row.writes == Writes.OVER and is_writable and entry < last):
             address = result if entry >= last else spare
             target = dense(address, height, width, row.channels, row.item_size, planar)
             spare, is_writable = sum_of_areas - spare, True

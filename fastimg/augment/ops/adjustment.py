@@ -26,11 +26,12 @@ class Adjustment(Op):
     for_floats: ClassVar["type[Adjustment] | None"] = None
     """The op that does the same to float32 tensors."""
     v1_takes_floats: ClassVar[bool] = True
+    writes: ClassVar[Writes] = Writes.IMAGE
     matches_torch: ClassVar[bool] = False
     """Whether it gives torchvision's very bytes on a tensor too."""
 
     def access(self) -> tuple[Reads, Writes]:
-        return Reads.PLANES, Writes.IMAGE
+        return Reads.PLANES, self.writes
 
     def is_exact(self) -> bool:
         return self.backend == Backend.PILLOW or (self.matches_torch and rounds_as_torch())

@@ -8,23 +8,31 @@ from fastimg.augment.distribution import Amount
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import (
+    I8,
     I16,
     MAX_LANES,
+    U8,
     U16,
     Total,
     Value,
     cases,
+    constant,
+    interleave,
     load,
     loop,
     multiply_high,
+    multiply_pairs,
+    narrow,
     store,
     vectorised,
     when,
     where,
+    widen,
     widest,
 )
 from fastimg.augment.kernels.simd import u8
-from fastimg.augment.kernels.views import View, copy, copy_run
+from fastimg.augment.kernels.views import View, copy_run
+from fastimg.augment.op import Writes
 from fastimg.augment.ops.adjustment import Adjustment
 
 MAX_RADIUS = 100
@@ -37,10 +45,13 @@ _ONE = 1 << 24
 class BoxBlurs(Adjustment):
     """The amount is the radius of `ImageFilter.GaussianBlur`."""
 
+    writes = Writes.OVER
+
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         radius = _box_radius(np.float32(min(abs(drawn.amount), MAX_RADIUS)))
         if not radius > 0:
-            copy(target, source)
+            if target.address != source.address:
+                copy_run(target.address, source.address, source.channels * source.plane)
             return True
         height, width, reach = source.height, source.width, int(radius) + 1
         weight = int(np.float32(_ONE) / (radius * np.float32(2) + np.float32(1)))
@@ -57,8 +68,8 @@ class BoxBlurs(Adjustment):
             for y in range(height):
                 copy_run(first + y * row, source.address + channel * source.plane + y * width, width)
             for _ in range(_PASSES):
-                for line in range(first, first + height * row, row):
-                    for tap in range(1, reach + 1):
+                for tap in range(1, reach + 1):
+                    for line in range(first, first + height * row, row):
                         u8(line)[-tap], u8(line)[width - 1 + tap] = u8(line)[0], u8(line)[width - 1]
                 _box(second, first, 1, reach, count, weight, edge)
                 first, second = second, first
@@ -120,14 +131,21 @@ def _box_vectors(
         return high + (low + outer * edge < low).to(U16) + 128
 
     def smoothed(before: Value, middle: Value, after: Value) -> Value:
-        curve = (before + after - middle * 2).view(I16)
-        return (middle << 8) + (curve * (edge + 0x8000 >> 16) + multiply_high(curve, edge)).view(U16) + 128
+        """A pixel moves by its share of the curve through it."""
+        halves = []
+        for sides, own in zip(interleave(before, after), widen(middle, I16), strict=True):
+            curve = multiply_pairs(sides, constant([1] * sides.lanes, I8)) - own - own
+            # It may wrap around, as only the change's low byte is needed.
+            halves.append((curve * (edge + 0x8000 >> 16) + multiply_high(curve, edge) + 128).view(U16) >> 8)
+        return middle + narrow(*halves)
 
     is_simple = (reach == 1) & (weight + 2 * edge == _ONE)
     with when(is_simple):
         for done in loop(0, count, widest()):
-            even, odd = map(smoothed, *(halves(source + done + tap * step) for tap in (-1, 0, 1)))
-            store(target + done, even >> 8 | odd & 0xFF00)
+            store(
+                target + done,
+                smoothed(*(load(source + done + tap * step, U8, widest()) for tap in (-1, 0, 1))),
+            )
     for known in cases(where(is_simple, 1, where(reach == 2, reach, 0)), (2, 0)):  # a usual reach is unrolled
         for done in loop(0, count, widest()):
             at = source + done

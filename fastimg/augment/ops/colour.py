@@ -17,22 +17,28 @@ from fastimg.augment.kernels.colour import (
     lumas,
     map_vectors,
     planes,
-    write_lumas,
 )
 from fastimg.augment.kernels.jit import part
 from fastimg.augment.kernels.lanes import (
     I16,
+    I32,
     U16,
+    Total,
     Value,
     cases,
+    constant,
+    lane,
     multiply_high,
+    multiply_pairs,
     narrow,
+    store,
     vectorised,
     widen,
+    widest,
 )
-from fastimg.augment.kernels.simd import u8
-from fastimg.augment.kernels.views import View, copy, copy_run
-from fastimg.augment.op import require
+from fastimg.augment.kernels.simd import u8, u32
+from fastimg.augment.kernels.views import View, copy_run
+from fastimg.augment.op import Writes, require
 from fastimg.augment.ops import float_adjustments as floats
 from fastimg.augment.ops.adjustment import Adjust, Adjustment, add_by_chance
 from fastimg.augment.ops.choices import Identity, Keep
@@ -40,6 +46,7 @@ from fastimg.augment.ops.hue import AdjustHue
 from fastimg.augment.rng import TORCH
 
 Jitter = float | Sequence[float] | None
+_GREY = len(Backend)
 _MAX_SUMMED_BYTES = 1 << 24  # bytes whose sum fits 32 bits
 
 
@@ -111,6 +118,7 @@ def _range(given: Jitter, centre: float, least: float, most: float) -> Distribut
 @dataclass(frozen=True)
 class Brightness(Adjustment):
     for_floats = floats.FloatBrightness
+    writes = Writes.OVER
     matches_torch = True
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
@@ -121,17 +129,14 @@ class Brightness(Adjustment):
 @dataclass(frozen=True)
 class Contrast(Adjustment):
     for_floats = floats.FloatContrast
+    writes = Writes.OVER
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
-        count, greys, total = source.height * source.width, source.address, 0
-        if source.channels > 1:
-            write_lumas(context.scratch, source.address, count, self.backend)
-            greys = context.scratch
+        count, total = source.height * source.width, 0
         for done in range(0, count, _MAX_SUMMED_BYTES):
-            values, subtotal = u8(greys + done), np.uint32(0)
-            for n in range(min(_MAX_SUMMED_BYTES, count - done)):
-                subtotal = np.uint32(subtotal + values[n])
-            total += np.int64(subtotal)
+            run, method = min(_MAX_SUMMED_BYTES, count - done), self.backend if source.channels > 1 else _GREY
+            _sum_lumas(context.scratch, source.address + done, count, run, method)
+            total += u32(context.scratch)[0]
         mean = np.floor(total / count + 0.5) if self.backend == Backend.PILLOW else total / count
         _blend_with_grey(target, source, np.float32(mean), drawn.amount, self.backend)
         return True
@@ -140,19 +145,15 @@ class Contrast(Adjustment):
 @dataclass(frozen=True)
 class Saturation(Adjustment):
     for_floats = floats.FloatSaturation
+    writes = Writes.OVER
     matches_torch = True
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
-        if source.channels == 1:
-            copy(target, source)
-        else:
-            _saturate(
-                target.address,
-                source.address,
-                source.height * source.width,
-                drawn.amount,
-                blend_method(drawn.amount, self.backend),
-            )
+        count, method = source.height * source.width, blend_method(drawn.amount, self.backend)
+        if source.channels > 1:
+            _saturate(target.address, source.address, count, drawn.amount, method)
+        elif target.address != source.address:
+            copy_run(target.address, source.address, count)
         return True
 
 
@@ -188,6 +189,23 @@ class Sharpness(Adjustment):
 def _blend_with_grey(target: View, source: View, grey: np.float32, amount: float, backend: int) -> None:
     count = source.height * source.width * source.channels
     _blend_with_level(target.address, source.address, grey, count, amount, blend_method(amount, backend))
+
+
+@vectorised
+def _sum_lumas(target: Value, source: Value, plane: Value, count: Value, method: Value) -> None:
+    """Stores one uint32. The method is a backend, or `_GREY`."""
+    total, ones = Total(constant([0] * (widest() // 4), I32)), constant([1] * (widest() // 2), I16)
+    for case in cases(method, (*Backend, _GREY)):
+
+        def add(*colours: Value, case: int = case) -> list[Value]:
+            low, high = widen(colours[0], I16) if case == _GREY else lumas(colours, Backend(case))
+            total.add(multiply_pairs(low + high, ones))
+            return []
+
+        map_vectors(add, [], [source] if case == _GREY else planes(source, plane), count)
+    store(
+        target, sum((lane(total.value, place) for place in range(1, ones.lanes // 2)), lane(total.value, 0))
+    )
 
 
 @vectorised

@@ -28,6 +28,7 @@ from fastimg.augment.kernels.lanes import (
     widen,
 )
 from fastimg.augment.kernels.views import View
+from fastimg.augment.op import Writes
 from fastimg.augment.ops.adjustment import Adjust, Adjustment
 from fastimg.augment.ops.float_adjustments import FloatHue
 
@@ -45,16 +46,14 @@ class AdjustHue(Step):
 class PillowHue(Adjustment):
     """Through HSV in bytes. It rounds where Pillow does, as a tie would move a hue by a whole step."""
 
+    writes = Writes.OVER
+
     def is_exact(self) -> bool:
         return IS_X86
 
     def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
         _shift_hues_as_pillow(
-            target.address,
-            source.address,
-            context.scratch,
-            source.height * source.width,
-            np.int32(drawn.amount * 255),
+            target.address, source.address, source.height * source.width, np.int32(drawn.amount * 255)
         )
         return True
 
@@ -69,14 +68,14 @@ class TorchHue(Adjustment):
 
 
 @vectorised
-def _shift_hues_as_pillow(target: Value, source: Value, scratch: Value, count: Value, turn: Value) -> None:
+def _shift_hues_as_pillow(target: Value, source: Value, count: Value, turn: Value) -> None:
     # Two loops, with HSV in between, as one would run out of registers.
     def to_hsv(red: Value, green: Value, blue: Value) -> list[Value]:
         hue, saturation, value = _pillow_hsv(red, green, blue)
         return [hue + turn, saturation, value]
 
-    map_vectors(to_hsv, planes(scratch, count), planes(source, count), count)
-    map_vectors(_pillow_rgb, planes(target, count), planes(scratch, count), count)
+    map_vectors(to_hsv, planes(target, count), planes(source, count), count)
+    map_vectors(_pillow_rgb, planes(target, count), planes(target, count), count)
 
 
 @vectorised
