@@ -127,7 +127,7 @@ class FileCache:
             return None
         size, checksum, own_key = _TRAILER.unpack_from(trailer)
         details = _parse_json(trailer[_TRAILER.size :].decode())[0]
-        entry = Entry(own_key, details, size, slot.segment, slot.offset, trailer)
+        entry = tuple.__new__(Entry, (own_key, details, size, slot.segment, slot.offset, trailer))
         if not is_checked:
             if (pixels := self.view(entry)) is None or xxh3_64_intdigest(pixels.data) != checksum:
                 return None

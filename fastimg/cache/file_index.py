@@ -38,7 +38,7 @@ def find(index: int, key: bytes) -> Slot | None:
     for first, buckets in _TABLES:
         bucket = os.pread(index, _BUCKET_BYTES, (first + hashed % buckets) * _BUCKET_BYTES)
         if (start := bucket.find(tag)) % _SLOT.size == 0 and start + _SLOT.size <= len(bucket):
-            return Slot(*_SLOT.unpack_from(bucket, start))
+            return tuple.__new__(Slot, _SLOT.unpack_from(bucket, start))  # its own constructor is Python
         if len(bucket) < _BUCKET_BYTES or bucket.endswith(_EMPTY):
             break
     return None

@@ -11,9 +11,10 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_digest
 
 from fastimg import this_run
-from fastimg.cache.file_cache import Entry, file_cache
+from fastimg.cache.file_cache import Entry, FileCache, file_cache
 
 Content = bytes | memoryview
+_NO_WAITING = getattr(os, "O_NONBLOCK", 0)  # for a pipe
 _SETTLING_SECONDS = 2  # a file's times tick this slowly on some filesystems, so a second edit may not show
 
 
@@ -36,11 +37,21 @@ def _read_path(path: str | bytes) -> bytes:
 
 def _status_of_path(path: str | bytes) -> os.stat_result:
     """Through an open file: only then is its permission checked, and only then does NFS ask its server."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY | _NO_WAITING)
     try:
         return os.fstat(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _alias(decoder: bytes, stamp: bytes) -> bytes:
+    return xxh3_128_digest(decoder + stamp, 1)
+
+
+def known_entry(cache: FileCache, decoder: bytes, path: str) -> Entry | None:
+    """The entry of a file that this run has met before, as it is now. It may raise `OSError`."""
+    stamp = _stamp(_status_of_path(path))
+    return cache.get(_alias(decoder, stamp), True) if stamp else None
 
 
 class ImageFile:
@@ -82,7 +93,7 @@ class ImageFile:
         return self._content
 
     def find(self, may_read: bool = True) -> Entry | None:
-        if self._stamp and (entry := self.cache.get(self._alias(), is_alias=True)):
+        if self._stamp and (entry := self.cache.get(_alias(self.decoder, self._stamp), is_alias=True)):
             self.key = entry.key
             return entry
         if self._status and not may_read:
@@ -123,9 +134,6 @@ class ImageFile:
         digest.update(content)
         return digest.digest()
 
-    def _alias(self) -> bytes:
-        return xxh3_128_digest(self.decoder + (self._stamp or b""), 1)
-
     def _add_alias(self, entry: Entry) -> None:
         if self._stamp:
-            self.cache.link(self._alias(), entry)
+            self.cache.link(_alias(self.decoder, self._stamp), entry)

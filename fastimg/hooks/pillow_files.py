@@ -59,7 +59,7 @@ class Decoded:
         """As Pillow has just decoded it."""
         self._pixels: np.ndarray | None = None
 
-    def take(self, entry: Entry, may_need_file: bool = True) -> bool:
+    def take(self, entry: Entry) -> bool:
         """False if the file has to be decoded after all."""
         cache = self.file.cache
         if not entry.size:  # its pixels may have been added since, under another name
@@ -67,7 +67,7 @@ class Decoded:
         if entry.size:
             self._pixels = cache.view(entry)
             return self._pixels is not None
-        return not may_need_file or bool(self.file.content())
+        return bool(self.file.content())
 
     @property
     def is_cached(self) -> bool:
@@ -149,22 +149,23 @@ def _cached_jpeg(source: Any) -> object:
     return image
 
 
-def cached_rgb(path: object, decoder: bytes, is_lazy: bool) -> Decoded | None:
-    """A cached RGB file, without Pillow. A lazy one is a JPEG, which it can still decode if its pixels are missing."""
-    file = ImageFile.at(decoder, path)
-    if not (file and (entry := file.find(may_read=not is_lazy))):
+def cached_rgb_jpeg(path: str) -> Decoded | None:
+    """Without Pillow. None wherever opening and converting the file might do more."""
+    file = ImageFile.at(decoder_name(), path)
+    if not (
+        file
+        and (entry := file.find(may_read=False))
+        and is_plain_rgb(details := entry.details)
+        and details[4]
+    ):
         return None
-    mode, (width, height), _, _, header = details = entry.details
-    if mode != "RGB" or (is_lazy and not header) or width * height > (Image.MAX_IMAGE_PIXELS or np.inf):
-        return None
-    decoded = Decoded(
-        file, details, partial(_decode, "JPEG", file, {}, details[:3], []) if is_lazy else _not_cached
-    )
-    return decoded if decoded.take(entry, is_lazy) else None
+    decoded = Decoded(file, details, partial(_decode, "JPEG", file, {}, details[:3], []))
+    return decoded if decoded.take(entry) else None
 
 
-def _not_cached() -> Image.Image:
-    raise FileNotFoundError("its pixels aren't cached")
+def is_plain_rgb(details: list[Any]) -> bool:
+    """Pillow warns of a very large image, or refuses it."""
+    return details[0] == "RGB" and details[1][0] * details[1][1] <= (Image.MAX_IMAGE_PIXELS or np.inf)
 
 
 def _looks_like_jpeg(source: Any, name: str) -> bool:

@@ -19,7 +19,7 @@ from fastimg.hooks.generators import this_thread
 from fastimg.hooks.importing import when_imported
 from fastimg.hooks.patching import Function, is_foreign, patch_function
 from fastimg.hooks.pillow import lazy_image, make_lazy
-from fastimg.hooks.pillow_files import Decoded, cached_rgb, decoder_name
+from fastimg.hooks.pillow_files import Decoded, cached_rgb_jpeg
 from fastimg.loading.batches import copy_program
 from fastimg.torch.parts import PIL_PARTS
 from fastimg.torch.sample_path import current_fetch
@@ -52,7 +52,7 @@ class FilePixels:
 
     def _shrunk(self, image: PlannedImage, op: Op, height: int, width: int) -> np.ndarray:
         file = self._decoded.file
-        key = xxh3_128_digest(file.key + f"{VERSION} {_shown(op)} {height} {width}".encode())
+        key = shrunk_key(file.key, op, height, width)
         if (entry := file.cache.get(key)) and (pixels := file.cache.view(entry)) is not None:
             return pixels
         source = _source(self._decoded.pixels(keep=False), *image.source[2:])
@@ -73,6 +73,10 @@ class FilePixels:
         # A new worker has seen few calls. It guesses "fixed" only where it would have to decode the file anyway.
         is_enough = len(_recent_sides) == _recent_sides.maxlen or not self._decoded.is_cached
         return op if is_enough and set.intersection(*_recent_sides) else None
+
+
+def shrunk_key(key: bytes, op: Op, height: int, width: int) -> bytes:
+    return xxh3_128_digest(key + f"{VERSION} {_shown(op)} {height} {width}".encode())
 
 
 def _source(pixels: np.ndarray, height: int, width: int, format: ImageFormat, is_mask: bool) -> Source:
@@ -106,12 +110,12 @@ def _make_lazy(image: Image.Image, decoded: Decoded) -> object:
     return make_lazy(image, planned_file(decoded)) if is_wanted and fits else None
 
 
-def lazy_rgb(path: object) -> Image.Image | None:
+def lazy_rgb(path: str) -> Image.Image | None:
     """`Image.open(path).convert("RGB")` for a cached JPEG, in a third of the time. None for any other file."""
     if not (is_serving() and jpeg_headers.is_pillows_own()) or is_foreign(Image.open):
         return None
     try:
-        decoded = cached_rgb(path, decoder_name(), True)
+        decoded = cached_rgb_jpeg(path)
     except OSError:
         return None
     if decoded is None:

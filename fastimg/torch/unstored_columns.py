@@ -2,25 +2,28 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from fastimg import this_run
 from fastimg.augment.planned_image import PlannedImage, stored_image
 from fastimg.augment.program import Program
 from fastimg.augment.tree import Chain, Leaf
+from fastimg.cache.file_cache import FileCache, file_cache
+from fastimg.cache.image_files import known_entry
 from fastimg.errors import SourceError
 from fastimg.format.layout import ArraySpec
 from fastimg.format.manifest import ColumnSpec
 from fastimg.hooks.decoders import scope
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import pixels_of, plan_of
-from fastimg.hooks.pillow_files import cached_rgb, decoder_name
+from fastimg.hooks.pillow_files import decoder_name, is_plain_rgb
 from fastimg.store.columns.base import Addresses, Column, Found
 from fastimg.torch.columns import SampleColumn
-from fastimg.torch.file_images import planned_file
+from fastimg.torch.file_images import shrunk_key
 from fastimg.torch.images import PIL
 from fastimg.torch.parts import PIL_PARTS
 
@@ -113,8 +116,8 @@ class FolderImages(Unstored):
         return None if first.op.max_longer else FolderImages(self.rows, self.loader, True, resize)
 
     def find(self, rows: np.ndarray) -> Found:
-        paths, decoder = [self.rows[row][0] for row in rows.tolist()], decoder_name()
-        cached = [self._cached(path, decoder) for path in paths]
+        paths = [self.rows[row][0] for row in rows.tolist()]
+        cached = list(map(partial(self._cached, file_cache(), decoder_name()), paths))
         shapes = [
             self._size(path) if own is None else own[2:] for path, own in zip(paths, cached, strict=True)
         ]
@@ -137,15 +140,27 @@ class FolderImages(Unstored):
         after = self._resize and this_thread.planner.plan(image, self._resize)
         return after if after and after.height * after.width < image.height * image.width else image
 
-    def _cached(self, path: object, decoder: bytes) -> tuple[np.ndarray, int, int, int] | None:
-        """Without Pillow, whose reading of a header takes as long as all the rest of a sample."""
-        with suppress(OSError):
-            if decoded := cached_rgb(path, decoder, False):
-                image = self._shrunk(planned_file(decoded))
-                fetched: PlannedImage = image.source[0].fetch(image)
-                decoded.file.count(is_hit=True)
-                return fetched.source[:4]
-        return None
+    def _cached(self, cache: FileCache, decoder: bytes, path: Any) -> tuple[np.ndarray, int, int, int] | None:
+        """Without Pillow, and with few objects, either of which would take as long as all the rest of a sample."""
+        try:
+            found = known_entry(cache, decoder, path)
+        except (OSError, ValueError, TypeError):
+            return None
+        if found is None or not is_plain_rgb(found.details):
+            return None
+        (width, height), entry = found.details[1], found if found.size else None
+        if (
+            self._resize
+            and (small := self._shrunk(stored_image((None, 0, height, width, _RGB, False)))).entries
+        ):
+            (leaf,), height, width = self._resize.table.leaves.values(), small.height, small.width
+            entry = cache.get(shrunk_key(found.key, leaf.op, height, width))
+        elif entry is None:  # its pixels may have been added since
+            entry = cache.get(found.key)
+        if not (entry and entry.size == 3 * height * width) or (pixels := cache.view(entry)) is None:
+            return None
+        this_run.images[this_run.HIT] += 1
+        return pixels, pixels.ctypes.data, height, width
 
     def _size(self, path: Any) -> tuple[int, int]:
         try:
