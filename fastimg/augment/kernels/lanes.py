@@ -166,6 +166,11 @@ def where(condition: Value, first: Operand, second: Operand) -> Value:
     return Value(_Emitter.builder.select(condition.code, first.code, second.code), first.dtype)
 
 
+def any_of(conditions: Value) -> Value:
+    bits = _Emitter.builder.bitcast(conditions.code, ir.IntType(conditions.lanes))
+    return Value(_Emitter.builder.icmp_unsigned("!=", bits, bits.type(0)), BOOL)
+
+
 def minimum(first: Value, second: Operand) -> Value:
     return where(first < second, first, second)
 

@@ -3,7 +3,9 @@
 Scattered loads don't fit vector lanes, so pixels are first packed into words: one load then gets several taps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from fastimg.augment.kernels.lanes import (
     I64,
     U8,
     Value,
+    any_of,
     cases,
     clip,
     constant,
@@ -30,6 +33,7 @@ from fastimg.augment.kernels.lanes import (
     store,
     vector_of,
     vectorised,
+    when,
     where,
 )
 from fastimg.augment.kernels.simd import u8, u32
@@ -40,9 +44,14 @@ NEAREST, BILINEAR, BICUBIC = 1, 2, 4
 """Each filter's taps along an axis."""
 MAX_PIXELS = 1 << 28
 """Keeps the place of every word within 32 bits."""
+DOUBT = 5e-4
+"""More than float32 loses of a sample. One that is this near a whole level is worked out again as Pillow does."""
 _STEP = 8  # samples in a vector
 _MARGIN = 2  # around the words, as far as a filter reaches
 _FLOATS = 0  # in place of the number of channels in a word
+
+
+Mix = Callable[[Sequence[Value], Value], Value]
 
 
 class Words(NamedTuple):
@@ -74,9 +83,27 @@ def interpolate(values: Sequence[Value], t: Value) -> Value:
     return p1 + t * (p2 + t * (p3 + t * p4))
 
 
+def filter_weights(t: Value, taps: int) -> list[Value]:
+    """For a position that is `t` past the middle of a pixel. The cubic is the one in Pillow's warps."""
+    if taps != BICUBIC:
+        return [1 - t, t]
+    rest = 1 - t
+    return [t * rest * (t - 1), fma(t * t, t - 2, 1), fma(t * t, rest, t), t * t * (t - 1)]
+
+
+def weighted_sum(values: Sequence[Value], weights: Sequence[Value]) -> Value:
+    total = values[0] * weights[0]
+    for value, weight in zip(values[1:], weights[1:], strict=True):
+        total = fma(value, weight, total)
+    return total
+
+
 def _between(values: Sequence[Value], t: Value) -> Value:
-    """As torch interpolates. A lone value is the nearest."""
-    return values[0] if len(values) == NEAREST else fma(values[1], t, values[0] * (1 - t))
+    """In float32. A lone value is the nearest."""
+    floats = [value.to(F32) for value in values]
+    return (
+        floats[0] if len(floats) == NEAREST else weighted_sum(floats, filter_weights(t.to(F32), len(floats)))
+    )
 
 
 def _store_positions(line: Line, words: Words, x: Value, left: Value, top: Value, *rest: Value) -> None:
@@ -89,7 +116,7 @@ def _store_positions(line: Line, words: Words, x: Value, left: Value, top: Value
         store(array + values.dtype.itemsize * x, values)
 
 
-def _locate_as_pillow(line: Line, words: Words, m: Matrix, y: Value, height: Value, taps: int) -> None:
+def _locate_as_pillow(line: Line, words: Words, m: Matrix, y: Value, taps: int) -> None:
     for x in loop(0, line.length, _STEP):
         xs, middle = constant(np.arange(_STEP) + 0.5, F64) + x, y.to(F64) + 0.5
         at_x, at_y = xs * m.a + middle * m.b + m.c, xs * m.d + middle * m.e + m.f
@@ -132,43 +159,65 @@ def _gathered(addresses: list[Value], taps: int) -> list[Value]:
     return lines[:taps]
 
 
-def _sample(
-    target: Value,
-    plane: Value,
-    line: Line,
-    words: Words,
-    colour: Value,
-    taps: int,
-    blends: Value,
-    as_torch: bool,
+def _squares(line: Line, words: Words, x: Value, taps: int) -> Iterator[list[Value]]:
+    """The words that a vector of samples reads, row by row."""
+    starts = [words.address + 4 * read(line.places + 4 * (x + n), I32).to(I64) for n in range(_STEP)]
+    for tap in range(taps):
+        yield _gathered([start + 4 * tap * (words.width + 2 * _MARGIN) for start in starts], taps)
+
+
+def _mixed(rows: Iterable[list[Value]], kind: int, across: Value, down: Value, mix: Mix) -> list[Value]:
+    """The samples of each channel."""
+
+    def channels(row: list[Value]) -> list[list[Value]]:
+        return [[word >> 8 * channel & 255 for word in row] for channel in range(kind)] or [
+            [word.view(F32) for word in row]
+        ]
+
+    lines = [[mix(values, across) for values in channels(row)] for row in rows]
+    return [mix(values, down) for values in zip(*lines, strict=True)]
+
+
+def _sample_as_torch(
+    target: Value, plane: Value, line: Line, words: Words, colour: Value, taps: int, blends: Value
 ) -> None:
-    row = 4 * (words.width + 2 * _MARGIN)
-    mix, real, whole = (_between, F32, F32) if as_torch else (interpolate, F64, I32)
-    for kind in cases(words.channels, (1, 3, _FLOATS) if as_torch else (1, 3)):
-        fills = [read(colour + channel, U8).to(whole) for channel in range(kind)] or [read(colour, F32)]
+    for kind in cases(words.channels, (1, 3, _FLOATS)):
+        fills = [read(colour + channel, U8).to(F32) for channel in range(kind)] or [read(colour, F32)]
         for x in loop(0, line.length, _STEP):
-            starts = [words.address + 4 * read(line.places + 4 * (x + n), I32).to(I64) for n in range(_STEP)]
-            across, down = (load(array + real.itemsize * x, real, _STEP) for array in line[2:4])
-            cover, lines = load(line.cover + 4 * x, F32), []
-            for tap in range(taps):
-                gathered = _gathered([start + tap * row for start in starts], taps)
-                channels = [
-                    [(word >> 8 * channel & 255).to(whole) for word in gathered] for channel in range(kind)
-                ]
-                lines.append(
-                    [mix(values, across) for values in channels or [[word.view(F32) for word in gathered]]]
-                )
-            for channel, (values, fill) in enumerate(zip(zip(*lines, strict=True), fills, strict=True)):
-                value = mix(values, down).to(whole)
-                if as_torch and taps != NEAREST:
-                    value = where(blends != 0, (value - fill) * cover + fill, value)
-                else:
+            across, down, cover = (load(array + 4 * x, F32) for array in line[2:])
+            values = _mixed(_squares(line, words, x, taps), kind, across, down, _between)
+            for channel, (value, fill) in enumerate(zip(values, fills, strict=True)):
+                if taps == NEAREST:
                     value = where(cover > 0, value, fill)
+                else:
+                    value = where(blends != 0, (value - fill) * cover + fill, value)
                 if kind == _FLOATS:
                     store(target + 4 * x, value)
                 else:
-                    value = rint(value).to(I32) if as_torch else value
-                    store(target + channel * plane + x, clip(value, 0, 255).to(U8))
+                    store(target + channel * plane + x, clip(rint(value).to(I32), 0, 255).to(U8))
+
+
+def _sample_as_pillow(
+    target: Value, plane: Value, line: Line, words: Words, colour: Value, taps: int
+) -> None:
+    def write(x: Value, values: Iterable[Value]) -> None:
+        for channel, value in enumerate(values):
+            level = where(load(line.cover + 4 * x, F32) > 0, value.to(I32), read(colour + channel, U8))
+            store(target + channel * plane + x, clip(level, 0, 255).to(U8))
+
+    for kind in cases(words.channels, (1, 3)):
+        for x in loop(0, line.length, _STEP):
+            across, down = (load(array + 8 * x, F64, _STEP) for array in line[2:4])
+            rows = list(_squares(line, words, x, taps))
+            sums = _mixed(rows, kind, across, down, _between)
+            write(x, (total + DOUBT for total in sums))  # which is right where the image is flat
+            slopes = reduce(or_, (word ^ rows[0][0] for row in rows for word in row))
+            doubts = (
+                ((total + DOUBT).to(I32) != (total - DOUBT).to(I32)) & (slopes & 255 << 8 * channel != 0)
+                for channel, total in enumerate(sums)
+            )
+            with when(any_of(reduce(or_, doubts))):
+                write(x, _mixed(_squares(line, words, x, taps), kind, across, down, interpolate))
 
 
 @part
@@ -209,8 +258,12 @@ def sampler(taps: int, as_torch: bool) -> Callable[[View, View, Matrix, int, int
         colour: Value,
         blends: Value,
     ) -> None:
-        (_locate_as_torch if as_torch else _locate_as_pillow)(line, words, m, y, height, taps)
-        _sample(target, plane, line, words, colour, taps, blends, as_torch)
+        if as_torch:
+            _locate_as_torch(line, words, m, y, height, taps)
+            _sample_as_torch(target, plane, line, words, colour, taps, blends)
+        else:
+            _locate_as_pillow(line, words, m, y, taps)
+            _sample_as_pillow(target, plane, line, words, colour, taps)
 
     def sample(target: View, source: View, m: Matrix, colour: int, blends: int) -> None:
         array_bytes, size = 8 * (target.width + _STEP), source.size

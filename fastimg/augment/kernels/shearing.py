@@ -1,24 +1,32 @@
 """Pillow's smooth shears and shifts. Each row slides by its own distance, so its taps are plain vectors."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
 from fastimg.augment.kernels.jit import part
 from fastimg.augment.kernels.lanes import (
+    F32,
     F64,
     I32,
     LANES,
     U8,
     Value,
+    any_of,
+    as_bytes,
+    as_floats,
     clip,
     constant,
     load,
     loop,
+    minimum,
     store,
     vectorised,
+    when,
 )
-from fastimg.augment.kernels.sampling import interpolate
+from fastimg.augment.kernels.sampling import DOUBT, filter_weights, interpolate, weighted_sum
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.transpose import list_rows, to_columns
 from fastimg.augment.kernels.views import View, copy_run, dense, plane_of
@@ -68,16 +76,25 @@ def shearer(taps: int) -> Callable[[View, View, Matrix, int], bool]:
         line: Value, first: Value, stop: Value, slant: Value, offset: Value, whole: Value, to: Value
     ) -> None:
         """It may read and write a vector past `stop`."""
-        for x in loop(first, stop, _STEP):
-            xs = constant(np.arange(_STEP) + 0.5, F64) + x
-            # The fraction is the same along a row but for its rounding, which decides some pixels.
-            fraction = xs + slant + offset - 0.5 - (xs - 0.5 + whole)
-            values = [load(line + x + whole + tap + 1 - taps // 2, U8, _STEP).to(I32) for tap in range(taps)]
-            store(to + x, clip(interpolate(values, fraction).to(I32), 0, 255).to(U8))
+        starts = [line + whole + tap + 1 - taps // 2 for tap in range(taps)]
+        weights = [weight.to(F32) for weight in filter_weights(slant + offset - whole.to(F64), taps)]
+        for done in loop(first, stop, LANES):
+            lines = [load(start + done) for start in starts]
+            sums = [weighted_sum(values, weights) for values in zip(*map(as_floats, lines), strict=True)]
+            lower, upper = (as_bytes(total + gap for total in sums) for gap in (-DOUBT, DOUBT))
+            store(to + done, upper)  # which is right where the image is flat
+            slopes = reduce(or_, (values ^ lines[0] for values in lines[1:]))
+            with when(any_of(minimum(lower ^ upper, slopes) != 0)):
+                for x in loop(done, done + LANES, _STEP):
+                    xs = constant(np.arange(_STEP) + 0.5, F64) + x
+                    # The fraction is the same along a row but for its rounding, which decides some pixels.
+                    fraction = xs + slant + offset - 0.5 - (xs - 0.5 + whole)
+                    values = [load(start + x, U8, _STEP).to(I32) for start in starts]
+                    store(to + x, clip(interpolate(values, fraction).to(I32), 0, 255).to(U8))
 
     def slide_rows(target: View, source: View, slope: float, offset: float, outside: int, line: int) -> None:
         """Shifts each row of one plane by `slope * y + offset`. It may work in place."""
-        width, results = source.width, line + source.width + _MARGIN + _STEP
+        width, results = source.width, line + source.width + _MARGIN + LANES
         for y in range(source.height):
             shift, to = slope * (y + 0.5) + offset, u8(target.address + y * target.row)
             first, stop = _covered(shift, width)
