@@ -48,10 +48,11 @@ def _alias(decoder: bytes, stamp: bytes) -> bytes:
     return xxh3_128_digest(decoder + stamp, 1)
 
 
-def known_entry(cache: FileCache, decoder: bytes, path: str) -> Entry | None:
-    """The entry of a file that this run has met before, as it is now. It may raise `OSError`."""
-    stamp = _stamp(_status_of_path(path))
-    return cache.get(_alias(decoder, stamp), True) if stamp else None
+def find_entry(cache: FileCache, decoder: bytes, path: str) -> Entry | None:
+    """`ImageFile.at(decoder, path).find()`, with a short cut for a file that this run has met before."""
+    if (stamp := _stamp(_status_of_path(path))) and (entry := cache.get(_alias(decoder, stamp), True)):
+        return entry
+    return file.find() if (file := ImageFile.at(decoder, path)) else None
 
 
 class ImageFile:

@@ -13,7 +13,7 @@ from fastimg.augment.planned_image import PlannedImage, stored_image
 from fastimg.augment.program import Program
 from fastimg.augment.tree import Chain, Leaf
 from fastimg.cache.file_cache import FileCache, file_cache
-from fastimg.cache.image_files import known_entry
+from fastimg.cache.image_files import find_entry
 from fastimg.errors import SourceError
 from fastimg.format.layout import ArraySpec
 from fastimg.format.manifest import ColumnSpec
@@ -143,7 +143,7 @@ class FolderImages(Unstored):
     def _cached(self, cache: FileCache, decoder: bytes, path: Any) -> tuple[np.ndarray, int, int, int] | None:
         """Without Pillow, and with few objects, either of which would take as long as all the rest of a sample."""
         try:
-            found = known_entry(cache, decoder, path)
+            found = find_entry(cache, decoder, path)
         except (OSError, ValueError, TypeError):
             return None
         if found is None or not is_plain_rgb(found.details):
