@@ -52,13 +52,13 @@ def lines(most: int, has_files: bool) -> Iterator[str]:
     for line, share in Counter(line_shares).most_common(most):
         if line is not None and share >= _MIN_SHARE * total:
             yield f"  {share / total:.0%} of the time for a sample: {quoted(*line)}"
-    steps = (
-        step.removeprefix(FUSED) for text in counts if text.startswith(FUSED) for step in text.split("\0")
-    )
-    if names := dict.fromkeys(re.split(r"[(\n]", step)[0] for step in steps):
+    steps = (line for text in counts if text.startswith(FUSED) for line in re.split("[\0\n]", text))
+    if names := dict.fromkeys(step.removeprefix(FUSED).strip().partition("(")[0] for step in steps):
         yield f"  Fused: {', '.join(names)}"
     losses = [text.removeprefix(UNFUSED) for text, _ in counts.most_common() if text.startswith(UNFUSED)]
     yield from (f"  Not fused: {loss}" for loss in losses[:most])
+    if losses[most:]:
+        yield f"  Not fused: {len(losses) - most} more"
 
 
 patch_loops(_start, Loops.timed)

@@ -254,7 +254,13 @@ class Fetch:
 
     def note_pixels(self, image: Image.Image) -> None:
         planned = plan_of(image)
-        if not self.is_in_library and planned is not None and not planned.source[-1]:  # a mask ends that way
+        # A mask ends that way, and so does a file with alpha, which is converted before its steps.
+        if (
+            not self.is_in_library
+            and planned
+            and not planned.source[-1]
+            and (planned.entries or "A" not in image.mode)
+        ):
             self._report.lose(f"{user_line() or self._own_step}: it needs the pixels of a PIL image")
 
     def note_fused(self, name: str) -> None:

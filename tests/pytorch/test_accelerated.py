@@ -283,6 +283,13 @@ def test_torchvisions_loader_does_without_pillow_for_a_cached_jpeg(root, wrap, a
     loaded(dataset)
 
 
+def test_the_summary_names_enclosed_steps_and_not_a_files_alpha(root, summary):
+    (root / "0" / "alpha.png").write_bytes(encode(pixels(9, (30, 40, 4)), "PNG"))
+    steps = T.Compose([T.RandomApply([T.ColorJitter(0.4)]), CROP])
+    loaded(Passing(torchvision.datasets.ImageFolder(root, steps)))
+    assert "RandomApply, ColorJitter" in str(summary) and "Not fused" not in str(summary)
+
+
 def test_kernels_that_round_differently_are_left_to_the_library(root, summary):
     steps = T.Compose([T.RandomCrop(40), CROP, T.RandomRotation(30, T.InterpolationMode.BILINEAR)])
     loaded(Files(root, lambda path: steps(rgb(path))))
