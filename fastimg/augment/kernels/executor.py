@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastimg.augment.kernels.calls import Context, call_run, parameters_at, row_at, window_at
-from fastimg.augment.kernels.jit import inlined, part
+from fastimg.augment.kernels.jit import inlined, spliced
 from fastimg.augment.kernels.lanes import prefetch, vectorised
 from fastimg.augment.kernels.simd import finish_streaming
 from fastimg.augment.kernels.views import (
@@ -42,7 +42,7 @@ def _narrowed(axis: Axis, start: int, length: int, flip: bool) -> Axis:
     return Axis(axis.length, first, -axis.step if flip else axis.step)
 
 
-@part
+@spliced
 def _execute_image(
     view: View, shift: int, entry: int, end: int, stride: int,
     result: int, planar_result: bool, planar: bool, work: int, area: int, bypass_cache: bool,

@@ -34,7 +34,7 @@ def rounds_as_torch() -> bool:
     return uses_avx2 and "+avx2" in features and sys.platform == "linux"
 
 
-def part(function: Callable[..., object], *variant: object, forceinline: bool = False) -> Any:
+def part(function: Callable[..., object], *variant: object, **options: bool | str) -> Any:
     """For a part of a kernel. Only compiled code calls it, so it needs no wrappers for Python.
 
     Cached code is linked by name, so the functions that one factory makes must each be given a `variant`.
@@ -43,12 +43,18 @@ def part(function: Callable[..., object], *variant: object, forceinline: bool = 
     if (name := f"{function.__module__}.{function.__qualname__}") in _part_names:
         raise ValueError(f"two parts of kernels are named {name}")
     _part_names.add(name)
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": forceinline}
-    return numba.njit(error_model="numpy", **options)(function)
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)(
+        function
+    )
 
 
 def inlined(function: Callable[..., object]) -> Any:
     return part(function, forceinline=True)
+
+
+def spliced(function: Callable[..., object], *variant: object) -> Any:
+    """For a large part that has one call. Numba would compile all that it calls for it, and again for its caller."""
+    return part(function, *variant, inline="always")
 
 
 def for_python(function: Callable[..., object], signature: str) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.augment.kernels.jit import inlined, part
+from fastimg.augment.kernels.jit import inlined, part, spliced
 from fastimg.augment.kernels.lanes import (
     I8,
     I16,
@@ -259,7 +259,7 @@ def _pass_down(target: View, source: View, top: int, taps: Taps) -> None:
     work[0] = 0  # keeps it alive
 
 
-@part
+@spliced
 def _resize_bytes(
     target: View, source: View, down: Taps, across: Taps, down_first: bool, middle: int
 ) -> None:
@@ -315,19 +315,16 @@ def interpolate_floats(
     return len(ys) + len(xs)
 
 
-@part
+@spliced
 def interpolate_bytes(
     target: View, source: View, down: Axis, across: Axis,
     kind: int, antialias: bool, as_pillow: bool, down_first: bool, middle: int,
-) -> int:  # fmt: skip
+) -> None:  # fmt: skip
     ys = tap_table(source.height, down.length, kind, antialias, as_pillow, np.bool_(False))
     xs = tap_table(source.width, across.length, kind, antialias, as_pillow, np.bool_(False))
     y_taps, x_taps = _taps(down, ys), _taps(across, xs)
-    if source.pixel == source.channels:
-        _resize_bytes(target, source, y_taps, x_taps, down_first, middle)
-    else:
-        for channel in range(source.channels):
-            _resize_bytes(
-                plane_of(target, channel), plane_of(source, channel), y_taps, x_taps, down_first, middle
-            )
-    return len(ys) + len(xs)  # keeps them alive, as above
+    is_whole = source.pixel == source.channels
+    for channel in range(1 if is_whole else source.channels):
+        to, plane = (target, source) if is_whole else (plane_of(target, channel), plane_of(source, channel))
+        _resize_bytes(to, plane, y_taps, x_taps, down_first, middle)
+    ys[0, 0] = xs[0, 0] = 0  # keeps them alive

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.augment.kernels.jit import part
+from fastimg.augment.kernels.jit import part, spliced
 from fastimg.augment.kernels.lanes import (
     F32,
     F64,
@@ -295,4 +295,4 @@ def sampler(taps: int, as_torch: bool) -> Callable[[View, View, Matrix, int, int
                     copy_run(to, results + channel * (array_bytes // 4), target.width * size)
         work[0] = 0  # keeps it alive: Numba frees an array after its last use by name
 
-    return part(sample, taps, as_torch)
+    return spliced(sample, taps, as_torch)

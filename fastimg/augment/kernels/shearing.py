@@ -6,7 +6,7 @@ from operator import or_
 
 import numpy as np
 
-from fastimg.augment.kernels.jit import part
+from fastimg.augment.kernels.jit import part, spliced
 from fastimg.augment.kernels.lanes import (
     F32,
     F64,
@@ -136,4 +136,4 @@ def shearer(taps: int) -> Callable[[View, View, Matrix, int], bool]:
         work[0] = 0  # keeps it alive: Numba frees an array after its last use by name
         return True
 
-    return part(shear, taps)
+    return spliced(shear, taps)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.augment.kernels.jit import inlined, part
+from fastimg.augment.kernels.jit import inlined, part, spliced
 from fastimg.augment.kernels.lanes import (
     I64,
     U8,
@@ -226,7 +226,7 @@ def _stream_planes(target: Value, plane: Value, source: Value) -> None:
         stream(target + channel * plane, shuffle(range(channel, 48, 3), *halves))
 
 
-@part
+@spliced
 def copy_result(target: View, source: View, bypass_cache: bool) -> None:
     """Into the batch. Stacking float images that have their channels last can go past the cache."""
     is_split = source.channels == 3 and source.size == target.pixel == 4 and is_dense(source, False)
