@@ -13,7 +13,6 @@ SECTIONS = {
     "mnist": IDX,
     "launcher": (*IDX, *PHOTOS),
     "limit": PHOTOS,
-    "scaling": PHOTOS,
     "recipes": PHOTOS,
     "augmenters": (*PHOTOS, "python"),
     "detection": PHOTOS,

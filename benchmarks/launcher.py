@@ -75,8 +75,7 @@ class Script:
             "FASTIMG_CACHE": cache or "",
             **variables,
         }
-        command = [sys.executable, *launcher, SCRIPT, name, root]
-        self.workers, self.model = WORKERS, None
+        command = [sys.executable, *launcher, SCRIPT, name, root, str(WORKERS)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self._process = subprocess.Popen(command, env=environment, text=True, **pipes)
 
@@ -87,8 +86,7 @@ class Script:
         self._process.communicate()
         self._log.close()
 
-    def ask(self, task, is_persistent, batches):
-        question = task, self.workers, is_persistent, batches, self.model
+    def _ask(self, *question):
         print(json.dumps(question), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
             self._log.seek(0)
@@ -97,10 +95,10 @@ class Script:
 
     def epoch(self, is_persistent, batches=None):
         """Seconds for a sample."""
-        return Measured(self.ask("time", is_persistent, batches))
+        return Measured(self._ask("time", is_persistent, batches))
 
     def digest(self):
-        return self.ask("digest", False, 2)
+        return self._ask("digest", False, 2)
 
 
 def measure(name, root, cache, arguments):
