@@ -91,7 +91,8 @@ def profile(loader, timer, rounds):
         timer.take()
         times = {name: own[0] for name, own in interleaved(cases, 1).items()}
         seconds, read = timer.take()
-        read = min(read / count, 500 * 375 * 3)  # several views of a photo bring it from memory once
+        # Several views of a photo bring it from memory once. With no resize, each float comes from one byte.
+        read = min(read / count, 500 * 375 * 3) or written / 4
         limit = (times["read"] * read + times["write"] * written) / memory.nbytes
         for name, value in {**seconds, "all": times["all"], "limit": limit * count}.items():
             samples[name].append(value / count)
