@@ -29,7 +29,7 @@ def publish(folder, docs):
             return place[0]
         return f"<!-- table: {place[1]} -->\n{tables.pop(place[1])}\n"
 
-    for page in sorted(docs.glob("*.md")):
+    for page in sorted(docs.rglob("*.md")):
         page.write_text(PLACE.sub(filled, page.read_text(encoding="utf-8")), encoding="utf-8")
     for name in tables:
         print(f"{name} has no place in {docs}")

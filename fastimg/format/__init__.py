@@ -1,1 +1,1 @@
-"""The store on disk: layout, metadata, checksums and atomic files. See docs/format.md."""
+"""The store on disk: layout, metadata, checksums and atomic files. See docs/reference/format.md."""

@@ -127,7 +127,7 @@ def test_publishing_replaces_only_the_tables_that_were_run(tmp_path, monkeypatch
 
 def test_each_table_has_one_place_in_the_docs():
     code = "".join(path.read_text() for path in (REPO / "benchmarks").rglob("*.py"))
-    docs = "".join(path.read_text() for path in (REPO / "docs").glob("*.md"))
+    docs = "".join(path.read_text() for path in (REPO / "docs").rglob("*.md"))
     shown = re.findall(r'tables\.show\(\s*"([\w-]+)"', code)
     others = ["machine", "comparison-mnist", "comparison-cifar", "comparison-photos"]
     assert sorted(re.findall(r"<!-- table: (.*) -->", docs)) == sorted([*shown, *others])

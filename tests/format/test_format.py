@@ -60,7 +60,7 @@ numpy.savez({str(tmp_path / "read.npz")!r}, **arrays)
 @pytest.mark.parametrize("store", ["raw", "original", "jpeg"], indirect=True)
 def test_the_reader_in_the_format_doc_reads_every_column(store):
     code = re.search(
-        r"## A complete reader.*?```python\n(.*?)```", (REPO / "docs/format.md").read_text(), re.S
+        r"## A complete reader.*?```python\n(.*?)```", (REPO / "docs/reference/format.md").read_text(), re.S
     )[1]
     assert "import fastimg" not in code
     reader = {}

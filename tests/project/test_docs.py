@@ -8,7 +8,7 @@ from helpers import REPO
 
 import fastimg
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 EXAMPLES = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
 
 
@@ -33,7 +33,9 @@ def test_links(page):
 
 
 def test_each_guarantee_names_a_test_that_exists():
-    named = re.findall(r"`(\w+/test_\w+\.py)(?:::(\w+))?`", (REPO / "docs" / "guarantees.md").read_text())
+    named = re.findall(
+        r"`(\w+/test_\w+\.py)(?:::(\w+))?`", (REPO / "docs/reference/guarantees.md").read_text()
+    )
     assert len(named) > 10
     for file, test in named:
         assert f"def {test or 'test_'}" in (REPO / "tests" / file).read_text()

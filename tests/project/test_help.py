@@ -1,4 +1,4 @@
-"""`help()` teaches the API, and docs/reference.md agrees with it."""
+"""`help()` teaches the API, and docs/reference/api.md agrees with it."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,7 @@ from fastimg import augment, cli
 from fastimg.option_hints import ConvertOptions, ImageOptions, LoadOptions
 from fastimg.options import Options
 
-REFERENCE = (REPO / "docs" / "reference.md").read_text(encoding="utf-8")
+REFERENCE = (REPO / "docs/reference/api.md").read_text(encoding="utf-8")
 
 
 def public():
@@ -144,7 +144,7 @@ def test_the_reference_has_no_argument_that_is_gone(name):
 
 
 def test_the_manual_names_every_step_and_command():
-    page = (REPO / "docs" / "transforms.md").read_text(encoding="utf-8")
+    page = (REPO / "docs/reference/transforms.md").read_text(encoding="utf-8")
     steps = [name.removeprefix("augment.") for name in PUBLIC if name.startswith("augment.")]
     assert steps and [step for step in steps if not re.search(rf"\b{step}\b", page)] == []
     assert set(re.findall(r"^\| `fastimg (\w+)", REFERENCE, re.M)) == set(cli.main.commands)
