@@ -17,7 +17,7 @@ import fastimg
 from benchmarks import augmenter_process, photo_data, tables
 from benchmarks.peers import drain
 from benchmarks.timing import fastest, interleaved, print_machine, print_target, ratio
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 from fastimg.torch.recipes import TO_TENSOR, moco
 
 _MOST_PHOTOS = 2048  # 500 MB, which is far beyond the processor's caches

@@ -19,7 +19,7 @@ from benchmarks import photo_data, tables
 from benchmarks.peers import drain
 from benchmarks.recipes import Sample
 from benchmarks.timing import fastest, per_image, print_machine, print_target, ratio
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 
 WIDTH, HEIGHT, CLASSES = 500, 375, 21
 BATCH_SIZE = 16

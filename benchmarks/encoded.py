@@ -23,7 +23,7 @@ from benchmarks.large import served
 from benchmarks.peers import drain
 from benchmarks.recipe_steps import TO_TENSOR
 from benchmarks.timing import Measured, fastest, interleaved, print_machine, print_target, ratio
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 
 TRAINING = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), *TO_TENSOR])
 SIDE = photo_data.SHORTER_SIDE

@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import mnist_data, photo_data, tables
 from benchmarks.script_data import data
 from benchmarks.timing import Measured, interleaved, print_machine, print_target, ratio
-from fastimg.cache_settings import cache_folder
+from fastimg.system.cache_settings import cache_folder
 
 # Each recipe's scripts, with how they write it. The first is the headline's, and is as in `fastimg.torch.recipes`.
 RECIPES = {

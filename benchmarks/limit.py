@@ -23,7 +23,7 @@ from benchmarks.timing import interleaved, print_machine
 from fastimg.augment.kernels import calls
 from fastimg.augment.kernels.simd import i64
 from fastimg.augment.program import kernels
-from fastimg.cache_settings import cache_folder
+from fastimg.system.cache_settings import cache_folder
 
 # The columns, by the start of an op's name. Any other op changes colours.
 GROUPS = {"Resize": "Resize", "BoxBlurs": "Blur", "Warp": "Warp", "Erase": "Output", "Formula": "Output"}

@@ -16,7 +16,7 @@ import fastimg
 from benchmarks import mnist_data, tables
 from benchmarks.peers import drain
 from benchmarks.timing import fastest, interleaved, per_image, print_machine, print_target, ratio
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 
 HF, HF_MEMORY = "Hugging Face, on disk", "Hugging Face, `keep_in_memory`"
 TORCHVISION, TORCHVISION_TENSORS = "torchvision's `MNIST`", "torchvision's `MNIST`, with `PILToTensor`"

@@ -8,7 +8,7 @@ import os
 import numpy as np
 
 from benchmarks.photo_data import SHORTER_SIDE
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

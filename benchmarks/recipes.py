@@ -23,7 +23,7 @@ from benchmarks.peers import drain
 from benchmarks.recipe_steps import PHOTO_RECIPES
 from benchmarks.timing import fastest, per_image, print_machine, print_target, ratio
 from fastimg.augment.program import kernels
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 from fastimg.torch.recipes import cifar
 
 CIFAR = "CIFAR size: TrivialAugmentWide and erasing"

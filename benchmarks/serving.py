@@ -16,7 +16,7 @@ import fastimg
 from benchmarks import mnist_data, photo_data, tables
 from benchmarks.memory import run_watched
 from benchmarks.timing import interleaved, per_image, print_machine, print_target, ratio
-from fastimg.cache_settings import cache_folder
+from fastimg.system.cache_settings import cache_folder
 from fastimg.torch.recipes import TO_TENSOR
 
 PLAIN = "No workers"

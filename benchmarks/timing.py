@@ -8,7 +8,7 @@ import timeit
 from importlib.metadata import version
 from pathlib import Path
 
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 
 
 class Measured(float):

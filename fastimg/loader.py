@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastimg.access.store import Store
 from fastimg.augment.builder import Step
-from fastimg.augment.threads import allowed_threads
 from fastimg.errors import UsageError
-from fastimg.finalizers import keep_interrupt
 from fastimg.loading import tasks
-from fastimg.loading.background import Background
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed
@@ -21,7 +18,9 @@ from fastimg.loading.prefetch import BatchJob, BatchSource, CollateFn, Pace, pre
 from fastimg.loading.store_source import StoreSource
 from fastimg.loading.window import ChunkWindow, WindowOrder
 from fastimg.store.base_store import fingerprint
-from fastimg.units import require_int
+from fastimg.system.finalizers import keep_interrupt
+from fastimg.system.threads import Background, allowed_threads
+from fastimg.system.units import require_int
 
 if TYPE_CHECKING:
     from fastimg.torch.devices import Device

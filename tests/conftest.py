@@ -23,8 +23,8 @@ os.environ.setdefault(
 )
 
 import fastimg  # noqa: E402
-from fastimg import this_run  # noqa: E402
 from fastimg.format import layout  # noqa: E402
+from fastimg.system import this_run  # noqa: E402
 
 
 def pytest_addoption(parser):

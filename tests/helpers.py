@@ -23,8 +23,8 @@ import pytest
 from PIL import Image
 
 import fastimg
-from fastimg import this_run
 from fastimg.store.opening import connect
+from fastimg.system import this_run
 
 REPO = Path(__file__).parents[1]
 CLASSES = ["ant", "bee", "cat"]

@@ -12,8 +12,8 @@ import pytest
 from helpers import REPO, assert_rows, convert, numbered_parquet, python
 
 import fastimg
-from fastimg import locks, machine
 from fastimg.format.publish import Build
+from fastimg.system import locks, machine
 
 GIB = 1 << 30
 V2 = "30 25 0:26 {root} {top} rw - cgroup2 cgroup2 rw"

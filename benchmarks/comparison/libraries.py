@@ -16,7 +16,7 @@ import fastimg
 from benchmarks import disk, peers, photo_data
 from benchmarks.comparison.corpora import PADDING, decoded
 from fastimg.format.folder import start_writing_back
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 
 CORES = usable_cores()
 

@@ -6,11 +6,11 @@ import warnings
 from contextlib import suppress
 from dataclasses import replace
 
-from fastimg.cache_settings import cache_folder
 from fastimg.errors import DataWarning
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import Manifest, digest_of
 from fastimg.options import Options
+from fastimg.system.cache_settings import cache_folder
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 Channels = dict[str, int]

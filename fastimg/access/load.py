@@ -17,7 +17,6 @@ from fastimg.access.store import open as open_store
 from fastimg.cache.entries import Entry
 from fastimg.cache.pruning import enforce_limit
 from fastimg.cache.superseded import remove_superseded
-from fastimg.cache_settings import cache_folder
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.conversion.sizes import parse_options
@@ -25,8 +24,7 @@ from fastimg.errors import DataWarning, SourceError, UsageError, printable
 from fastimg.format.manifest import digest_of
 from fastimg.format.names import SPLIT_SYNONYMS
 from fastimg.format.publish import Build
-from fastimg.option_hints import LoadOptions, shows_options
-from fastimg.options import Options
+from fastimg.options import LoadOptions, Options, shows_options
 from fastimg.sources.combining import with_modes
 from fastimg.sources.detect import (
     RULES_VERSION,
@@ -47,7 +45,8 @@ from fastimg.sources.trees.metadata import given_path, is_table
 from fastimg.store.files import read_manifest
 from fastimg.store.opening import is_store_at
 from fastimg.store.slices import sliced_rows, slices_of, split_names
-from fastimg.units import format_bytes
+from fastimg.system.cache_settings import cache_folder
+from fastimg.system.units import format_bytes
 
 
 @shows_options

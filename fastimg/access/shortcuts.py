@@ -11,7 +11,6 @@ import xxhash
 
 from fastimg.cache.entries import Entry
 from fastimg.cache.superseded import mark_superseded
-from fastimg.cache_settings import cache_folder
 from fastimg.errors import SourceError, StoreError, unsigned
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import digest_of
@@ -22,6 +21,7 @@ from fastimg.sources.identity import files_under, status_of
 from fastimg.sources.objects.image_list import ImageList
 from fastimg.sources.trees.annotation_files import on_disk
 from fastimg.sources.trees.metadata import given_path
+from fastimg.system.cache_settings import cache_folder
 
 
 class Converted(NamedTuple):

@@ -9,7 +9,7 @@ from fastimg.network.filesystems import StorageOptions
 from fastimg.store.base_store import BaseStore
 from fastimg.store.opening import build_store, check_last_shards, connect, find_split
 from fastimg.store.slices import sliced_rows, slices_of, split_names
-from fastimg.units import parse_bytes
+from fastimg.system.units import parse_bytes
 
 
 class Store(BaseStore):

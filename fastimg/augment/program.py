@@ -16,9 +16,9 @@ from fastimg.augment.objects import Geometry
 from fastimg.augment.op import WindowOp
 from fastimg.augment.plan import HEIGHT, PIXELS_BEFORE, WIDTH, Images, Plan, Request
 from fastimg.augment.rng import NOISE, NOISE_BYTES, new_record
-from fastimg.augment.threads import spread
 from fastimg.augment.tree import Leaf, Node, leaves, max_ops, needs_planes
 from fastimg.errors import UsageError
+from fastimg.system.threads import spread
 
 MIN_DECODED_PIXELS = 1 << 16  # decoding fewer takes less time than waking another thread
 _MIN_TASK_BYTES = 1 << 20  # handing less than this to another thread costs more than it saves

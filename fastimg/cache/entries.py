@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fastimg.cache_settings import cache_folder
 from fastimg.errors import StoreError, unsigned
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import digest_of
@@ -15,6 +14,7 @@ from fastimg.store.base_store import BaseStore
 from fastimg.store.files import LocalFiles, read_manifest
 from fastimg.store.holds import Hold
 from fastimg.store.verify import find_damage
+from fastimg.system.cache_settings import cache_folder
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from fastimg import this_run
 from fastimg.cache import file_index
-from fastimg.cache_settings import cache_folder, cache_limit
-from fastimg.finalizers import OnDrop
-from fastimg.machine import memory_bytes
-from fastimg.mappings import map_range
-from fastimg.units import format_bytes
+from fastimg.system import this_run
+from fastimg.system.cache_settings import cache_folder, cache_limit
+from fastimg.system.finalizers import OnDrop
+from fastimg.system.machine import memory_bytes
+from fastimg.system.memory_maps import map_range
+from fastimg.system.units import format_bytes
 
 IS_SUPPORTED = hasattr(os, "preadv")  # Windows decodes as usual
 SEGMENT, INDEX = ".segment", "index-1"

@@ -10,8 +10,8 @@ from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_digest
 
-from fastimg import this_run
 from fastimg.cache.file_cache import Entry, FileCache, file_cache
+from fastimg.system import this_run
 
 Content = bytes | memoryview
 _NO_WAITING = getattr(os, "O_NONBLOCK", 0)  # for a pipe

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from fastimg.cache.entries import Entry
 from fastimg.cache.file_cache import SEGMENT, files_folder, remove_segment, sizes_in
-from fastimg.cache_settings import cache_folder, cache_limit
 from fastimg.errors import StoreError
 from fastimg.format.publish import Build, build_folder
 from fastimg.store.chunk_cache import ChunkCache
 from fastimg.store.holds import Hold
+from fastimg.system.cache_settings import cache_folder, cache_limit
 
 DOWNLOADS, FILES = "remote", "files"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fastimg.cache.entries import Entry
 from fastimg.cache.pruning import list_cache, remove
-from fastimg.cache_settings import cache_folder
 from fastimg.store.holds import Hold
+from fastimg.system.cache_settings import cache_folder
 
 
 def mark_superseded(key: str) -> None:

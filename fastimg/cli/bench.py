@@ -17,7 +17,6 @@ import fastimg
 from fastimg import augment
 from fastimg.access.store import Store
 from fastimg.augment.builder import Step
-from fastimg.augment.threads import allowed_threads
 from fastimg.errors import printable
 from fastimg.loading.batches import stored_format
 from fastimg.loading.chunks import exceeds_memory
@@ -25,7 +24,8 @@ from fastimg.store.base_store import originals_of
 from fastimg.store.columns.base import Column, decoded_row_bytes, describe
 from fastimg.store.paging import page_in
 from fastimg.store.roles import image_column
-from fastimg.units import counted
+from fastimg.system.threads import allowed_threads
+from fastimg.system.units import counted
 
 Case = Callable[[], Iterator[int]]
 """Works without end, and yields the number of images after each step."""

@@ -9,9 +9,9 @@ import click
 
 from fastimg.cache.file_cache import files_folder
 from fastimg.cache.pruning import FILES, Listed, list_cache, prune
-from fastimg.cache_settings import cache_folder
 from fastimg.errors import UsageError, printable
-from fastimg.units import format_bytes, parse_bytes
+from fastimg.system.cache_settings import cache_folder
+from fastimg.system.units import format_bytes, parse_bytes
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

@@ -7,7 +7,7 @@ from fastimg.errors import printable
 from fastimg.store.columns.base import Column, decoded_row_bytes, describe
 from fastimg.store.opening import build_column, check_last_shards, connect
 from fastimg.store.statistics import channel_stats
-from fastimg.units import counted, format_bytes, listing
+from fastimg.system.units import counted, format_bytes, listing
 
 _QUICK_BYTES = 512 << 20  # of pixels, which take about a second to measure
 

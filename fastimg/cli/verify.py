@@ -9,7 +9,7 @@ import click
 from fastimg.errors import printable
 from fastimg.store.opening import connect
 from fastimg.store.verify import Damage, find_damage
-from fastimg.units import counted, format_bytes
+from fastimg.system.units import counted, format_bytes
 
 _MAX_LINES = 50
 _MAX_RANGES = 12

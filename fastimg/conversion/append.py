@@ -23,7 +23,7 @@ from fastimg.sources.rows import Field, Source
 from fastimg.store.columns.arrow import ArrowColumn
 from fastimg.store.columns.base import describe
 from fastimg.store.files import LocalFiles, read_manifest
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _KIND_WORDS = {"image": "images", "images": "lists of images", "array": "arrays", "value": "plain values"}
 _RESIZE_OPTIONS = ("enlarge", "interpolation")

@@ -12,7 +12,7 @@ from fastimg.decoding import decoder
 from fastimg.errors import SourceError
 from fastimg.format.layout import DTYPES
 from fastimg.sources.text import ENCODING_ADVICE
-from fastimg.units import counted, listing
+from fastimg.system.units import counted, listing
 
 OUTSIDE_CLASSES, NOT_UNICODE, SHRUNK = "outside classes", "not Unicode", "shrunk"
 CORNER, POINTS, TURNED_ALONE = "corner left behind", "points left behind", "turned alone"

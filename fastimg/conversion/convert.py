@@ -15,8 +15,7 @@ from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, StoreError, UsageError
 from fastimg.format.publish import Build
 from fastimg.network.filesystems import StorageOptions, is_url
-from fastimg.option_hints import ConvertOptions, shows_options
-from fastimg.options import Options
+from fastimg.options import ConvertOptions, Options, shows_options
 from fastimg.sources.detect import open_source
 from fastimg.sources.remote.session import Session
 from fastimg.store.files import is_store

@@ -18,7 +18,7 @@ from fastimg.sources.detect import open_source
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows
 from fastimg.store.columns.base import describe
 from fastimg.store.files import read_manifest
-from fastimg.units import counted, format_bytes, listing
+from fastimg.system.units import counted, format_bytes, listing
 
 _SHOWN_ROWS = 3
 

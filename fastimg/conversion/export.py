@@ -22,9 +22,6 @@ from fastimg.format.folder import Folder
 from fastimg.format.manifest import ColumnSpec
 from fastimg.format.objects import tensor_fields
 from fastimg.format.publish import Build
-from fastimg.in_order import run_in_order
-from fastimg.machine import usable_cores
-from fastimg.progress import ProgressBar, progress_bar
 from fastimg.sources.huggingface.features import class_names, nested_features
 from fastimg.sources.rows import rows_per_part
 from fastimg.store.base_store import BaseStore, originals_of
@@ -32,6 +29,9 @@ from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import Column, row_bytes
 from fastimg.store.nested import is_list, is_number, numpy_dtype
 from fastimg.store.opening import build_store, connect, find_split
+from fastimg.system.machine import usable_cores
+from fastimg.system.progress import ProgressBar, progress_bar
+from fastimg.system.threads import run_in_order
 
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _PIXEL_BYTES_PER_FILE = 1 << 30

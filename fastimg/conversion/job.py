@@ -32,13 +32,13 @@ from fastimg.format.manifest import ROOT, Manifest, digest_of
 from fastimg.format.publish import Build
 from fastimg.format.validate import parse_manifest
 from fastimg.options import Options
-from fastimg.progress import ProgressBar, progress_bar
 from fastimg.sources.detect import RULES_VERSION
 from fastimg.sources.identity import known_as
 from fastimg.sources.remote.session import session
 from fastimg.sources.rows import Part, Source
 from fastimg.sources.sampling import spread_rows
-from fastimg.units import counted, format_bytes
+from fastimg.system.progress import ProgressBar, progress_bar
+from fastimg.system.units import counted, format_bytes
 
 _LAST_APPEND = "last_append"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from fastimg.errors import printable
-from fastimg.units import counted, format_bytes
+from fastimg.system.units import counted, format_bytes
 
 _MAX_LISTED = 10
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from fastimg.errors import StoreError
 from fastimg.format import layout
-from fastimg.units import format_bytes
+from fastimg.system.units import format_bytes
 
 _CHECK_BYTES = 4 << 20
 # A part may decode to gigabytes, so an estimate is made from this much of it.

@@ -17,7 +17,7 @@ from fastimg.format.folder import Buffer, Folder
 from fastimg.format.writer import as_bytes
 from fastimg.options import PIXEL_FORMS, Options
 from fastimg.sources.rows import Field, Rows, WithOriginal
-from fastimg.units import format_bytes
+from fastimg.system.units import format_bytes
 
 SAMPLE_ROWS = 32
 _SAMPLE_PIXELS = 24_000_000

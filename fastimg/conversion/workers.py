@@ -14,8 +14,8 @@ import pyarrow as pa
 from fastimg import version
 from fastimg.decoding.decoder import decoder_versions
 from fastimg.errors import Error, StoreError, UsageError, import_extra
-from fastimg.in_order import run_in_order
 from fastimg.options import Options
+from fastimg.system.threads import run_in_order
 
 _CONNECT_SECONDS = 10
 TaskT = TypeVar("TaskT", bound=Callable[[], object])

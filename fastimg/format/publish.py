@@ -48,7 +48,7 @@ class Build:
     def locked(self, *, wait: bool) -> Iterator[None]:
         from filelock import Timeout
 
-        from fastimg import locks
+        from fastimg.system import locks
 
         tries = 0
         while True:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fastimg import this_run
 from fastimg.cache.file_cache import IS_SUPPORTED, Entry
 from fastimg.cache.image_files import ImageFile
 from fastimg.hooks.patching import Function, is_foreign, patch_function
+from fastimg.system import this_run
 
 _TORCHVISIONS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decode_gif")
 

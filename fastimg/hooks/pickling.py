@@ -16,10 +16,10 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
 from fastimg.augment.program import Resources
-from fastimg.augment.threads import allowed_threads
 from fastimg.hooks.patching import passes
 from fastimg.loading import shared_memory
 from fastimg.loading.buffers import Buffers
+from fastimg.system.threads import allowed_threads
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 _MAX_INLINE_BYTES = 1 << 15  # up to this, the bytes themselves go through the queue more quickly

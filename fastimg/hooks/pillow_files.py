@@ -18,13 +18,13 @@ import PIL
 from PIL import Image
 from PIL import ImageFile as pillow
 
-from fastimg import this_run
 from fastimg.cache.file_cache import Entry
 from fastimg.cache.image_files import ImageFile
 from fastimg.hooks import jpeg_headers
 from fastimg.hooks.decoders import is_serving, uncached
 from fastimg.hooks.importing import when_imported
 from fastimg.hooks.patching import Function, patch_function, patch_method
+from fastimg.system import this_run
 
 # The classes whose `load` is known, with the format that opens them.
 _FORMATS = {

@@ -11,11 +11,11 @@ from functools import partial
 from importlib import import_module
 from typing import NoReturn
 
-from fastimg import this_run
-from fastimg.cache_settings import cache_limit
 from fastimg.errors import UsageError
 from fastimg.hooks.importing import when_imported
 from fastimg.launch.summary import Summary
+from fastimg.system import this_run
+from fastimg.system.cache_settings import cache_limit
 
 _VARIABLE = "FASTIMG_RUN"  # the run's first process, its start, and whether it checks its loaders
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fastimg import this_run
 from fastimg.errors import printable
-from fastimg.units import counted
+from fastimg.system import this_run
+from fastimg.system.units import counted
 
 _SHOWN = 3
 _LOOPS = "fastimg.torch.accelerated"

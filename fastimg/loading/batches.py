@@ -12,11 +12,11 @@ from fastimg.augment.builder import compile_steps
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.plan import Images, Plan, Request
 from fastimg.augment.program import MIN_DECODED_PIXELS, CannotPlan, Program, Resources
-from fastimg.augment.threads import spread
 from fastimg.errors import UsageError
 from fastimg.format.objects import MASKS
 from fastimg.loading.box_targets import BOXES, Target, TargetColumn, geometry_of
 from fastimg.store.columns.base import Column
+from fastimg.system.threads import spread
 
 _MAX_TASK_STORED_BYTES = 4 << 20  # a larger task would keep its chunks in the shuffle's window for longer
 _MAX_TASK_RESULT_BYTES = 16 << 20

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from fastimg.finalizers import lend
+from fastimg.system.finalizers import lend
 
 _MIN_RECYCLED_BYTES = 1 << 20  # malloc reuses smaller blocks well enough
 _MAX_IDLE = 4

@@ -12,8 +12,6 @@ import numpy as np
 import xxhash
 
 from fastimg.errors import DataWarning, UsageError
-from fastimg.loading.background import Background, Pending
-from fastimg.machine import memory_bytes, usable_cores
 from fastimg.store.base_store import BaseStore
 from fastimg.store.columns.base import Column, Extent, row_bytes
 from fastimg.store.columns.selected import SelectedColumn
@@ -21,7 +19,9 @@ from fastimg.store.files import FEW_CHUNKS
 from fastimg.store.indexing import as_array, compose
 from fastimg.store.paging import blocks_of, huge_page_rows, page_in, page_out
 from fastimg.store.roles import target_column
-from fastimg.units import format_bytes, parse_bytes, require_int
+from fastimg.system.machine import memory_bytes, usable_cores
+from fastimg.system.threads import Background, Pending
+from fastimg.system.units import format_bytes, parse_bytes, require_int
 
 DEFAULT_WINDOW = 256
 _LOCAL_THREADS, _REMOTE_THREADS = 8, 24

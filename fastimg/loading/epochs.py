@@ -9,7 +9,7 @@ import numpy as np
 
 from fastimg.errors import UsageError
 from fastimg.loading.orders import Order, cut, places_left, share_bounds
-from fastimg.units import require_int
+from fastimg.system.units import require_int
 
 
 @dataclass

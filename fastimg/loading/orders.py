@@ -8,8 +8,8 @@ import numpy as np
 import xxhash
 
 from fastimg.errors import UsageError
-from fastimg.machine import running_world
-from fastimg.units import require_int
+from fastimg.system.machine import running_world
+from fastimg.system.units import require_int
 
 
 def mixed_seed(*numbers: int) -> int:

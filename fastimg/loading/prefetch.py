@@ -10,9 +10,8 @@ import numpy as np
 
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
-from fastimg.in_order import run_in_order
-from fastimg.loading.background import Background
 from fastimg.loading.buffers import Buffers
+from fastimg.system.threads import Background, run_in_order
 
 _MAX_PREFETCHED_BYTES = 1 << 30
 

@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.finalizers import lend
 from fastimg.loading.buffers import is_good_fit
-from fastimg.mappings import HUGE_PAGE, advise, map_range
+from fastimg.system.finalizers import lend
+from fastimg.system.memory_maps import HUGE_PAGE, advise, map_range
 
 _HEADER = 4096
 _RETIRED = 0  # the offset in the header of the byte that retires a slot; the other bytes are handles' flags

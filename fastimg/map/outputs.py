@@ -14,7 +14,7 @@ from fastimg.sources.objects.reader import approximate_bytes, snapshot
 from fastimg.sources.objects.values import as_numpy, field_for, python_rows
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Rows, Source, Split
 from fastimg.store.base_store import BaseStore
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 ORIGIN = "the function's output"
 PLACEHOLDER = "-"

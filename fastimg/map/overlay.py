@@ -15,7 +15,6 @@ import numpy as np
 
 from fastimg.cache.entries import Entry, entries_of
 from fastimg.cache.pruning import enforce_limit
-from fastimg.cache_settings import cache_folder
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.errors import DataWarning, UsageError
@@ -31,7 +30,8 @@ from fastimg.options import Options
 from fastimg.sources.rows import Field
 from fastimg.store.base_store import BaseStore, fingerprint, originals_of
 from fastimg.store.opening import build_store, connect
-from fastimg.units import require_int
+from fastimg.system.cache_settings import cache_folder
+from fastimg.system.units import require_int
 
 StoreT = TypeVar("StoreT", bound=BaseStore)
 logger = logging.getLogger("fastimg")

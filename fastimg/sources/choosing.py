@@ -23,7 +23,7 @@ from fastimg.sources.trees import reader as trees
 from fastimg.sources.trees.annotation_files import may_annotate
 from fastimg.sources.trees.metadata import is_metadata, is_table
 from fastimg.sources.trees.unused import is_prose
-from fastimg.units import listing, some
+from fastimg.system.units import listing, some
 
 
 class FileReader(Protocol):

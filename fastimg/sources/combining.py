@@ -15,7 +15,7 @@ from fastimg.sources.rows import Field, Part, Rows, Source, Split, wanted_fields
 from fastimg.sources.text import composed
 from fastimg.store.nested import children, lengths, lists_of, struct_of
 from fastimg.store.roles import LABEL_NAMES, choose
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 
 def combine(members: list[tuple[str | None, Source]], options: Options) -> Source:

@@ -31,7 +31,7 @@ from fastimg.sources.text import composed
 from fastimg.store.opening import is_store_at
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.store.slices import slices_of
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 
 class ObjectReader(Protocol):

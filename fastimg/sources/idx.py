@@ -18,7 +18,7 @@ from fastimg.sources.compression import plain_head
 from fastimg.sources.files import File, FileSet, file_at, open_file, reading
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, rows_per_part
 from fastimg.sources.splits import split_of
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _NAME = re.compile(r"idx[134]-ubyte(\.gz)?$", re.IGNORECASE)
 _GZIP = b"\x1f\x8b"

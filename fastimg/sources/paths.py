@@ -21,7 +21,7 @@ from fastimg.sources.tables import arrow, parquet
 from fastimg.sources.trees import reader as trees
 from fastimg.sources.trees import tar
 from fastimg.sources.trees.metadata import is_table
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _HEAD_BYTES = 1 << 14
 

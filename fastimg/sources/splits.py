@@ -7,7 +7,7 @@ from fastimg.errors import SourceError
 from fastimg.format.names import SPLIT_SYNONYMS
 from fastimg.sources.files import File, FileSet, in_natural_order
 from fastimg.sources.signatures import stem_of
-from fastimg.units import counted, listing
+from fastimg.system.units import counted, listing
 
 # In a file's name the Hub also reads these three as splits. A store's splits of those names stay apart.
 SPLIT_WORDS = {**SPLIT_SYNONYMS, "dev": "validation", "eval": "test", "evaluation": "test"}

@@ -15,7 +15,7 @@ from fastimg.store.columns.selected import SelectedColumn
 from fastimg.store.indexing import Selection, compose, out_of_range, resolve, resolve_rows
 from fastimg.store.roles import LABEL_NAMES, choose, image_column
 from fastimg.store.splitting import SplitSize, random_generator, split_sizes, stratified_rows
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 if TYPE_CHECKING:
     from fastimg.store.statistics import ChannelStats

@@ -11,9 +11,9 @@ from filelock import Timeout
 
 from fastimg.errors import StoreError
 from fastimg.format.folder import Folder
-from fastimg.locks import file_lock
 from fastimg.store.files import map_file
-from fastimg.units import format_bytes
+from fastimg.system.locks import file_lock
+from fastimg.system.units import format_bytes
 
 _TURN_FILES = 1024
 _WAIT_SECONDS = 60

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from functools import partial
 
-from fastimg.finalizers import OnDrop
+from fastimg.system.finalizers import OnDrop
 
 try:
     import fcntl

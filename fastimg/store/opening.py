@@ -17,7 +17,7 @@ from fastimg.store.columns.lists import ListColumn
 from fastimg.store.columns.objects import ObjectsColumn
 from fastimg.store.columns.packed import PackedColumn
 from fastimg.store.files import Files, LocalFiles, is_store, read_manifest
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _ITEM_ENCODINGS: dict[str, Callable[[Files, ColumnSpec], Column]] = {
     "dense": DenseColumn,

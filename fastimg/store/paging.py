@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fastimg.mappings import HUGE_PAGE, advise
 from fastimg.store.array import BlockArray
 from fastimg.store.columns.base import Column, Extent
 from fastimg.store.columns.dense import DenseColumn
 from fastimg.store.columns.image_files import ImageFileColumn
 from fastimg.store.columns.packed import PackedColumn
 from fastimg.store.files import map_file
+from fastimg.system.memory_maps import HUGE_PAGE, advise
 
 _MAX_SEARCHED_ROWS = 1 << 23
 _HINT_BYTES = 1 << 20  # the system cuts a longer read-ahead hint short

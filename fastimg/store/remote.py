@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from fastimg.cache_settings import cache_folder, cache_limit
 from fastimg.errors import StoreError
 from fastimg.format.layout import CHECKSUMS, ArraySpec
 from fastimg.format.manifest import ROOT, Manifest
@@ -18,6 +17,7 @@ from fastimg.network.filesystems import StorageOptions
 from fastimg.network.retries import Garbled
 from fastimg.store.chunk_cache import ChunkCache
 from fastimg.store.files import FEW_CHUNKS, Files
+from fastimg.system.cache_settings import cache_folder, cache_limit
 
 _DEFAULT_LIMIT = 100 << 30
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from fastimg.errors import UsageError
 from fastimg.format.manifest import PIXEL_KINDS
 from fastimg.store.columns.base import Column
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _IMAGE_NAMES = ("image", "img")
 LABEL_NAMES = ("label", "labels", "cls", "class", "target", "fine_label", "category", "class_id", "y")

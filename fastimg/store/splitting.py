@@ -10,7 +10,7 @@ import numpy as np
 
 from fastimg.errors import UsageError
 from fastimg.store.columns.base import Column
-from fastimg.units import counted, require_int
+from fastimg.system.units import counted, require_int
 
 SplitSize = int | float | None
 """A number of rows, or a share of them."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastimg.errors import UsageError
-from fastimg.machine import usable_cores
-from fastimg.progress import progress_bar
 from fastimg.store.columns.base import Column, decoded_row_bytes
 from fastimg.store.columns.selected import SelectedColumn
+from fastimg.system.machine import usable_cores
+from fastimg.system.progress import progress_bar
 
 _PIECE_BYTES = 4 << 20
 _LINES = 256  # float32 adds this many squares of uint8 values without rounding

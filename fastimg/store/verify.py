@@ -15,11 +15,11 @@ import xxhash
 from fastimg.errors import StoreError
 from fastimg.format.layout import CHECKSUMS, ArraySpec
 from fastimg.format.manifest import ColumnSpec, Manifest, SplitSpec
-from fastimg.machine import usable_cores
-from fastimg.progress import ProgressBar, progress_bar
 from fastimg.store.array import BlockArray
 from fastimg.store.files import Files
-from fastimg.units import counted
+from fastimg.system.machine import usable_cores
+from fastimg.system.progress import ProgressBar, progress_bar
+from fastimg.system.units import counted
 
 _MIN_THREADS = 4  # a disk is at its fastest with several reads under way
 _TASK_CHUNKS = 16

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from fastimg import this_run
 from fastimg.hooks.loaders import patch_loops
 from fastimg.hooks.patching import Function
+from fastimg.system import this_run
 from fastimg.torch import checking
 from fastimg.torch.report import FUSED, UNFUSED, quoted, run_report
 from fastimg.torch.timing import Loops, line_shares

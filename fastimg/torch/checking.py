@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastimg import this_run
 from fastimg.errors import printable
 from fastimg.hooks.loaders import with_one_forked_worker
 from fastimg.hooks.patching import Function
+from fastimg.system import this_run
 from fastimg.torch.serving import start_epoch
 
 _COMPARED, _FIRST_TIMED, _BATCHES = 3, 5, 10  # those before the timed ones fill a queue and load kernels

@@ -12,12 +12,13 @@ from fastimg.access.store import Store
 from fastimg.access.store import open as open_store
 from fastimg.errors import UsageError
 from fastimg.format.objects import tensor_fields
-from fastimg.option_hints import LoadOptions, shows_options
+from fastimg.options import LoadOptions, shows_options
 from fastimg.store.finding_boxes import objects_column
 from fastimg.store.indexing import as_array, resolve_rows
 from fastimg.store.opening import is_store_at
 from fastimg.store.roles import image_column, target_column
 from fastimg.store.slices import split_names
+from fastimg.system.units import listing
 from fastimg.torch.albumenting import is_albumentations
 from fastimg.torch.columns import EditedColumn, SampleColumn
 from fastimg.torch.description import Description
@@ -26,7 +27,6 @@ from fastimg.torch.pixel_array import PixelArray
 from fastimg.torch.steps import Transform, takes_tv_tensors
 from fastimg.torch.store_dataset import StoreDataset
 from fastimg.torch.stored_targets import StoredTargets, TensorDicts
-from fastimg.units import listing
 
 _FIND = "<find>"  # the default of `target`, where None means no target
 _TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")

@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 from xxhash import xxh3_128_digest
 
-from fastimg import this_run
 from fastimg.augment.formats import MAX_SIDE, ImageFormat
 from fastimg.augment.op import Op
 from fastimg.augment.planned_image import ENTRY_BYTES, PlannedImage, Source, stored_image
@@ -21,6 +20,7 @@ from fastimg.hooks.patching import Function, is_foreign, patch_function
 from fastimg.hooks.pillow import lazy_image, make_lazy
 from fastimg.hooks.pillow_files import Decoded, cached_rgb_jpeg
 from fastimg.loading.batches import copy_program
+from fastimg.system import this_run
 from fastimg.torch.parts import PIL_PARTS
 from fastimg.torch.sample_path import current_fetch
 from fastimg.version import VERSION

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from fastimg import this_run
 from fastimg.access.load import load
 from fastimg.access.store import Store
 from fastimg.conversion.decode.task import decode_and_resize, decoder_for
@@ -23,6 +22,7 @@ from fastimg.options import Options
 from fastimg.sources.files import read_file, reading
 from fastimg.sources.objects.image_list import IMAGE, LABEL, ORIENTATION, POSITION, ImageList, image_field
 from fastimg.store.columns.base import Column, Found
+from fastimg.system import this_run
 from fastimg.torch.images import to_pil
 from fastimg.torch.unstored_columns import PathsAndLabels
 

@@ -11,8 +11,8 @@ from torchvision.datasets import folder
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from fastimg.errors import UsageError
-from fastimg.option_hints import ImageOptions, shows_options
-from fastimg.options import Options
+from fastimg.options import ImageOptions, Options, shows_options
+from fastimg.system.units import listing
 from fastimg.torch.adopted import is_pil_loader
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.description import Description, no_store
@@ -21,7 +21,6 @@ from fastimg.torch.images import PIL
 from fastimg.torch.steps import Transform
 from fastimg.torch.store_dataset import StoreDataset
 from fastimg.torch.unstored_columns import FolderImages, Labels, LoadedColumn
-from fastimg.units import listing
 
 _TRANSFORMS = ("transform", "target_transform")
 _NEED_NO_STORE = ("classes", "workers", "progress")

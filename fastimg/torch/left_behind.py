@@ -12,13 +12,13 @@ from fastimg.errors import DataWarning, UsageError
 from fastimg.hooks.patching import is_foreign
 from fastimg.loading.unmarked_boxes import warn_of_boxes
 from fastimg.store.finding_boxes import looks_like_boxes
+from fastimg.system.units import listing
 from fastimg.torch.description import Description
 from fastimg.torch.parts import PIL_PARTS
 from fastimg.torch.pipeline import translate
 from fastimg.torch.steps import V2, Transform, identify, steps_within, with_enclosed
 from fastimg.torch.stored_targets import StoredTargets
 from fastimg.torch.translating.translator import has_translation
-from fastimg.units import listing
 
 
 def warn_of_what_stays(description: Description, steps: list[Transform], is_subclass: bool) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 from PIL import Image
 from torch.utils.data import get_worker_info
 
-from fastimg import this_run
 from fastimg.augment.builder import Builder, Configured, DependsOnStrides
 from fastimg.augment.formats import Backend, ImageFormat
 from fastimg.augment.op import require
@@ -22,6 +21,7 @@ from fastimg.errors import UsageError
 from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.hooks.pillow import MODES
 from fastimg.hooks.transforms import interference, library_state
+from fastimg.system import this_run
 from fastimg.torch import probe, report
 from fastimg.torch.images import PIL
 from fastimg.torch.parts import Parts

@@ -16,9 +16,9 @@ from types import FrameType
 
 from torch.utils.data import get_worker_info
 
-from fastimg import this_run
 from fastimg.hooks import patching
 from fastimg.hooks.pickling import local_resources, tell_parent
+from fastimg.system import this_run
 from fastimg.torch.steps import Transform, enclosed, identify, label
 
 FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 
-from fastimg import this_run
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Resources
@@ -26,6 +25,7 @@ from fastimg.hooks.loaders import Stacking
 from fastimg.hooks.patching import Function
 from fastimg.hooks.pillow import MODES, lazy_image, loaded_plan_of, patch_pillow, plan_of
 from fastimg.hooks.transforms import PROCESSORS, listeners, patch_transforms, without_listener
+from fastimg.system import this_run
 from fastimg.torch.images import PIL, as_tensor
 from fastimg.torch.parts import take_apart
 from fastimg.torch.pipeline import (

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from fastimg.finalizers import keep_interrupt
 from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.orders import find_rank, mixed_seed
 from fastimg.loading.window import ChunkWindow, WindowOrder
+from fastimg.system.finalizers import keep_interrupt
+from fastimg.system.units import require_int
 from fastimg.torch.loader_source import store_behind
-from fastimg.units import require_int
 
 
 # Lightning and others shard again any sampler that is not a DistributedSampler, which would lose rows.

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate
 
-from fastimg import this_run
 from fastimg.augment.plan import Request
 from fastimg.augment.program import CannotPlan, Resources, kernels
 from fastimg.hooks.generators import this_thread
@@ -18,6 +17,7 @@ from fastimg.hooks.loaders import patch_collation, patch_loader
 from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import local_resources
 from fastimg.store.indexing import checked_rows, index_array, plain_rows
+from fastimg.system import this_run
 from fastimg.torch.adopted import Adopted, adopt
 from fastimg.torch.assemble import Batch
 from fastimg.torch.batch_path import Served

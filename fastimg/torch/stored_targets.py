@@ -16,9 +16,9 @@ from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import Column
 from fastimg.store.finding_boxes import take_objects
 from fastimg.store.nested import children, dense, innermost, is_number
+from fastimg.system.units import listing
 from fastimg.torch.parts import MASK, Parts, as_boxes, as_keypoints, as_mask
 from fastimg.torch.steps import Transform
-from fastimg.units import listing
 
 IMAGE_ID = "image_id"
 _USUAL_KEYS = (IMAGE_ID, BOXES, "labels", KEYPOINTS, "visibility")

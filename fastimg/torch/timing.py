@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from fastimg import this_run
 from fastimg.hooks.pickling import tell_parent
+from fastimg.system import this_run
 from fastimg.torch.report import is_users
 
 Line = tuple[str, int] | None

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fastimg import this_run
 from fastimg.augment.planned_image import PlannedImage, stored_image
 from fastimg.augment.program import Program
 from fastimg.augment.tree import Chain, Leaf
@@ -22,6 +21,7 @@ from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import pixels_of, plan_of
 from fastimg.hooks.pillow_files import decoder_name, is_plain_rgb
 from fastimg.store.columns.base import Addresses, Column, Found
+from fastimg.system import this_run
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.file_images import shrunk_key
 from fastimg.torch.images import PIL

@@ -20,9 +20,10 @@ from helpers import assert_same, counted_images, encode, pillow, pixels
 from PIL import Image
 
 import fastimg
-from fastimg import cli, this_run
+from fastimg import cli
 from fastimg.cache import file_cache as module
 from fastimg.cache.file_cache import FULL, UNWRITABLE, file_cache, files_folder
+from fastimg.system import this_run
 
 SHAPE = 150, 150, 3  # large enough to be mapped
 FILES = [encode(pixels(number, SHAPE), "BMP") for number in range(40)]

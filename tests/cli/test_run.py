@@ -90,7 +90,7 @@ LAUNCHES = {
     module.model = Model(768, 2)
     trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", devices=2, strategy="ddp", barebones=True)
     trainer.fit(module, DataLoader(Photos(), 4, num_workers=1))
-    from_cache = sys.modules.get("fastimg.this_run", sys).__dict__.get("images", {}).get("hit")
+    from_cache = sys.modules.get("fastimg.system.this_run", sys).__dict__.get("images", {}).get("hit")
     assert sys.argv[1] == "plain" or from_cache, "a relaunched rank was not reached"
     record(trainer.global_rank, losses)
     """,

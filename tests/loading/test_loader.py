@@ -38,7 +38,7 @@ from torchvision import transforms as T
 
 import fastimg
 from fastimg import ChunkShuffleSampler, FastImageDataset, Loader, augment
-from fastimg.loading.background import Background
+from fastimg.system.threads import Background
 
 ROWS = 103
 

@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader
 
 import fastimg
 from fastimg import augment, cli
-from fastimg.option_hints import ConvertOptions, ImageOptions, LoadOptions
-from fastimg.options import Options
+from fastimg.options import ConvertOptions, ImageOptions, LoadOptions, Options
 
 REFERENCE = (REPO / "docs/reference/api.md").read_text(encoding="utf-8")
 

@@ -8,9 +8,8 @@ from helpers import REPO
 # A part may import only from itself and from the lines above it.
 LAYERS = [
     {"errors", "version"},
-    {"units", "finalizers", "machine", "locks", "in_order", "this_run"},
-    {"mappings"},
-    {"options", "option_hints", "cache_settings", "progress"},
+    {"system"},
+    {"options"},
     {"format", "network"},
     {"decoding"},
     {"store"},

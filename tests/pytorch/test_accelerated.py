@@ -24,11 +24,11 @@ from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
 import fastimg
-from fastimg import this_run
 from fastimg.augment.kernels.jit import rounds_as_torch
 from fastimg.cache import image_files
 from fastimg.cache.file_cache import FULL, files_folder
 from fastimg.hooks.pillow import plan_of
+from fastimg.system import this_run
 from fastimg.torch import checking, file_images, timing
 from fastimg.torch.report import BATCH_PATH, FUSED, UNFUSED, run_report
 

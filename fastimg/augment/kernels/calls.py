@@ -22,7 +22,7 @@ from fastimg.augment.nodes import ROW_BYTES as ROW_BYTES
 from fastimg.augment.nodes import Row
 from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Op, Parameters, Window, record_dtype, wanted_ops
-from fastimg.machine import usable_cores
+from fastimg.system.machine import usable_cores
 
 
 class Context(NamedTuple):

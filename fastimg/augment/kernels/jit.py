@@ -17,8 +17,8 @@ import xxhash
 from filelock import BaseFileLock
 from numba.core.registry import cpu_target
 
-from fastimg.cache_settings import cache_folder
-from fastimg.locks import file_lock
+from fastimg.system.cache_settings import cache_folder
+from fastimg.system.locks import file_lock
 
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
 """Elsewhere, Pillow's compiler may fuse a multiply and an add, which changes its rounding."""

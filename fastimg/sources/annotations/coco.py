@@ -24,7 +24,7 @@ from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import require_shallow
 from fastimg.sources.text import escape_surrogates
 from fastimg.store.nested import lists_of
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 JsonObject = Mapping[str, object]
 _SPEC = ObjectsSpec("image", "bbox", "xywh", "category_id")

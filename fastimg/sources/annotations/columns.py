@@ -22,7 +22,7 @@ from fastimg.store.nested import (
     starts_of,
     struct_of,
 )
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 LABEL_NAMES = (
     *("labels", "label", "category", "categories", "categoryid", "categoryids", "class", "classes"),

@@ -27,7 +27,7 @@ from fastimg.sources.signatures import is_mask_name
 from fastimg.store.finding_boxes import boxes_in
 from fastimg.store.nested import innermost, is_list, is_number, lengths, struct_of
 from fastimg.store.roles import choose
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _KEYPOINT_NAMES = ("keypoints", "landmarks")
 _MAX_PROBED_PIECES = 8

@@ -13,7 +13,7 @@ from fastimg.sources.files import reading
 from fastimg.sources.rows import Field
 from fastimg.sources.text import composed, escape_surrogates
 from fastimg.store.nested import children, fixed_lists, lengths, lists_of, starts_of, struct_of
-from fastimg.units import counted, listing
+from fastimg.system.units import counted, listing
 
 OBJECTS = "objects"
 BACKGROUND = "__background__"

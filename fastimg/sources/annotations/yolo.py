@@ -21,7 +21,7 @@ from fastimg.sources.annotations.model import (
 from fastimg.sources.files import reading
 from fastimg.sources.signatures import extension
 from fastimg.sources.text import NotText, text_of
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _SPEC = ObjectsSpec("image", box_format="relative_cxcywh")
 _MAX_FRACTION = 2  # a box may reach over the edge, but beyond this its numbers are pixels

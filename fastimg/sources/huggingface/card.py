@@ -8,7 +8,7 @@ from fastimg.errors import SourceError
 from fastimg.sources.files import STANDALONE_YAML, File, FileSet, in_natural_order, read_file, reading
 from fastimg.sources.huggingface.layouts import choose_config
 from fastimg.sources.splits import group_by_split
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _GLOB_PIECES = {"**/": "(?:.*/)?", "**": ".*", "?": "[^/]"}

@@ -18,7 +18,7 @@ from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, ImageFile, Rows, 
 from fastimg.sources.signatures import looks_like_image
 from fastimg.sources.text import escape_surrogates
 from fastimg.store.nested import is_list
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _LIST_FEATURES = ("Sequence", "List", "LargeList")
 _MAX_LEVELS = 31  # with its rows, an array in a store has at most 32 axes; Arrow's own limit is 64

@@ -21,7 +21,7 @@ from fastimg.sources.signatures import extension, is_archive_name
 from fastimg.sources.tables import arrow
 from fastimg.sources.trees.unused import is_prose
 from fastimg.store.slices import split_names
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _PREFIX = "hf://datasets/"
 _ID = re.compile(r"\w[\w.\-]*/\w[\w.\-]*")

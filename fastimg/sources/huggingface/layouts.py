@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from fastimg.errors import SourceError, UsageError
 from fastimg.sources.files import File, FileSet, in_natural_order
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 PARQUET_BRANCH = "refs/convert/parquet"
 _COPY = re.compile(r"([^/]+)/([^/]+?)(?:-part\d+)?/\d{4}\.parquet")

@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
-from fastimg.cache_settings import cache_folder
 from fastimg.errors import SourceError, import_extra
 from fastimg.format.folder import write_atomically
 from fastimg.network import filesystems
 from fastimg.network.retries import Failed, Result, retried
 from fastimg.sources.files import File, file_at
 from fastimg.sources.remote.session import Unreachable, session
+from fastimg.system.cache_settings import cache_folder
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _CAUSES = {

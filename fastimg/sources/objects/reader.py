@@ -25,7 +25,7 @@ from fastimg.sources.objects.values import (
 )
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Source, rows_per_part, wanted_fields
 from fastimg.sources.sampling import split_with, spread_rows
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")
 _REREAD_ROWS = 32  # a step that changes one image in five is missed once in 1,000 times

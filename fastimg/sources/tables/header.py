@@ -8,7 +8,7 @@ from fastimg.errors import SourceError
 from fastimg.sources.signatures import is_image_file, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.tables.delimited import Dialect, Spaced, TextLine
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 Knows = Callable[[str], bool]
 """Tells whether a cell names an image that exists."""

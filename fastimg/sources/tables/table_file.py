@@ -22,7 +22,7 @@ from fastimg.sources.huggingface.features import (
 from fastimg.sources.linked import cut_by_file_size
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, wanted_fields
 from fastimg.sources.signatures import is_image_file
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 
 class TableFile(ABC):

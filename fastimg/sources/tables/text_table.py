@@ -17,7 +17,7 @@ from fastimg.sources.tables import header
 from fastimg.sources.tables.cells import CellType, as_cells
 from fastimg.sources.tables.delimited import Delimited, Dialect, Spaced, TextLine, UnpairedQuotes
 from fastimg.sources.text import ENCODING_ADVICE, NotText, encoding_of
-from fastimg.units import counted
+from fastimg.system.units import counted
 
 PROBED_LINES = 200
 _MAX_EXAMINED_BYTES = 256 << 20  # a longer table is taken to be UTF-8

@@ -21,7 +21,7 @@ from fastimg.sources.trees.metadata import is_table
 from fastimg.sources.trees.table import Table
 from fastimg.sources.trees.yolo_folder import YoloFolder
 from fastimg.store.nested import lengths
-from fastimg.units import listing, some
+from fastimg.system.units import listing, some
 
 
 class Annotated:

@@ -18,7 +18,7 @@ from fastimg.sources.splits import split_in_name, split_of
 from fastimg.sources.text import composed, shared_start
 from fastimg.sources.trees.folders import IMAGE_FOLDERS
 from fastimg.sources.trees.members import LooseFiles, Member, contents_of, lines_of, read_together
-from fastimg.units import listing, some
+from fastimg.system.units import listing, some
 
 _MAX_PROBED_BYTES = 16 << 20
 _PROBED_FILES, _PROBED_FOLDERS = 8, 16

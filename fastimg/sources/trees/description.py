@@ -13,7 +13,7 @@ from fastimg.sources.trees.folders import FolderKey, Meaning, interpret
 from fastimg.sources.trees.members import Member, StatedSplits, members_in
 from fastimg.sources.trees.samples import GroupedFiles
 from fastimg.sources.trees.table import Files
-from fastimg.units import listing, some
+from fastimg.system.units import listing, some
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.masks import named_like_masks, probed
 from fastimg.sources.trees.members import Member, read_together
 from fastimg.sources.trees.table import Table
-from fastimg.units import counted, listing
+from fastimg.system.units import counted, listing
 
 _NOT_A_CLASS = re.compile(
     r"^(masks|annotations|labels|gt[A-Z_].*|(train|val|test)([A-Z]|_?(annot|masks?|labels?)))$"

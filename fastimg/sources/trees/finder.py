@@ -11,7 +11,7 @@ from fastimg.sources.signatures import is_image_file, stem_of, without_extension
 from fastimg.sources.splits import split_in_name, split_of
 from fastimg.sources.text import composed
 from fastimg.sources.trees.members import Container, Member
-from fastimg.units import listing, some
+from fastimg.system.units import listing, some
 
 _WHOLE_PATH = 0
 _LEADING = re.compile(r"^(\.\./|/)+")

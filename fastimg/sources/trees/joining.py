@@ -20,7 +20,7 @@ from fastimg.sources.trees.members import Member
 from fastimg.sources.trees.metadata import Listing
 from fastimg.sources.trees.table import Files, Table
 from fastimg.store.roles import LABEL_NAMES
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 
 def selections_of(listings: list[Listing], tree: Tree, finder: Finder) -> list[Selection]:

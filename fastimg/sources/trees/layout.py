@@ -13,7 +13,7 @@ from fastimg.sources.text import composed, shared_start
 from fastimg.sources.trees.folders import Meaning
 from fastimg.sources.trees.members import Container, Member, StatedSplits
 from fastimg.sources.trees.samples import GroupedFiles, is_image
-from fastimg.units import counted, listing, some
+from fastimg.system.units import counted, listing, some
 
 _TOKEN = re.compile(r"(\{[^{}]*\}|\*\*/|\*\*?)")
 _FIELD = re.compile(r"\{([^\W\d]\w*)(?::(d|\*\*))?\}")

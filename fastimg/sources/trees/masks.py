@@ -18,7 +18,7 @@ from fastimg.sources.splits import SPLIT_WORDS, split_in_name, split_of
 from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.members import Member, read_together
 from fastimg.sources.trees.samples import GroupedFiles
-from fastimg.units import counted, listing
+from fastimg.system.units import counted, listing
 
 _MASK_WORD = re.compile(
     r"(?i:masks?|annot(ations?|ated)?|label(s|ids)?|ground[-_ ]?truths?|trimaps?|segm(ent(s|ations?)?)?)(?![a-z])"

@@ -13,7 +13,7 @@ from fastimg.sources.files import CLUTTER, is_clutter, read_file, reading
 from fastimg.sources.remote.session import Unreachable, at_once
 from fastimg.sources.rows import Unreadable
 from fastimg.sources.text import ENCODING_ADVICE, composed, respellings, text_of
-from fastimg.units import format_bytes
+from fastimg.system.units import format_bytes
 
 _UNTIDY = re.compile(rf"\\|/([./]|({'|'.join(map(re.escape, CLUTTER))})/)", re.IGNORECASE)
 MemberPlace = int | str | tuple[int, ...]

@@ -32,7 +32,7 @@ from fastimg.sources.trees.folders import Meaning
 from fastimg.sources.trees.members import Container, Member, contents_of
 from fastimg.sources.trees.unused import is_prose
 from fastimg.store.roles import LABEL_NAMES
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _KNOWN_TITLES = (*NAME_TITLES, *LABEL_NAMES, "file_names", "split")
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")

@@ -33,7 +33,7 @@ from fastimg.sources.trees.samples import GroupedFiles, group_samples, is_image
 from fastimg.sources.trees.table import Table
 from fastimg.sources.trees.unused import account_for
 from fastimg.sources.trees.voc_folder import voc_folder
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 
 def claims(name: str) -> bool:

@@ -15,7 +15,7 @@ from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.members import Member, members_in
 from fastimg.sources.trees.samples import is_image
 from fastimg.sources.trees.table import Table
-from fastimg.units import counted, listing, some
+from fastimg.system.units import counted, listing, some
 
 _PROSE = ("readme", "license", "licence", "notice", "citation", "changelog", "copying")
 _DATA_EXTENSIONS = frozenset(

@@ -19,7 +19,7 @@ from fastimg.sources.trees.description import Selection, Tree
 from fastimg.sources.trees.finder import Finder, Place, no_image
 from fastimg.sources.trees.members import Member
 from fastimg.sources.trees.metadata import is_table
-from fastimg.units import listing
+from fastimg.system.units import listing
 
 _USUAL_NAMES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")
 _LEVELS = 3  # from labels/train up to the folder with data.yaml

@@ -2,7 +2,7 @@
 
 import os
 
-from fastimg.units import parse_bytes
+from fastimg.system.units import parse_bytes
 
 
 def cache_folder() -> str:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fastimg.finalizers import OnDrop
+from fastimg.system.finalizers import OnDrop
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10

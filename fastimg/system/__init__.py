@@ -1,0 +1,1 @@
+"""What any large program needs from the operating system: cores, memory, locks, threads and the terminal."""
