@@ -15,7 +15,7 @@ from fastimg import augment
 from fastimg.cli.info import describe_store, format_description
 from fastimg.conversion.export import export
 from fastimg.format import layout
-from fastimg.format.file_index import CHECKSUM, FLAGS, OFFSET, SIZE, file_checksum
+from fastimg.format.columns import CHECKSUM, FLAGS, OFFSET, SIZE, file_checksum
 from fastimg.format.manifest import KINDS, digest_of
 from fastimg.store.preview import contact_sheet
 

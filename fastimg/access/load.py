@@ -21,8 +21,7 @@ from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, SourceError, UsageError, printable
-from fastimg.format.manifest import digest_of
-from fastimg.format.names import SPLIT_SYNONYMS
+from fastimg.format.manifest import SPLIT_SYNONYMS, digest_of
 from fastimg.format.publish import Build
 from fastimg.options import LoadOptions, Options, shows_options
 from fastimg.sources.combining import with_modes

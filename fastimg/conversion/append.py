@@ -11,11 +11,10 @@ from fastimg.conversion.column_types import ColumnType
 from fastimg.conversion.pack.items import PART, SHAPE, Items
 from fastimg.conversion.parts import PIXELS, Summary
 from fastimg.errors import SourceError, StoreError, UsageError
+from fastimg.format.columns import POLYGONS, SOURCE_SIZE, ObjectsSpec
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
-from fastimg.format.manifest import ROOT, ColumnSpec, Decoding, Manifest, SplitSpec
-from fastimg.format.names import match_split
-from fastimg.format.objects import POLYGONS, SOURCE_SIZE, ObjectsSpec
+from fastimg.format.manifest import ROOT, ColumnSpec, Decoding, Manifest, SplitSpec, match_split
 from fastimg.format.writer import Head
 from fastimg.options import RECORDED_IF_GIVEN, Options
 from fastimg.sources.combining import relabelled, with_split_names

@@ -18,9 +18,9 @@ from fastimg.conversion.convert import writing
 from fastimg.conversion.decode.stored_files import lossless_file
 from fastimg.decoding.pillow import opened
 from fastimg.errors import UsageError
+from fastimg.format.columns import tensor_fields
 from fastimg.format.folder import Folder
 from fastimg.format.manifest import ColumnSpec
-from fastimg.format.objects import tensor_fields
 from fastimg.format.publish import Build
 from fastimg.sources.huggingface.features import class_names, nested_features
 from fastimg.sources.rows import rows_per_part

@@ -13,8 +13,7 @@ from fastimg.errors import StoreError, UsageError
 from fastimg.format.folder import Folder
 from fastimg.format.manifest import ROOT
 from fastimg.format.publish import Build
-from fastimg.network.connection import Connection
-from fastimg.network.filesystems import StorageOptions, is_http
+from fastimg.network.filesystems import Connection, StorageOptions, is_http
 from fastimg.network.retries import Garbled
 
 _WORK = ".building"

@@ -12,7 +12,7 @@ import xxhash
 
 from fastimg.conversion.room import Room
 from fastimg.errors import SourceError
-from fastimg.format.file_index import file_checksum
+from fastimg.format.columns import file_checksum
 from fastimg.format.folder import Buffer, Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.writer import as_bytes

@@ -9,8 +9,54 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from fastimg.decoding import jpeg, png, tiff
-from fastimg.decoding.modes import to_mode
 from fastimg.decoding.pillow import opened
+from fastimg.format.columns import Flags
+
+# ------------------------------------------------------------------------------------------------------------
+# Changing the channels and depth of decoded pixels, as Pillow's `convert` does.
+
+
+def to_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
+    if pixels.ndim == 3 and pixels.shape[2] > 4:
+        raise ValueError(f"it has {pixels.shape[2]} bands, so there is no telling which make mode={mode!r}")
+    if mode == "I;16":
+        if pixels.dtype == np.uint16 and pixels.ndim == 2:
+            return pixels
+        if pixels.dtype == np.uint8:
+            return to_mode(pixels, "L").astype(np.uint16)
+        raise ValueError(
+            f"mode='I;16' is for grey images, and this is {pixels.dtype} of shape {pixels.shape}"
+        )
+    if pixels.dtype == np.uint16:
+        pixels = _high_bytes(pixels)
+    if pixels.dtype != np.uint8:
+        raise ValueError(f"its {pixels.dtype} values have no known range to scale to mode={mode!r}")
+    if (pixels.shape[2] if pixels.ndim == 3 else 1) == len(mode):
+        return pixels
+    return np.asarray(Image.fromarray(pixels).convert(mode))
+
+
+def conform(pixels: np.ndarray, dtype: str, channels: int) -> np.ndarray:
+    """Gives channels-last images their column's channels and dtype: drops alpha, repeats grey, cuts depth."""
+    given = pixels.shape[-1]
+    if given != channels and channels > 4:  # a blank mask
+        pixels = pixels[..., [0] * channels]
+    elif given != channels:
+        colour = [0, 1, 2] if given >= 3 else [0] * (3 if channels >= 3 else 1)
+        pixels = pixels[..., colour + ([given - 1] if channels in (2, 4) else [])]
+    if pixels.dtype == np.uint16 and dtype == "uint8":
+        return _high_bytes(pixels)
+    return pixels.astype(dtype, copy=False)
+
+
+def _high_bytes(pixels: np.ndarray) -> np.ndarray:
+    # Pillow scales 16-bit colour like this; 16-bit grey it would clip to white.
+    return (pixels >> 8).astype(np.uint8)
+
+
+# ------------------------------------------------------------------------------------------------------------
+# From an encoded image to its pixels. Pillow defines the right result; faster decoders must match it.
+
 
 _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ORIENTATIONS = {
@@ -234,3 +280,54 @@ def _orientation(image: Image.Image) -> int | None:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # unreadable metadata doesn't spoil the pixels
         return None
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Decodes the image files that a store holds, to the pixels that they gave when they were converted.
+
+
+_PLAIN, _ROTATED = int(Flags.PLAIN_JPEG), int(Flags.ROTATED)  # an enum's operators take microseconds
+
+
+class StoredDecoder:
+    """It fills contiguous arrays of the column's dtype and channels, and refuses a file of another size."""
+
+    def __init__(self, mode: str | None, dtype: str, channels: int, max_pixels: int) -> None:
+        self._dtype = dtype
+        self._channels = channels
+        self._is_rgb = (dtype, channels) == ("uint8", 3) and mode in (None, "RGB")
+        limit = max_pixels * -(-channels // 4)
+        self._decoders = {flags: flagged_decoder(flags, mode, limit) for flags in range(~Flags(0) + 1)}
+
+    def decode(self, content: bytes, flags: int, target: np.ndarray, rows: int) -> None:
+        """Only the first `rows` of the target have to be filled."""
+        if flags not in self._decoders:
+            raise ValueError(f"its flags are {flags}")
+        if self._is_rgb and flags & (_PLAIN | _ROTATED) == _PLAIN and jpeg.decode_rows(content, target, rows):
+            return
+        pixels = self._decoders[flags].decode(content, [])
+        if pixels.shape[:2] != target.shape[:2]:
+            actual, wanted = ("{}×{}".format(*array.shape) for array in (pixels, target))
+            raise ValueError(f"it has {actual} pixels, and the index says {wanted}")
+        if pixels.dtype != target.dtype or pixels.shape != target.shape:
+            pixels = conform(np.atleast_3d(pixels), self._dtype, self._channels).reshape(target.shape)
+        target[...] = pixels
+
+    def decode_stack(self, files: list[bytes], flags: list[int], targets: np.ndarray) -> bool:
+        """All in one step, if they are small PNGs of one plain kind."""
+        stack = None if any(flags) or len(files) < 2 else self._decoders[0].decode_stack(files)
+        if stack is None or (stack.shape, stack.dtype) != (targets.shape, targets.dtype):
+            return False
+        targets[...] = stack
+        return True
+
+
+def flagged_decoder(flags: int, mode: str | None, max_pixels: int) -> Decoder:
+    return Decoder(
+        mode,
+        exif=bool(flags & Flags.ROTATED),
+        max_pixels=max_pixels,
+        mask=bool(flags & Flags.MASK),
+        as_torchvision=bool(flags & Flags.AS_TORCHVISION),
+        allows_truncated=bool(flags & Flags.MAY_BE_TRUNCATED),
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastimg.errors import StoreError
-from fastimg.format.file_index import INDEX_WIDTH
+from fastimg.format.columns import BOX_FORMATS, INDEX_WIDTH, MAX_KEYPOINTS, ObjectsSpec
 from fastimg.format.layout import DTYPES, ArraySpec
 from fastimg.format.manifest import (
     FILE_FORMS,
@@ -19,9 +19,8 @@ from fastimg.format.manifest import (
     Manifest,
     SplitSpec,
     digest_of,
+    is_safe_path,
 )
-from fastimg.format.names import is_safe_path
-from fastimg.format.objects import BOX_FORMATS, MAX_KEYPOINTS, ObjectsSpec
 from fastimg.options import MODES
 
 MAX_CHANNELS = 65535  # as in TIFF

@@ -13,7 +13,7 @@ from fastimg.augment.formats import ITEM_SIZES, ImageFormat
 from fastimg.augment.plan import Images, Plan, Request
 from fastimg.augment.program import MIN_DECODED_PIXELS, CannotPlan, Program, Resources
 from fastimg.errors import UsageError
-from fastimg.format.objects import MASKS
+from fastimg.format.columns import MASKS
 from fastimg.loading.box_targets import BOXES, Target, TargetColumn, geometry_of
 from fastimg.store.columns.base import Column
 from fastimg.system.threads import spread

@@ -9,7 +9,7 @@ import numpy as np
 from fastimg.augment.objects import Geometry
 from fastimg.augment.plan import Plan
 from fastimg.augment.program import Program, Resources
-from fastimg.format.objects import MASKS
+from fastimg.format.columns import MASKS
 
 BOXES, KEYPOINTS = "boxes", "keypoints"
 Target = Mapping[str, Any]

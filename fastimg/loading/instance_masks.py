@@ -10,7 +10,7 @@ import numpy as np
 from fastimg.augment.formats import MAX_SIDE
 from fastimg.augment.program import kernels
 from fastimg.errors import import_extra
-from fastimg.format.objects import POLYGONS, RUN_LENGTHS, SOURCE_SIZE
+from fastimg.format.columns import POLYGONS, RUN_LENGTHS, SOURCE_SIZE
 
 Size = tuple[int, int]
 _MAX_REACH = 16  # in image sides; pycocotools takes memory for each pixel along an outline

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.errors import UsageError
+from fastimg.format.columns import POLYGONS, RUN_LENGTHS, ObjectsSpec
 from fastimg.format.manifest import ColumnSpec
-from fastimg.format.objects import POLYGONS, RUN_LENGTHS, ObjectsSpec
 from fastimg.sources.annotations.columns import in_stored_form
 from fastimg.sources.objects.values import arrow_column, as_numpy
 from fastimg.sources.rows import Field, Rows

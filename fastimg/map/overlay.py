@@ -18,9 +18,9 @@ from fastimg.cache.pruning import enforce_limit
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.errors import DataWarning, UsageError
+from fastimg.format.columns import ObjectsSpec
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import FORMAT_VERSION, digest_of
-from fastimg.format.objects import ObjectsSpec
 from fastimg.format.publish import Build
 from fastimg.map.boxes import left_behind
 from fastimg.map.fingerprint import Fingerprint, Unknowable

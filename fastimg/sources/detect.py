@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from fastimg.errors import ColumnError, SourceError, UsageError
-from fastimg.format.names import match_split
+from fastimg.format.manifest import match_split
 from fastimg.options import Options
 from fastimg.sources import stores
 from fastimg.sources.annotations import torchvision_datasets

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.columns import ObjectsSpec
 
 # A part is the unit of work. Its size depends on the source alone, never on the number of workers.
 PART_BYTES = 8 << 20

@@ -4,7 +4,7 @@ import re
 from typing import TypeVar
 
 from fastimg.errors import SourceError
-from fastimg.format.names import SPLIT_SYNONYMS
+from fastimg.format.manifest import SPLIT_SYNONYMS
 from fastimg.sources.files import File, FileSet, in_natural_order
 from fastimg.sources.signatures import stem_of
 from fastimg.system.units import counted, listing

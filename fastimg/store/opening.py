@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 
 from fastimg.errors import UsageError
-from fastimg.format.manifest import ColumnSpec, Manifest, SplitSpec
-from fastimg.format.names import match_split
+from fastimg.format.manifest import ColumnSpec, Manifest, SplitSpec, match_split
 from fastimg.network.filesystems import StorageOptions, without_query
 from fastimg.store.base_store import BaseStore
 from fastimg.store.columns.arrow import ArrowColumn

@@ -12,8 +12,7 @@ from fastimg.errors import StoreError
 from fastimg.format.layout import CHECKSUMS, ArraySpec
 from fastimg.format.manifest import ROOT, Manifest
 from fastimg.format.validate import fastimg_attributes, parse_manifest
-from fastimg.network.connection import Connection
-from fastimg.network.filesystems import StorageOptions
+from fastimg.network.filesystems import Connection, StorageOptions
 from fastimg.network.retries import Garbled
 from fastimg.store.chunk_cache import ChunkCache
 from fastimg.store.files import FEW_CHUNKS, Files

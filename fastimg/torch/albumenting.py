@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fastimg.errors import UsageError
-from fastimg.format.objects import MASKS
+from fastimg.format.columns import MASKS
 from fastimg.loading.box_targets import BOXES, KEYPOINTS
 from fastimg.torch.stored_targets import as_tensors
 

@@ -11,7 +11,7 @@ import torch
 from fastimg.access.store import Store
 from fastimg.access.store import open as open_store
 from fastimg.errors import UsageError
-from fastimg.format.objects import tensor_fields
+from fastimg.format.columns import tensor_fields
 from fastimg.options import LoadOptions, shows_options
 from fastimg.store.finding_boxes import objects_column
 from fastimg.store.indexing import as_array, resolve_rows

@@ -36,7 +36,7 @@ from fastimg.conversion.decode.stored_files import lossless_file
 from fastimg.conversion.export import export
 from fastimg.conversion.pack.shards import ShardTask
 from fastimg.decoding import jpeg
-from fastimg.decoding.stored import StoredDecoder
+from fastimg.decoding.decoder import StoredDecoder
 from fastimg.store.opening import connect
 from fastimg.store.preview import contact_sheet
 from fastimg.store.verify import find_damage

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from fastimg.format.objects import POLYGONS, RUN_LENGTHS, SOURCE_SIZE, ObjectsSpec
+from fastimg.format.columns import POLYGONS, RUN_LENGTHS, SOURCE_SIZE, ObjectsSpec
 from fastimg.sources.annotations.model import STATED, Stated
 from fastimg.store.columns.objects import as_xyxy
 from fastimg.store.nested import (

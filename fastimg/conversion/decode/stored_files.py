@@ -8,10 +8,8 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from fastimg.decoding.decoder import AS_MASK, PLAIN_JPEG, ROTATED, Decoder
-from fastimg.decoding.modes import conform
-from fastimg.decoding.stored import flagged_decoder
-from fastimg.format.file_index import Flags
+from fastimg.decoding.decoder import AS_MASK, PLAIN_JPEG, ROTATED, Decoder, conform, flagged_decoder
+from fastimg.format.columns import Flags
 from fastimg.options import Options
 
 _MAX_JPEG_SIDE = 65_500

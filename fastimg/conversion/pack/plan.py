@@ -19,8 +19,7 @@ from fastimg.conversion.report import Report
 from fastimg.format import layout
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
-from fastimg.format.manifest import ColumnSpec, Decoding, SplitSpec
-from fastimg.format.names import FolderNames
+from fastimg.format.manifest import ColumnSpec, Decoding, FolderNames, SplitSpec
 from fastimg.options import Options
 from fastimg.sources.rows import Field
 from fastimg.store.indexing import Selection, as_array

@@ -13,7 +13,7 @@ import xxhash
 from fastimg.conversion.column_types import ColumnType
 from fastimg.conversion.pack.items import COUNT, OFFSET, PART, SHAPE, Items
 from fastimg.conversion.parts import CorruptScratch, part_file, sealed, unsealed
-from fastimg.decoding.modes import conform
+from fastimg.decoding.decoder import conform
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.manifest import digest_of

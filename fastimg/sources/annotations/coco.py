@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.errors import SourceError
-from fastimg.format.objects import MAX_KEYPOINTS, ObjectsSpec
+from fastimg.format.columns import MAX_KEYPOINTS, ObjectsSpec
 from fastimg.sources.annotations.formats import not_read
 from fastimg.sources.annotations.model import (
     Annotations,

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.errors import SourceError, UsageError
-from fastimg.format.objects import RELATIVE
+from fastimg.format.columns import RELATIVE
 from fastimg.sources.annotations.model import STATED, Stated, as_floats, class_key, stated_array
 from fastimg.sources.rows import Field, Rows
 from fastimg.store.nested import (

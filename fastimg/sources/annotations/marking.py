@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from fastimg.errors import ColumnError, SourceError, UsageError
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.columns import ObjectsSpec
 from fastimg.sources.annotations.columns import (
     LABEL_NAMES,
     as_boxes,

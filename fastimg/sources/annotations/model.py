@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.errors import SourceError
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.columns import ObjectsSpec
 from fastimg.options import Options
 from fastimg.sources.files import reading
 from fastimg.sources.rows import Field

@@ -6,7 +6,7 @@ from xml.parsers import expat
 
 import pyarrow as pa
 
-from fastimg.format.objects import ObjectsSpec
+from fastimg.format.columns import ObjectsSpec
 from fastimg.sources.annotations.model import (
     BACKGROUND,
     Annotations,

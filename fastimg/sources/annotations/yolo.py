@@ -8,7 +8,7 @@ import pyarrow as pa
 import yaml
 
 from fastimg.errors import SourceError
-from fastimg.format.objects import MAX_KEYPOINTS, ObjectsSpec
+from fastimg.format.columns import MAX_KEYPOINTS, ObjectsSpec
 from fastimg.sources.annotations.model import (
     MAX_CLASSES,
     Annotations,

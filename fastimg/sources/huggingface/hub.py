@@ -7,8 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from fastimg.errors import UsageError
-from fastimg.format.manifest import digest_of
-from fastimg.format.names import match_split
+from fastimg.format.manifest import digest_of, match_split
 from fastimg.options import Options
 from fastimg.sources.choosing import choose_files, is_claimed
 from fastimg.sources.files import File, FileSet, NoDataset, file_at, is_clutter

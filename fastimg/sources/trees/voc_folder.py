@@ -3,7 +3,7 @@
 import re
 
 from fastimg.errors import SourceError
-from fastimg.format.names import SPLIT_SYNONYMS
+from fastimg.format.manifest import SPLIT_SYNONYMS
 from fastimg.options import Options
 from fastimg.sources.signatures import is_image_file, stem_of, without_extension
 from fastimg.sources.splits import usual_name

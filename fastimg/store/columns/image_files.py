@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from fastimg.errors import StoreError
-from fastimg.format.file_index import CHECKSUM, FLAGS, HEIGHT, OFFSET, SIZE, WIDTH, file_checksum
+from fastimg.format.columns import CHECKSUM, FLAGS, HEIGHT, OFFSET, SIZE, WIDTH, file_checksum
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.array import BlockArray
 from fastimg.store.columns.base import Addresses, Column, Extent, Found
@@ -48,7 +48,7 @@ class ImageFileColumn(Column):
     """Gives the pixels that a raw column of the same images would hold."""
 
     def __init__(self, files: Files, spec: ColumnSpec) -> None:
-        from fastimg.decoding.stored import StoredDecoder  # the codecs take long to import
+        from fastimg.decoding.decoder import StoredDecoder  # the codecs take long to import
 
         assert spec.decoding is not None
         super().__init__(files, spec, spec.items)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from fastimg.format.columns import MASKS, ObjectsSpec
 from fastimg.format.manifest import ColumnSpec
-from fastimg.format.objects import MASKS, ObjectsSpec
 from fastimg.store.columns.arrow import ArrowColumn
 from fastimg.store.files import Files
 from fastimg.store.nested import children, dense, innermost, is_list, is_number, lengths, numbers, starts_of
