@@ -14,7 +14,7 @@ import fastimg
 from benchmarks import tables
 from benchmarks.memory import convert_watched, run_watched
 from benchmarks.timing import interleaved, print_machine, print_target
-from fastimg.store.finding_boxes import take_objects
+from fastimg.store.boxes import take_objects
 
 IMAGES, OBJECTS, SIDE = 118_000, 860_000, 16
 _POINTS = 32  # of a polygon, which gives the file the size of instances_train2017.json

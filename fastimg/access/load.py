@@ -1,5 +1,6 @@
 """`fastimg.load`: opens a store, and converts anything else once, into the cache."""
 
+import json
 import os
 import secrets
 import shutil
@@ -10,18 +11,17 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Unpack
 
-from fastimg.access.channels import shared_modes
-from fastimg.access.shortcuts import Converted, Shortcut, retire_earlier_lists
 from fastimg.access.store import Store
 from fastimg.access.store import open as open_store
 from fastimg.cache.entries import Entry
-from fastimg.cache.pruning import enforce_limit
-from fastimg.cache.superseded import remove_superseded
+from fastimg.cache.pruning import enforce_limit, remove_superseded
+from fastimg.cache.shortcuts import Converted, Shortcut, retire_earlier_lists
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, SourceError, UsageError, printable
-from fastimg.format.manifest import SPLIT_SYNONYMS, digest_of
+from fastimg.format.folder import write_atomically
+from fastimg.format.manifest import SPLIT_SYNONYMS, Manifest, digest_of
 from fastimg.format.publish import Build
 from fastimg.options import LoadOptions, Options, shows_options
 from fastimg.sources.combining import with_modes
@@ -43,9 +43,63 @@ from fastimg.sources.splits import stated_split, usual_name
 from fastimg.sources.trees.metadata import given_path, is_table
 from fastimg.store.files import read_manifest
 from fastimg.store.opening import is_store_at
-from fastimg.store.slices import sliced_rows, slices_of, split_names
+from fastimg.store.splits import sliced_rows, slices_of, split_names
 from fastimg.system.cache_settings import cache_folder
 from fastimg.system.units import format_bytes
+
+# ------------------------------------------------------------------------------------------------------------
+# Gives the splits of a Hub dataset the same channels, though each is downloaded and converted alone.
+
+
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+Channels = dict[str, int]
+"""The number of channels of each image column."""
+
+
+def shared_modes(repo: str, options: Options, manifest: Manifest) -> dict[str, str]:
+    """The mode for each column whose channels must change to match the splits loaded so far."""
+    key = digest_of([repo, options.revision, replace(options, split=None).identity()])
+    path = os.path.join(cache_folder(), "sources", f"{key}.channels.json")
+    earlier: dict[str, Channels] = {}
+    with suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
+        earlier = json.load(file)
+    current = {
+        split.name: {
+            column.name: column.channels
+            for column in split.columns
+            if column.kind == "image" and column.channels in _MODES and column.dtype == "uint8"
+        }
+        for split in manifest.splits
+        if split.rows
+    }
+    combined = earlier | current
+    if combined != earlier:
+        write_atomically(path, json.dumps(combined))
+    for split in earlier.keys() - current.keys():
+        for column in earlier[split]:
+            if (old := _common(earlier, column)) != (new := _common(combined, column)):
+                warnings.warn(
+                    f"split {split!r} of {repo} was loaded with {column!r} as {_MODES[old]}, and together with "
+                    f"{options.split!r} it is {_MODES[new]}. Load {split!r} again to get that, or give mode=",
+                    DataWarning,
+                    stacklevel=5,
+                )
+    return {
+        column: _MODES[_common(combined, column)]
+        for columns in current.values()
+        for column, count in columns.items()
+        if count != _common(combined, column)
+    }
+
+
+def _common(splits: dict[str, Channels], column: str) -> int:
+    """As in one conversion: colour if any image has it, and alpha if all do."""
+    counts = [channels[column] for channels in splits.values() if column in channels]
+    return (3 if max(counts) >= 3 else 1) + all(count % 2 == 0 for count in counts)
+
+
+# ------------------------------------------------------------------------------------------------------------
+# `fastimg.load`: opens a store, and converts anything else once, into the cache.
 
 
 @shows_options

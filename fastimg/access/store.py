@@ -8,7 +8,7 @@ from fastimg.errors import UsageError
 from fastimg.network.filesystems import StorageOptions
 from fastimg.store.base_store import BaseStore
 from fastimg.store.opening import build_store, check_last_shards, connect, find_split
-from fastimg.store.slices import sliced_rows, slices_of, split_names
+from fastimg.store.splits import sliced_rows, slices_of, split_names
 from fastimg.system.units import parse_bytes
 
 

@@ -11,8 +11,7 @@ from fastimg.errors import StoreError, unsigned
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import digest_of
 from fastimg.store.base_store import BaseStore
-from fastimg.store.files import LocalFiles, read_manifest
-from fastimg.store.holds import Hold
+from fastimg.store.files import Hold, LocalFiles, read_manifest
 from fastimg.store.verify import find_damage
 from fastimg.system.cache_settings import cache_folder
 

@@ -14,6 +14,7 @@ import stat
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from struct import Struct
@@ -22,13 +23,75 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from fastimg.cache import file_index
 from fastimg.system import this_run
 from fastimg.system.cache_settings import cache_folder, cache_limit
 from fastimg.system.finalizers import OnDrop
 from fastimg.system.machine import memory_bytes
 from fastimg.system.memory_maps import map_range
 from fastimg.system.units import format_bytes
+
+# ------------------------------------------------------------------------------------------------------------
+# The file cache's index: a hash table in one sparse file, which any number of processes use without a lock.
+#
+# A slot is only a hint. Its reader checks `proof` against what the slot points to, so a torn, lost or outdated slot
+# is a cache miss and never a wrong result.
+
+
+_SLOT = Struct("<8sQQdII")
+_TAG_BYTES = 8
+_BUCKET_BYTES = 8 * _SLOT.size
+_SEGMENTS = Struct("<" + 8 * "16xQ16x")  # those of a bucket's slots
+_EMPTY = bytes(_SLOT.size)
+# A key goes into the first table whose bucket has room. So the file grows with its entries, and nothing ever moves.
+_BUCKETS = [256 * 8**table for table in range(7)]
+_TABLES = [(sum(_BUCKETS[:table]), buckets) for table, buckets in enumerate(_BUCKETS)]
+
+
+class Slot(NamedTuple):
+    tag: bytes
+    """The start of the key."""
+    proof: int
+    """A hash of the whole key and the entry's trailer."""
+    segment: int
+    checked: float
+    """When the entry was last seen to be right."""
+    offset: int
+    length: int
+    """With `offset`, where the trailer lies in the segment."""
+
+
+def find(index: int, key: bytes) -> Slot | None:
+    """`index` is the file's descriptor."""
+    tag, hashed = key[:_TAG_BYTES], int.from_bytes(key[_TAG_BYTES:])
+    for first, buckets in _TABLES:
+        bucket = os.pread(index, _BUCKET_BYTES, (first + hashed % buckets) * _BUCKET_BYTES)
+        if (start := bucket.find(tag)) % _SLOT.size == 0 and start + _SLOT.size <= len(bucket):
+            return tuple.__new__(Slot, _SLOT.unpack_from(bucket, start))  # its own constructor is Python
+        if len(bucket) < _BUCKET_BYTES or bucket.endswith(_EMPTY):
+            break
+    return None
+
+
+def insert(
+    index: int, key: bytes, fields: tuple[int, int, float, int, int], exists: Callable[[int], bool]
+) -> None:
+    """`fields` follow the tag. It takes the key's own slot, an empty one, or one whose segment has gone."""
+    tag, hashed = key[:_TAG_BYTES], int.from_bytes(key[_TAG_BYTES:])
+    for first, buckets in _TABLES:
+        place = (first + hashed % buckets) * _BUCKET_BYTES
+        bucket = os.pread(index, _BUCKET_BYTES, place).ljust(_BUCKET_BYTES, b"\0")
+        if (start := bucket.find(tag)) % _SLOT.size:
+            segments = _SEGMENTS.unpack(bucket)
+            if not (gone := [0] if 0 in segments else [own for own in set(segments) if not exists(own)]):
+                continue
+            start = min(map(segments.index, gone)) * _SLOT.size
+        os.pwrite(index, _SLOT.pack(tag, *fields), place + start)
+        return
+
+
+# ------------------------------------------------------------------------------------------------------------
+# The file cache on disk: decoded images by key, within a budget, for all of one user's processes.
+
 
 IS_SUPPORTED = hasattr(os, "preadv")  # Windows decodes as usual
 SEGMENT, INDEX = ".segment", "index-1"
@@ -114,7 +177,7 @@ class FileCache:
         try:
             if now > self._next_refresh or self._index is None:
                 self._refresh(now)
-            if (index := self._index) is None or (slot := file_index.find(index.number, key)) is None:
+            if (index := self._index) is None or (slot := find(index.number, key)) is None:
                 return None
             is_checked = this_run.started <= slot.checked <= now
             if (is_alias and not is_checked) or not _TRAILER.size < slot.length < 1 << 16:
@@ -175,7 +238,7 @@ class FileCache:
         fields = proof, entry.segment, time.time(), entry.stop, len(entry.trailer)
         with suppress(OSError):
             if (index := self._index) is not None:
-                file_index.insert(index.number, key, fields, self._exists)
+                insert(index.number, key, fields, self._exists)
 
     @property
     def is_adding(self) -> bool:
@@ -214,13 +277,11 @@ class FileCache:
                 return
             # These slots are only tallies, with a size for their offset.
             if entry is not None:
-                file_index.insert(
-                    index.number, place, (version, entry.segment, 0, entry.size, 0), self._exists
-                )
-            elif (old := file_index.find(index.number, place)) and old.proof != version:
-                tally = file_index.find(index.number, key := xxh3_128_digest(b"%d" % old.segment))
+                insert(index.number, place, (version, entry.segment, 0, entry.size, 0), self._exists)
+            elif (old := find(index.number, place)) and old.proof != version:
+                tally = find(index.number, key := xxh3_128_digest(b"%d" % old.segment))
                 replaced = old.offset + (tally.offset if tally else 0)
-                file_index.insert(index.number, key, (0, old.segment, 0, replaced, 0), self._exists)
+                insert(index.number, key, (0, old.segment, 0, replaced, 0), self._exists)
                 if 2 * replaced >= os.stat(path := self._path(old.segment)).st_blocks * 512:
                     os.unlink(path)
                     self._next_refresh = 0

@@ -13,8 +13,7 @@ import xxhash
 
 from fastimg.errors import DataWarning, UsageError
 from fastimg.store.base_store import BaseStore
-from fastimg.store.columns.base import Column, Extent, row_bytes
-from fastimg.store.columns.selected import SelectedColumn
+from fastimg.store.columns.base import Column, Extent, SelectedColumn, row_bytes
 from fastimg.store.files import FEW_CHUNKS
 from fastimg.store.indexing import as_array, compose
 from fastimg.store.paging import blocks_of, huge_page_rows, page_in, page_out

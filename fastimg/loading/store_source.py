@@ -18,8 +18,8 @@ from fastimg.loading.generators import batch_seed, seeded
 from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
 from fastimg.loading.unmarked_boxes import warn_of_boxes
 from fastimg.store.base_store import BaseStore
+from fastimg.store.boxes import objects_column, per_object_keys
 from fastimg.store.columns.base import Column
-from fastimg.store.finding_boxes import objects_column, per_object_keys
 from fastimg.store.indexing import checked_rows
 from fastimg.store.roles import image_column
 

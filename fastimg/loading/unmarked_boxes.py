@@ -3,8 +3,8 @@
 import warnings
 
 from fastimg.errors import DataWarning
+from fastimg.store.boxes import looks_like_boxes
 from fastimg.store.columns.base import Column
-from fastimg.store.finding_boxes import looks_like_boxes
 
 
 def warn_of_boxes(step: str, column: Column) -> None:

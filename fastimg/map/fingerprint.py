@@ -22,8 +22,7 @@ from PIL import Image
 
 from fastimg.errors import UsageError
 from fastimg.format.manifest import digest_of
-from fastimg.map.bytecode import References, closure_of, outline, references
-from fastimg.map.libraries import library_of
+from fastimg.map.code import References, closure_of, library_of, outline, references
 from fastimg.sources.objects.values import is_tensor
 from fastimg.store.base_store import BaseStore, fingerprint
 

@@ -22,10 +22,9 @@ from fastimg.format.columns import ObjectsSpec
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import FORMAT_VERSION, digest_of
 from fastimg.format.publish import Build
-from fastimg.map.boxes import left_behind
+from fastimg.map.code import signature
 from fastimg.map.fingerprint import Fingerprint, Unknowable
-from fastimg.map.outputs import Outputs, OutputSchema, Raised, Touched
-from fastimg.map.signature import signature
+from fastimg.map.outputs import Outputs, OutputSchema, Raised, Touched, left_behind
 from fastimg.options import Options
 from fastimg.sources.rows import Field
 from fastimg.store.base_store import BaseStore, fingerprint, originals_of

@@ -30,7 +30,7 @@ from fastimg.sources.splits import SPLIT_WORDS
 from fastimg.sources.text import composed
 from fastimg.store.opening import is_store_at
 from fastimg.store.roles import LABEL_NAMES
-from fastimg.store.slices import slices_of
+from fastimg.store.splits import slices_of
 from fastimg.system.units import listing
 
 

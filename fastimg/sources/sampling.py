@@ -10,7 +10,7 @@ from fastimg.errors import UsageError
 from fastimg.options import Options
 from fastimg.sources.combining import combine
 from fastimg.sources.rows import Field, Part, Source, Split
-from fastimg.store.slices import Slice
+from fastimg.store.splits import Slice
 
 
 def spread_rows(count: int, limit: int | None) -> np.ndarray:

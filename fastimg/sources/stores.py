@@ -11,9 +11,9 @@ from fastimg.options import Options
 from fastimg.sources.objects.values import arrow_column
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, WithOriginal, rows_per_part, wanted_fields
 from fastimg.store.base_store import BaseStore, fingerprint, originals_of
+from fastimg.store.boxes import take_objects
 from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import decoded_row_bytes, row_bytes
-from fastimg.store.finding_boxes import take_objects
 from fastimg.store.opening import build_store, connect
 
 

@@ -10,11 +10,10 @@ import xxhash
 
 from fastimg.errors import ColumnError, RowError, UsageError, printable
 from fastimg.format.manifest import ColumnSpec, digest_of
-from fastimg.store.columns.base import Column, describe
-from fastimg.store.columns.selected import SelectedColumn
+from fastimg.store.columns.base import Column, SelectedColumn, describe
 from fastimg.store.indexing import Selection, compose, out_of_range, resolve, resolve_rows
 from fastimg.store.roles import LABEL_NAMES, choose, image_column
-from fastimg.store.splitting import SplitSize, random_generator, split_sizes, stratified_rows
+from fastimg.store.splits import SplitSize, random_generator, split_sizes, stratified_rows
 from fastimg.system.units import listing
 
 if TYPE_CHECKING:

@@ -8,13 +8,11 @@ from fastimg.errors import UsageError
 from fastimg.format.manifest import ColumnSpec, Manifest, SplitSpec, match_split
 from fastimg.network.filesystems import StorageOptions, without_query
 from fastimg.store.base_store import BaseStore
+from fastimg.store.columns.arrays import DenseColumn, PackedColumn
 from fastimg.store.columns.arrow import ArrowColumn
-from fastimg.store.columns.base import Column
-from fastimg.store.columns.dense import DenseColumn
+from fastimg.store.columns.base import Column, ListColumn
 from fastimg.store.columns.image_files import ImageFileColumn
-from fastimg.store.columns.lists import ListColumn
 from fastimg.store.columns.objects import ObjectsColumn
-from fastimg.store.columns.packed import PackedColumn
 from fastimg.store.files import Files, LocalFiles, is_store, read_manifest
 from fastimg.system.units import listing
 

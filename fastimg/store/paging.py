@@ -9,10 +9,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fastimg.store.array import BlockArray
+from fastimg.store.columns.arrays import DenseColumn, PackedColumn
 from fastimg.store.columns.base import Column, Extent
-from fastimg.store.columns.dense import DenseColumn
 from fastimg.store.columns.image_files import ImageFileColumn
-from fastimg.store.columns.packed import PackedColumn
 from fastimg.store.files import map_file
 from fastimg.system.memory_maps import HUGE_PAGE, advise
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastimg.errors import UsageError
-from fastimg.store.columns.base import Column, decoded_row_bytes
-from fastimg.store.columns.selected import SelectedColumn
+from fastimg.store.columns.base import Column, SelectedColumn, decoded_row_bytes
 from fastimg.system.machine import usable_cores
 from fastimg.system.progress import progress_bar
 

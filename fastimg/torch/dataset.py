@@ -13,11 +13,11 @@ from fastimg.access.store import open as open_store
 from fastimg.errors import UsageError
 from fastimg.format.columns import tensor_fields
 from fastimg.options import LoadOptions, shows_options
-from fastimg.store.finding_boxes import objects_column
+from fastimg.store.boxes import objects_column
 from fastimg.store.indexing import as_array, resolve_rows
 from fastimg.store.opening import is_store_at
 from fastimg.store.roles import image_column, target_column
-from fastimg.store.slices import split_names
+from fastimg.store.splits import split_names
 from fastimg.system.units import listing
 from fastimg.torch.albumenting import is_albumentations
 from fastimg.torch.columns import EditedColumn, SampleColumn

@@ -12,9 +12,9 @@ from fastimg.errors import UsageError
 from fastimg.format.columns import MASKS, POLYGONS, RUN_LENGTHS, SOURCE_SIZE, TensorField, tensor_fields
 from fastimg.loading.box_targets import BOXES, KEYPOINTS, Target
 from fastimg.loading.instance_masks import drawn_masks, pycocotools, resized_masks
+from fastimg.store.boxes import take_objects
 from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import Column
-from fastimg.store.finding_boxes import take_objects
 from fastimg.store.nested import children, dense, innermost, is_number
 from fastimg.system.units import listing
 from fastimg.torch.parts import MASK, Parts, as_boxes, as_keypoints, as_mask

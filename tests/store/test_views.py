@@ -14,7 +14,7 @@ from torchvision import transforms as T
 
 import fastimg
 from fastimg.conversion.export import export
-from fastimg.store.finding_boxes import objects_column
+from fastimg.store.boxes import objects_column
 
 NAMES = ["ant", "bee", "cat", "dog", "eel"]
 ROWS = 61

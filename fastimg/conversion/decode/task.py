@@ -54,7 +54,7 @@ from fastimg.sources.objects.values import settled
 from fastimg.sources.remote.session import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
 from fastimg.sources.signatures import is_mask_name
-from fastimg.store.finding_boxes import boxes_in, boxes_in_array, has_points, is_corner
+from fastimg.store.boxes import boxes_in, boxes_in_array, has_points, is_corner
 
 _SLAB_ROWS = 256  # small images are decoded this many at a time; more would take fresh pages from the system
 

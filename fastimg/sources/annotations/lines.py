@@ -14,7 +14,7 @@ from fastimg.sources.annotations.columns import LABEL_NAMES, as_boxes, box_colum
 from fastimg.sources.linked import cut_by_file_size
 from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, Split, wanted_fields
 from fastimg.sources.splits import in_usual_order
-from fastimg.store.finding_boxes import is_named_like_boxes
+from fastimg.store.boxes import is_named_like_boxes
 from fastimg.store.nested import innermost, is_number, lengths, lists_of
 
 Tables = dict[str | None, tuple[Sequence[Field], Rows]]

@@ -24,7 +24,7 @@ from fastimg.sources.huggingface.features import class_names, nested_features
 from fastimg.sources.objects.values import arrow_column
 from fastimg.sources.rows import Field, Part, Rows, Source
 from fastimg.sources.signatures import is_mask_name
-from fastimg.store.finding_boxes import boxes_in
+from fastimg.store.boxes import boxes_in
 from fastimg.store.nested import innermost, is_list, is_number, lengths, struct_of
 from fastimg.store.roles import choose
 from fastimg.system.units import listing

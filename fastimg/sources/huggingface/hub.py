@@ -19,7 +19,7 @@ from fastimg.sources.rows import Source
 from fastimg.sources.signatures import extension, is_archive_name
 from fastimg.sources.tables import arrow
 from fastimg.sources.trees.unused import is_prose
-from fastimg.store.slices import split_names
+from fastimg.store.splits import split_names
 from fastimg.system.units import listing
 
 _PREFIX = "hf://datasets/"

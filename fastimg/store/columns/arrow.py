@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.array import BlockArray, groups
-from fastimg.store.columns.base import Column, Extent
-from fastimg.store.columns.packed import PackedColumn
-from fastimg.store.columns.selected import SelectedColumn
+from fastimg.store.columns.arrays import PackedColumn
+from fastimg.store.columns.base import Column, Extent, SelectedColumn
 from fastimg.store.files import Files
 from fastimg.store.indexing import as_array, compose
 

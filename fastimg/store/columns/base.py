@@ -10,7 +10,7 @@ from fastimg.errors import StoreError, UsageError
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.array import BlockArray
 from fastimg.store.files import Files
-from fastimg.store.indexing import Selection, as_array, resolve
+from fastimg.store.indexing import Selection, as_array, compose, resolve
 
 Extent = tuple[BlockArray, int, int]
 """An array, and a run of its rows."""
@@ -201,3 +201,87 @@ def describe(spec: ColumnSpec) -> str:
     if spec.classes is not None:
         text += f", {len(spec.classes):,} classes"
     return text + (", originals kept" if spec.encoded else "")
+
+
+# ------------------------------------------------------------------------------------------------------------
+# A view of some of a column's rows.
+
+
+class SelectedColumn(Column):
+    """Some rows of another column."""
+
+    def __init__(self, base: Column, rows: Selection) -> None:
+        super().__init__(base.files, base.spec, len(rows))
+        self.base = base
+        self.rows = rows
+
+    def item(self, row: int) -> Any:
+        return self.base.item(int(self.rows[row]))
+
+    def take(self, rows: np.ndarray) -> Any:
+        return self.base.read(compose(self.rows, rows))
+
+    def span(self, start: int, stop: int) -> Any:
+        return self.base.read(compose(self.rows, range(start, stop)))
+
+    def whole(self) -> np.ndarray | None:
+        if isinstance(self.rows, range) and self.rows.step == 1 and (base := self.base.whole()) is not None:
+            return base[self.rows.start : self.rows.stop]
+        return None
+
+    def find(self, rows: np.ndarray) -> Found:
+        return self.base.find(as_array(compose(self.rows, rows)))
+
+    def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
+        return self.base.locate(int(self.rows[row]))
+
+    def stored_files(self) -> Column | None:
+        return None if (files := self.base.stored_files()) is None else SelectedColumn(files, self.rows)
+
+    def reader(self) -> Any:
+        if self.whole() is not None:
+            return super().reader()
+        return _Indirect(self.base.reader(), self.rows if isinstance(self.rows, range) else self.rows.data)
+
+
+class _Indirect:
+    """`values[rows[i]]`, without the checks of a `Column`."""
+
+    __slots__ = ("rows", "values")
+
+    def __init__(self, values: Any, rows: range | memoryview) -> None:
+        self.values = values
+        self.rows = rows
+
+    def __getitem__(self, row: int) -> Any:
+        return self.values[self.rows[row]]
+
+
+# ------------------------------------------------------------------------------------------------------------
+# A column with a list of another's items in each row.
+
+
+class ListColumn(Column):
+    """Any number of items in each row."""
+
+    def __init__(self, items: Column, length: int) -> None:
+        assert items.spec.starts is not None
+        super().__init__(items.files, items.spec, length)
+        self.items = items
+        self.starts = BlockArray(items.files, items.spec.starts)
+
+    def item(self, row: int) -> list[Any]:
+        start, stop = self.starts.span(row, row + 2).tolist()
+        if not 0 <= start <= stop <= len(self.items):
+            raise self.damaged(f"row {row} has items {start} to {stop} of {len(self.items):,}")
+        try:
+            return [self.items.item(item) for item in range(start, stop)]
+        except StoreError as error:  # which knows only the item's number
+            raise StoreError(f"{error} (in row {row})") from error.__cause__
+
+    def extent(self, first: int, last: int) -> Extent | None:
+        start, stop = int(self.starts.row(first)), int(self.starts.row(last + 1))
+        return self.items.extent(start, stop - 1) if 0 <= start < stop <= len(self.items) else None
+
+    def stored_files(self) -> Column | None:
+        return None if (files := self.items.stored_files()) is None else ListColumn(files, len(self))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 from fastimg.cache.entries import Entry
-from fastimg.cache.superseded import mark_superseded
+from fastimg.cache.pruning import mark_superseded
 from fastimg.errors import SourceError, StoreError, unsigned
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import digest_of

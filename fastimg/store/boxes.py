@@ -7,10 +7,9 @@ import pyarrow as pa
 
 from fastimg.store.base_store import BaseStore
 from fastimg.store.columns.arrow import arrow_values
-from fastimg.store.columns.base import Column
+from fastimg.store.columns.base import Column, SelectedColumn
 from fastimg.store.columns.objects import Objects as Objects
 from fastimg.store.columns.objects import ObjectsColumn
-from fastimg.store.columns.selected import SelectedColumn
 from fastimg.store.indexing import as_array, compose
 from fastimg.store.nested import innermost, is_number
 
