@@ -25,7 +25,11 @@ if TYPE_CHECKING:
     from fastimg.augment.ops.choices import RandomChoice as RandomChoice
     from fastimg.augment.ops.choices import RandomOrder as RandomOrder
     from fastimg.augment.ops.colour import ColorJitter as ColorJitter
+    from fastimg.augment.ops.colour import Grayscale as Grayscale
     from fastimg.augment.ops.colour import RandomAdjustSharpness as RandomAdjustSharpness
+    from fastimg.augment.ops.colour import RandomChannelPermutation as RandomChannelPermutation
+    from fastimg.augment.ops.colour import RandomGrayscale as RandomGrayscale
+    from fastimg.augment.ops.colour import RandomPhotometricDistort as RandomPhotometricDistort
     from fastimg.augment.ops.crop import CenterCrop as CenterCrop
     from fastimg.augment.ops.crop import RandomCrop as RandomCrop
     from fastimg.augment.ops.crop import RandomResizedCrop as RandomResizedCrop
@@ -38,8 +42,6 @@ if TYPE_CHECKING:
     from fastimg.augment.ops.erase import RandomErasing as RandomErasing
     from fastimg.augment.ops.flip import RandomHorizontalFlip as RandomHorizontalFlip
     from fastimg.augment.ops.flip import RandomVerticalFlip as RandomVerticalFlip
-    from fastimg.augment.ops.grayscale import Grayscale as Grayscale
-    from fastimg.augment.ops.grayscale import RandomGrayscale as RandomGrayscale
     from fastimg.augment.ops.levels import RandomAutocontrast as RandomAutocontrast
     from fastimg.augment.ops.levels import RandomEqualize as RandomEqualize
     from fastimg.augment.ops.levels import RandomInvert as RandomInvert
@@ -47,15 +49,13 @@ if TYPE_CHECKING:
     from fastimg.augment.ops.levels import RandomSolarize as RandomSolarize
     from fastimg.augment.ops.pad import Pad as Pad
     from fastimg.augment.ops.pad import RandomZoomOut as RandomZoomOut
-    from fastimg.augment.ops.photometric import RandomChannelPermutation as RandomChannelPermutation
-    from fastimg.augment.ops.photometric import RandomPhotometricDistort as RandomPhotometricDistort
     from fastimg.augment.ops.policies import AutoAugment as AutoAugment
     from fastimg.augment.ops.policies import RandAugment as RandAugment
     from fastimg.augment.ops.policies import TrivialAugmentWide as TrivialAugmentWide
-    from fastimg.augment.ops.random_sizes import RandomResize as RandomResize
-    from fastimg.augment.ops.random_sizes import RandomShortestSize as RandomShortestSize
-    from fastimg.augment.ops.random_sizes import ScaleJitter as ScaleJitter
+    from fastimg.augment.ops.resize import RandomResize as RandomResize
+    from fastimg.augment.ops.resize import RandomShortestSize as RandomShortestSize
     from fastimg.augment.ops.resize import Resize as Resize
+    from fastimg.augment.ops.resize import ScaleJitter as ScaleJitter
 
 # Each step's file in ops/. Those import Numba, so they are loaded on first use.
 _FILES = {
@@ -66,7 +66,7 @@ _FILES = {
     "ColorJitter": "colour",
     "Compose": "choices",
     "GaussianBlur": "blur",
-    "Grayscale": "grayscale",
+    "Grayscale": "colour",
     "Identity": "choices",
     "Normalize": "dtype",
     "Pad": "pad",
@@ -75,28 +75,28 @@ _FILES = {
     "RandomAffine": "affine",
     "RandomApply": "choices",
     "RandomAutocontrast": "levels",
-    "RandomChannelPermutation": "photometric",
+    "RandomChannelPermutation": "colour",
     "RandomChoice": "choices",
     "RandomCrop": "crop",
     "RandomEqualize": "levels",
     "RandomErasing": "erase",
-    "RandomGrayscale": "grayscale",
+    "RandomGrayscale": "colour",
     "RandomHorizontalFlip": "flip",
     "RandomInvert": "levels",
     "RandomIoUCrop": "detection",
     "RandomOrder": "choices",
-    "RandomPhotometricDistort": "photometric",
+    "RandomPhotometricDistort": "colour",
     "RandomPosterize": "levels",
-    "RandomResize": "random_sizes",
+    "RandomResize": "resize",
     "RandomResizedCrop": "crop",
     "RandomRotation": "affine",
-    "RandomShortestSize": "random_sizes",
+    "RandomShortestSize": "resize",
     "RandomSolarize": "levels",
     "RandomVerticalFlip": "flip",
     "RandomZoomOut": "pad",
     "Resize": "resize",
     "SanitizeBoundingBoxes": "detection",
-    "ScaleJitter": "random_sizes",
+    "ScaleJitter": "resize",
     "ToDtype": "dtype",
     "TrivialAugmentWide": "policies",
 }

@@ -13,8 +13,8 @@ import numpy as np
 
 from fastimg.augment.formats import MAX_SIDE, Backend, ImageFormat, Library, to_bytes
 from fastimg.augment.op import Constants, MaskRules, Op, Unsupported, Writes, require, wanted_ops
+from fastimg.augment.plan import TORCH
 from fastimg.augment.program import Program
-from fastimg.augment.rng import TORCH
 from fastimg.augment.tree import Chain, Leaf, Maybe, Node, Pick, Shuffled, SomeOf, leaves
 from fastimg.errors import UsageError
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastimg.augment.formats import MAX_SIDE
 from fastimg.augment.op import Constants, Parameters, record_dtype, require
-from fastimg.augment.rng import KEPT, TORCH
+from fastimg.augment.plan import KEPT, TORCH
 
 
 class Shape(IntEnum):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastimg.augment.boxes import Geometry
 from fastimg.augment.formats import ImageFormat
-from fastimg.augment.objects import Geometry
-from fastimg.augment.plan import Plan
+from fastimg.augment.plan import Generators, Plan
 from fastimg.augment.program import (
     NO_MEMORY,
     NO_OBJECTS,
@@ -19,7 +19,6 @@ from fastimg.augment.program import (
     layout_of,
     work_bytes_for,
 )
-from fastimg.augment.rng import Generators
 
 _ENTRY_WORDS = 9
 """Room for the parameters of any op, as the entries of several programs lie in one array."""

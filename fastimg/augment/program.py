@@ -10,13 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastimg.augment.boxes import Geometry
 from fastimg.augment.formats import ITEM_SIZES, ImageFormat
-from fastimg.augment.nodes import NodeTable
-from fastimg.augment.objects import Geometry
 from fastimg.augment.op import WindowOp
-from fastimg.augment.plan import HEIGHT, PIXELS_BEFORE, WIDTH, Images, Plan, Request
-from fastimg.augment.rng import NOISE, NOISE_BYTES, new_record
-from fastimg.augment.tree import Leaf, Node, leaves, max_ops, needs_planes
+from fastimg.augment.plan import (
+    HEIGHT,
+    NOISE,
+    NOISE_BYTES,
+    PIXELS_BEFORE,
+    WIDTH,
+    Images,
+    Plan,
+    Request,
+    new_record,
+)
+from fastimg.augment.tree import Leaf, Node, NodeTable, leaves, max_ops, needs_planes
 from fastimg.errors import UsageError
 from fastimg.system.threads import spread
 

@@ -14,16 +14,16 @@ from struct import Struct
 import numpy as np
 import torch
 
-from fastimg.augment import rng
+from fastimg.augment import plan
 from fastimg.augment.planned_image import Planner
 from fastimg.hooks.patching import passes
 
-_TORCH, _PYTHON, _NUMPY = (1 << source for source in (rng.TORCH, rng.PYTHON, rng.NUMPY))
-_TORCH_BYTES, _TWISTER_BYTES = 5056, 4 * (rng.TWISTER_WORDS + 1)
+_TORCH, _PYTHON, _NUMPY = (1 << source for source in (plan.TORCH, plan.PYTHON, plan.NUMPY))
+_TORCH_BYTES, _TWISTER_BYTES = 5056, 4 * (plan.TWISTER_WORDS + 1)
 _get_state, _set_state = torch.default_generator.get_state, torch.default_generator.set_state
 _python: random.Random = vars(random)["_inst"]
 numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
-_GIVERS = [Struct(f"{count}d").pack_into for count in range(rng.SLOTS + 1)]
+_GIVERS = [Struct(f"{count}d").pack_into for count in range(plan.SLOTS + 1)]
 
 
 def _memory_at(address: int) -> memoryview:
@@ -62,21 +62,21 @@ class GlobalGenerators:
     """The planner works on copies, so nothing moves unless `store` is called."""
 
     def __init__(self) -> None:
-        self.record = rng.new_record()
+        self.record = plan.new_record()
         self._words, self._floats = self.record.data, self.record.view(np.float64).data
         self._torch = torch.zeros(_TORCH_BYTES, dtype=torch.uint8, device="cpu")
         self._python, self._numpy = _blank(), _blank()
         addresses = [np.frombuffer(copy, np.uint8).ctypes.data for copy in (self._python, self._numpy)]
-        self.record[[rng.IS_GLOBAL, rng.TORCH_STATE]] = True, self._torch.data_ptr()
-        self.record[[rng.PYTHON_STATE, rng.NUMPY_STATE]] = addresses
+        self.record[[plan.IS_GLOBAL, plan.TORCH_STATE]] = True, self._torch.data_ptr()
+        self.record[[plan.PYTHON_STATE, plan.NUMPY_STATE]] = addresses
 
     def load(self, sources: int) -> None:
         if sources & _TORCH and _KNOWS_TORCH:
             state = self._torch = _get_state()
-            self._words[rng.TORCH_STATE] = state.data_ptr()
+            self._words[plan.TORCH_STATE] = state.data_ptr()
         if sources & _PYTHON:
             self._python[:], spare = _PYTHON_STATE, vars(_python).get("gauss_next")
-            self._floats[rng.SPARE_NORMAL] = math.nan if spare is None else spare  # type: ignore[assignment]
+            self._floats[plan.SPARE_NORMAL] = math.nan if spare is None else spare  # type: ignore[assignment]
         if sources & _NUMPY:
             self._numpy[:] = _numpy_state(numpy_bits())
 
@@ -84,7 +84,7 @@ class GlobalGenerators:
         if sources & _TORCH and _KNOWS_TORCH:
             _set_state(self._torch)
         if sources & _PYTHON:
-            _PYTHON_STATE[:], spare = self._python, self._floats[rng.SPARE_NORMAL]
+            _PYTHON_STATE[:], spare = self._python, self._floats[plan.SPARE_NORMAL]
             vars(_python)["gauss_next"] = None if math.isnan(spare) else spare
         if sources & _NUMPY:
             with (bits := numpy_bits()).lock:
@@ -92,7 +92,7 @@ class GlobalGenerators:
 
     def give(self, amounts: tuple[float, ...]) -> None:
         """Fills the first slots, for a program whose amounts are a call's arguments."""
-        _GIVERS[len(amounts)](self._words, 8 * rng.FIRST_SLOT, *amounts)
+        _GIVERS[len(amounts)](self._words, 8 * plan.FIRST_SLOT, *amounts)
 
 
 class _Local(threading.local):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastimg.augment.objects import Geometry
+from fastimg.augment.boxes import Geometry
 from fastimg.augment.plan import Plan
 from fastimg.augment.program import Program, Resources
 from fastimg.format.columns import MASKS

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_flatten
 
-from fastimg.augment.objects import Geometry
+from fastimg.augment.boxes import Geometry
 from fastimg.augment.op import Unsupported, Writes, require
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Program

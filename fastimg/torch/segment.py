@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_unflatten
 
+from fastimg.augment.boxes import Geometry
 from fastimg.augment.formats import ImageFormat
-from fastimg.augment.objects import Geometry
 from fastimg.augment.op import Writes
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Program, Resources

@@ -15,13 +15,13 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.kernels.jit import address_of, is_left_to_compile
 from fastimg.augment.kernels.simd import Intrinsic
 from fastimg.augment.kernels.views import Axis, View
-from fastimg.augment.nodes import ROW_BYTES as ROW_BYTES
-from fastimg.augment.nodes import Row
-from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Op, Parameters, Window, record_dtype, wanted_ops
+from fastimg.augment.tree import ROW_BYTES as ROW_BYTES
+from fastimg.augment.tree import Row
 from fastimg.system.machine import usable_cores
 
 

@@ -25,6 +25,7 @@ from fastimg.augment.kernels.lanes import (
     fma,
     interleave,
     load,
+    look_up,
     loop,
     maximum,
     minimum,
@@ -40,6 +41,8 @@ from fastimg.augment.kernels.lanes import (
     widen,
     widest,
 )
+from fastimg.augment.kernels.simd import u8
+from fastimg.augment.kernels.views import copy_run
 from fastimg.augment.kernels.weights import BITS
 
 FIXED_POINT = len(Backend)
@@ -208,3 +211,48 @@ def write_float_lumas(target: Value, source: Value, count: Value, backend: Value
             return [luma([colour.view(F32) for colour in colours], case).view(U8)]
 
         map_vectors(floats, [target], planes(source, 4 * count), 4 * count)
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Equalizing a plane of bytes.
+
+
+@vectorised
+def _map_levels(target: Value, source: Value, count: Value, table: Value) -> None:
+    def mapped(values: Value) -> list[Value]:
+        options = [look_up(load(table + start, U8, 16), values & 15) for start in range(0, 256, 16)]
+        for bit in range(4, 8):
+            is_set = (values << 7 - bit) >= 128
+            options = [
+                where(is_set, odd, even) for even, odd in zip(options[::2], options[1::2], strict=True)
+            ]
+        return options
+
+    map_vectors(mapped, [target], [source], count)
+
+
+@part
+def equalize(target: int, source: int, count: int) -> None:
+    # Four histograms, as neighbouring pixels are often equal, and increments of one counter can't overlap.
+    counts, table, values = np.empty(1024, np.uint64), np.empty(256, np.uint8), u8(source)
+    for level in range(1024):
+        counts[level] = 0
+    for n in range(count // 4):
+        for place in range(4):
+            counts[np.uint64(values[4 * n + place] + 256 * place)] += np.uint64(1)
+    for n in range(count // 4 * 4, count):
+        counts[values[n]] += np.uint64(1)
+    highest = 0
+    for level in range(256):
+        counts[level] += counts[level + 256] + counts[level + 512] + counts[level + 768]
+        highest = level if counts[level] else highest
+    step = (count - np.int64(counts[highest])) // 255
+    if not step:
+        copy_run(target, source, count)
+        return
+    below, share = step // 2, 1 / step
+    for level in range(256):
+        table[level] = min(int((below + 0.5) * share), 255)
+        below += np.int64(counts[level])
+    _map_levels(target, source, count, np.int64(table.ctypes.data))
+    table[0] = 0  # keeps it alive: Numba frees an array after its last use by name

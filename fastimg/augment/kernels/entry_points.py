@@ -8,7 +8,7 @@ from fastimg.augment.kernels.calls import start_helpers
 from fastimg.augment.kernels.executor import execute_batch
 from fastimg.augment.kernels.jit import for_python
 from fastimg.augment.kernels.planner import plan_batch
-from fastimg.augment.kernels.runs import draw_mask
+from fastimg.augment.kernels.targets import draw_mask
 
 start_helpers()
 plan = for_python(

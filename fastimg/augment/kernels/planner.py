@@ -17,11 +17,9 @@ from fastimg.augment.kernels.calls import (
 from fastimg.augment.kernels.draws import below, mixed, rng_at, torch_double, unit
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import i64
-from fastimg.augment.nodes import Kind
 from fastimg.augment.op import Outcome, Writes
-from fastimg.augment.plan import ENTRIES, HEIGHT, PIXELS_BEFORE, WIDTH
-from fastimg.augment.rng import TORCH
-from fastimg.augment.tree import Pick
+from fastimg.augment.plan import ENTRIES, HEIGHT, PIXELS_BEFORE, TORCH, WIDTH
+from fastimg.augment.tree import Kind, Pick
 
 
 @inlined

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
+
+from fastimg.augment.kernels.jit import inlined
 
 LINE = 64
 """Bytes in a cache line."""
@@ -57,3 +60,21 @@ def multiply_add(_: object, a: types.Type, b: types.Type, c: types.Type) -> Intr
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
     return a(a, a, a), generate
+
+
+# ------------------------------------------------------------------------------------------------------------
+# The 16-bit float types, which Numba doesn't have.
+
+
+@inlined
+def half_bits(value: np.float32, is_bfloat16: bool) -> int:
+    """The nearest float16 or bfloat16, as bits."""
+    bits = int(np.float32(value).view(np.uint32))
+    sign, magnitude = (bits >> 16) & 0x8000, bits & 0x7FFFFFFF
+    if magnitude > 0x7F800000:
+        return 0x7FFF
+    if is_bfloat16:
+        return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    if magnitude < 0x38800000:  # subnormal in float16: adding a half leaves its bits at the bottom
+        return sign | (int(np.float32(abs(value) + np.float32(0.5)).view(np.uint32)) - 0x3F000000)
+    return sign | min((magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13, 0x7C00)

@@ -9,7 +9,7 @@ from fastimg.augment.formats import Backend, Library
 from fastimg.augment.kernels.draws import draw_amount
 from fastimg.augment.kernels.jit import rounds_as_torch
 from fastimg.augment.op import Constants, Op, Outcome, Reads, Unsupported, Writes, require
-from fastimg.augment.rng import TORCH
+from fastimg.augment.plan import TORCH
 
 NO_AMOUNT = Distribution.fixed(0)
 

@@ -8,7 +8,7 @@ from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import Library
 from fastimg.augment.kernels.draws import draw_amount, slots
 from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes, require
-from fastimg.augment.rng import NUMPY, PYTHON, TORCH
+from fastimg.augment.plan import NUMPY, PYTHON, TORCH
 from fastimg.augment.tree import Pick
 
 

@@ -1,11 +1,11 @@
-"""Brightness, contrast, saturation and sharpness: each blends the image with a duller one."""
+"""Colour changes: hue, brightness, contrast, saturation, sharpness and grey, and the steps that combine them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from fastimg.augment.builder import Builder, Step, as_range
+from fastimg.augment.builder import Builder, Step, as_range, torch_chance
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels.calls import Context
@@ -14,36 +14,166 @@ from fastimg.augment.kernels.colour import (
     FIXED_POINT,
     blend,
     blend_method,
+    hue_sector,
     lumas,
     map_vectors,
     planes,
+    shift_hue,
+    widened_to_floats,
+    write_float_lumas,
+    write_lumas,
 )
-from fastimg.augment.kernels.jit import part
+from fastimg.augment.kernels.draws import below
+from fastimg.augment.kernels.jit import IS_X86, part, rounds_as_torch
 from fastimg.augment.kernels.lanes import (
     I16,
     I32,
+    U8,
     U16,
     Total,
     Value,
+    as_bytes,
+    as_floats,
     cases,
     constant,
+    fma,
     lane,
+    look_up,
+    maximum,
     multiply_high,
     multiply_pairs,
     narrow,
     store,
     vectorised,
+    where,
     widen,
     widest,
 )
 from fastimg.augment.kernels.simd import u8, u32
 from fastimg.augment.kernels.views import View, copy_run
-from fastimg.augment.op import Writes, require
+from fastimg.augment.op import Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.ops import float_adjustments as floats
 from fastimg.augment.ops.adjustment import Adjust, Adjustment, add_by_chance
-from fastimg.augment.ops.choices import Identity, Keep
-from fastimg.augment.ops.hue import AdjustHue
-from fastimg.augment.rng import TORCH
+from fastimg.augment.ops.choices import Compose, Identity, Keep, When
+from fastimg.augment.ops.float_adjustments import FloatHue
+from fastimg.augment.plan import KEPT, TORCH
+from fastimg.augment.tree import Pick
+
+# ------------------------------------------------------------------------------------------------------------
+# Shifting the hue.
+
+
+@dataclass(frozen=True)
+class AdjustHue(Step):
+    amount: Distribution
+
+    def add_to(self, builder: Builder) -> None:
+        if builder.channels > 1:
+            Adjust(PillowHue if builder.backend is Backend.PILLOW else TorchHue, self.amount).add_to(builder)
+
+
+@dataclass(frozen=True)
+class PillowHue(Adjustment):
+    """Through HSV in bytes. It rounds where Pillow does, as a tie would move a hue by a whole step."""
+
+    writes = Writes.OVER
+
+    def is_exact(self) -> bool:
+        return IS_X86
+
+    def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
+        _shift_hues_as_pillow(
+            target.address, source.address, source.height * source.width, np.int32(drawn.amount * 255)
+        )
+        return True
+
+
+@dataclass(frozen=True)
+class TorchHue(Adjustment):
+    for_floats = FloatHue
+
+    def run(self, drawn: Amount, target: View, source: View, context: Context) -> bool:
+        _shift_hues_as_torch(target.address, source.address, source.height * source.width, drawn.amount)
+        return True
+
+
+@vectorised
+def _shift_hues_as_pillow(target: Value, source: Value, count: Value, turn: Value) -> None:
+    # Two loops, with HSV in between, as one would run out of registers.
+    def to_hsv(red: Value, green: Value, blue: Value) -> list[Value]:
+        hue, saturation, value = _pillow_hsv(red, green, blue)
+        return [hue + turn, saturation, value]
+
+    map_vectors(to_hsv, planes(target, count), planes(source, count), count)
+    map_vectors(_pillow_rgb, planes(target, count), planes(target, count), count)
+
+
+@vectorised
+def _shift_hues_as_torch(target: Value, source: Value, count: Value, turn: Value) -> None:
+    def to_bytes(*colours: Value) -> list[Value]:
+        quarters = [shift_hue(pixels, turn, 255) for pixels in zip(*map(as_floats, colours), strict=True)]
+        # torchvision's way back from floats
+        return [
+            as_bytes(quarter * (255.999 / 255) for quarter in channel)
+            for channel in zip(*quarters, strict=True)
+        ]
+
+    map_vectors(to_bytes, planes(target, count), planes(source, count), count)
+
+
+def _pillow_hsv(red: Value, green: Value, blue: Value) -> tuple[Value, Value, Value]:
+    value, spread, start, rising, falling = hue_sector(red, green, blue)
+    start, divisor = where((start == 0) & (rising < falling), start + 6, start), maximum(spread, 1)
+    parts = zip(*(widen(vector, I16) for vector in (start, divisor, rising, falling)), strict=True)
+    sixths = [first * size + up - down for first, size, up, down in parts]  # times the divisor
+    hue = as_bytes(
+        top * 42.5 / bottom for top, bottom in zip(widened_to_floats(sixths), as_floats(divisor), strict=True)
+    )
+    # Where the quotient is whole, Pillow's floats sometimes fall just short of it.
+    checks = zip(sixths, widen(hue, I16), widen(divisor, I16), strict=True)
+    is_whole = narrow(*(top * 85 - whole * size * 2 for top, whole, size in checks)) == 0
+    table = np.packbits(_short_hues(), bitorder="little")
+    low, high = (look_up(constant(half.tolist(), U8), hue >> 3 & 15) for half in np.split(table, 2))
+    bit = look_up(constant([1 << n % 8 for n in range(16)], U8), hue & 7)
+    is_short = is_whole & (where(hue < 128, low, high) & bit != 0)
+    shares = zip(as_floats(spread), as_floats(maximum(value, 1)), strict=True)
+    return hue - is_short.to(U8), as_bytes(top * 255 / bottom for top, bottom in shares), value
+
+
+def _short_hues() -> np.ndarray:
+    """For each hue: whether Pillow gives one less for the colours that have exactly that hue."""
+    from PIL import Image
+
+    # With a spread of 85, every hue is that of some colour.
+    sixths = np.arange(256)[:, None] * 2 + np.array([5, 3, 1]) * 85
+    colours = 85 - np.clip(np.minimum(sixths % 510, 340 - sixths % 510), 0, 85)
+    hues = np.asarray(Image.fromarray(colours[None].astype(np.uint8)).convert("HSV"))[0, :, 0]
+    return hues + 1 == np.arange(256)
+
+
+def _pillow_rgb(hue: Value, saturation: Value, value: Value) -> list[Value]:
+    sectors, losses, spreads = [], [], []
+    for hue_half, saturation_half, value_half in zip(
+        *(widen(vector, U16) for vector in (hue, saturation, value)), strict=True
+    ):
+        sectors.append(sector := multiply_high(hue_half * 6 + 1, 257))  # this divides by 255
+        within = hue_half * 6 - sector * 255
+        losses.append(where(sector & 1 == 1, within, 255 - within))
+        spreads.append(saturation_half * value_half)
+    low = value - narrow(*(multiply_high(spread + 128, 257) for spread in spreads))
+    products = zip(widened_to_floats(spreads), widened_to_floats(losses), strict=True)
+    middle = value - as_bytes(fma(spread * loss, 1 / 255**2, 0.5) for spread, loss in products)
+    # Whether each channel is high, middle or low in each sixth of the circle. Sector 6 is sector 0.
+    channels = []
+    for roles in ("hmllmhh", "mhhmllm", "llmhhml"):
+        role = look_up(constant(list(roles.ljust(16).encode()), U8), narrow(*sectors))
+        channels.append(where(role == ord("h"), value, where(role == ord("m"), middle, low)))
+    return channels
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Brightness, contrast, saturation and sharpness: each blends the image with a duller one.
+
 
 Jitter = float | Sequence[float] | None
 _GREY = len(Backend)
@@ -252,3 +382,169 @@ def _smooth(target: Value, source: Value, width: Value, count: Value) -> None:
         ]  # divides by 13
 
     map_vectors(smoothed, [target], [source + y * width + x for y in (-1, 0, 1) for x in (-1, 0, 1)], count)
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Colour to grey.
+
+
+@dataclass(frozen=True)
+class Grayscale(Step):
+    """Converts to grey.
+
+    Args:
+        num_output_channels: 1, or 3 for three equal channels.
+
+    Example:
+        step = augment.Grayscale(num_output_channels=3)
+    """
+
+    num_output_channels: int = 1
+
+    def add_to(self, builder: Builder) -> None:
+        require(self.num_output_channels in (1, 3), "num_output_channels must be 1 or 3")
+        require(builder.dtype in ("uint8", "float32"), f"no kernel makes {builder.dtype} grey")
+        has_colours = builder.backend is Backend.PILLOW or builder.channels % 2
+        require(has_colours, "a tensor to make grey must have 1 or 3 channels")
+        # v1 leaves a grey tensor as it is.
+        if builder.backend is not Backend.TORCH_V1 or builder.channels > 1:
+            builder.add(Grey(builder.backend, builder.dtype == "uint8"), channels=self.num_output_channels)
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(Step):
+    """Converts some of the images to grey, and keeps their number of channels.
+
+    Args:
+        p: The probability that an image is changed.
+
+    Example:
+        step = augment.RandomGrayscale(p=0.2)
+    """
+
+    p: float = 0.1
+
+    def add_to(self, builder: Builder) -> None:
+        with builder.maybe(self.p):
+            Grayscale(builder.channels).add_to(builder)
+
+
+@dataclass(frozen=True)
+class Grey(Op):
+    """Every channel of the result holds the brightness."""
+
+    backend: int
+    is_bytes: bool
+
+    moves_pixels = False
+
+    def is_exact(self) -> bool:
+        return self.backend == Backend.PILLOW or (self.is_bytes and rounds_as_torch())
+
+    def access(self) -> tuple[Reads, Writes]:
+        return Reads.PLANES, Writes.IMAGE
+
+    def run(self, image: Parameters, target: View, source: View, context: Context) -> bool:
+        count, size = source.height * source.width, source.size
+        if source.channels < 3:
+            copy_run(target.address, source.address, count * size)
+        elif size == 1:
+            write_lumas(target.address, source.address, count, self.backend)
+        else:
+            write_float_lumas(target.address, source.address, count, self.backend)
+        for channel in range(1, target.channels):
+            copy_run(target.address + channel * target.plane, target.address, count * size)
+        return True
+
+
+# ------------------------------------------------------------------------------------------------------------
+# SSD's colour changes, and shuffling the channels.
+
+
+@dataclass(frozen=True)
+class RandomPhotometricDistort(Step):
+    """Changes brightness, contrast, saturation, hue and the order of the channels, each by chance.
+
+    Contrast comes either before saturation and hue, or after them.
+
+    Args:
+        brightness: The least and the greatest factor.
+        contrast: The same.
+        saturation: The same.
+        hue: The least and the greatest shift, as a fraction of the colour circle within -0.5 to 0.5.
+        p: The probability of each change.
+
+    Example:
+        step = augment.RandomPhotometricDistort(hue=(-0.1, 0.1))
+    """
+
+    brightness: Sequence[float] = (0.875, 1.125)
+    contrast: Sequence[float] = (0.5, 1.5)
+    saturation: Sequence[float] = (0.5, 1.5)
+    hue: Sequence[float] = (-0.05, 0.05)
+    p: float = 0.5
+
+    def add_to(self, builder: Builder) -> None:
+        ranges = [_within(ends, 0, np.inf) for ends in (self.brightness, self.contrast, self.saturation)]
+        chance, changes = torch_chance(self.p), []
+        # torchvision draws for all four before it draws the order. A change's coin is kept four slots on.
+        for slot, amount in enumerate([*ranges, _within(self.hue, -0.5, 0.5)]):
+            coin = slot + 4
+            builder.each([Keep(coin, Distribution.unit()), When([Keep(slot, amount)], chance, KEPT + coin)])
+            changes.append(When([kept_change(slot)], chance, KEPT + coin))
+        brightness, contrast, saturation, hue = changes
+        builder.each([brightness])
+        orders = [Compose([contrast, saturation, hue]), Compose([saturation, hue, contrast])]
+        builder.some_of(orders, TORCH, Pick.WEIGHTED, [1, 1])
+        builder.each([When([RandomChannelPermutation()], chance, TORCH)])
+
+
+def _within(ends: Sequence[float], least: float, most: float) -> Distribution:
+    is_valid = np.shape(ends) == (2,) and least <= ends[0] <= ends[1] <= most
+    require(is_valid, f"{ends} is not a range within {least, most}")
+    return Distribution.uniform(*ends)
+
+
+@dataclass(frozen=True)
+class RandomChannelPermutation(Step):
+    """Puts the channels in a random order. It has no arguments.
+
+    Example:
+        step = augment.RandomChannelPermutation()
+    """
+
+    def add_to(self, builder: Builder) -> None:
+        require(builder.backend is not Backend.PILLOW or builder.channels % 2, "its kernel takes no alpha")
+        if builder.channels > 1:
+            builder.add(ShuffleChannels(builder.channels), sources=1 << TORCH)
+
+
+@dataclass
+class ChannelOrder(Parameters):
+    order: int
+    """The source of each of the result's channels, in a byte each from the lowest up."""
+
+
+@dataclass(frozen=True)
+class ShuffleChannels(Op):
+    channels: int
+
+    moves_pixels = False
+    parameters = ChannelOrder
+
+    def access(self) -> tuple[Reads, Writes]:
+        return Reads.PLANES, Writes.IMAGE
+
+    def plan(self, drawn: ChannelOrder, rng: int) -> int:
+        drawn.order = 0x03020100
+        for channel in range(self.channels - 1):  # as `torch.randperm` swaps them
+            one, other = 8 * channel, 8 * (channel + below(rng, TORCH, self.channels - channel))
+            change = (drawn.order >> one ^ drawn.order >> other) & 255
+            drawn.order ^= change << one | change << other
+        return Outcome.PLANNED.value
+
+    def run(self, drawn: ChannelOrder, target: View, source: View, context: Context) -> bool:
+        for channel in range(source.channels):
+            start = source.address + (drawn.order >> 8 * channel & 255) * source.plane
+            copy_run(target.address + channel * target.plane, start, source.plane)
+        return True

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.builder import Builder, Colour, Size, Step, height_and_width
 from fastimg.augment.formats import Library
-from fastimg.augment.kernels import boxes
+from fastimg.augment.kernels import targets
 from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides, round_side, slots
 from fastimg.augment.kernels.jit import inlined
-from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Outcome, Window, WindowOp, require
 from fastimg.augment.ops.pad import add_padding
 from fastimg.augment.ops.resize import Resize
-from fastimg.augment.rng import PYTHON, TORCH
+from fastimg.augment.plan import PYTHON, TORCH
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,8 @@ def box_limits(scale: Sequence[float], ratio: Sequence[float]) -> tuple[float, f
 
 @inlined
 def crop_boxes(window: Window, objects: ImageObjects) -> int:
-    boxes.shift(objects, -window.left, -window.top)
-    boxes.clamp(objects, window.height, window.width)
+    targets.shift(objects, -window.left, -window.top)
+    targets.clamp(objects, window.height, window.width)
     return Outcome.PLANNED.value
 
 

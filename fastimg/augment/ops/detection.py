@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.builder import Builder, Step
 from fastimg.augment.distribution import Distribution
-from fastimg.augment.kernels import boxes
+from fastimg.augment.kernels import targets
 from fastimg.augment.kernels.draws import draw_amount, stretched, unit
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.simd import f32, u8
-from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Window, WindowOp, Writes, require
 from fastimg.augment.ops.crop import box_limits, crop_boxes
-from fastimg.augment.rng import TORCH
+from fastimg.augment.plan import TORCH
 
 _MAX_TRIALS = 1_000_000  # torchvision never gives up, and so hangs where no crop will do
 _NEEDS_BOXES = "it needs boxes, and there are none here"
@@ -140,7 +140,7 @@ class OverlapWindow(WindowOp):
 
 @inlined
 def _holds_centre(window: Window, objects: ImageObjects, number: int) -> bool:
-    left, top, right, bottom = boxes.box_at(objects, number)
+    left, top, right, bottom = targets.box_at(objects, number)
     x, y = (left + right) / 2, (top + bottom) / 2
     return window.left < x < window.left + window.width and window.top < y < window.top + window.height
 
@@ -150,7 +150,7 @@ def _overlaps(window: Window, objects: ImageObjects, wanted: float) -> bool:
     """Whether it holds the centre of a box with which it has that intersection over union."""
     for number in range(objects.box_count):
         if u8(objects.is_kept)[number] and _holds_centre(window, objects, number):
-            left, top, right, bottom = boxes.box_at(objects, number)
+            left, top, right, bottom = targets.box_at(objects, number)
             across = min(right, np.float32(window.left + window.width)) - max(left, np.float32(window.left))
             down = min(bottom, np.float32(window.top + window.height)) - max(top, np.float32(window.top))
             shared = max(across, np.float32(0)) * max(down, np.float32(0))
@@ -175,7 +175,7 @@ class DropBoxes(_OnBoxes):
 
     def move_boxes(self, image: Parameters, objects: ImageObjects, rng: int) -> int:
         for number in range(objects.box_count):
-            left, top, right, bottom = boxes.box_at(objects, number)
+            left, top, right, bottom = targets.box_at(objects, number)
             width, height = right - left, bottom - top
             is_large = min(width, height) >= np.float32(self.min_size)
             is_inside = min(left, top) >= 0 and right <= image.width and bottom <= image.height
@@ -190,7 +190,7 @@ class Clamp(_OnBoxes):
 
     def move_boxes(self, image: Parameters, objects: ImageObjects, rng: int) -> int:
         if self.is_for_points:
-            boxes.clamp_corners(objects.points, objects.point_count, image.width - 1, image.height - 1)
+            targets.clamp_corners(objects.points, objects.point_count, image.width - 1, image.height - 1)
         else:
-            boxes.clamp(objects, image.height, image.width)
+            targets.clamp(objects, image.height, image.width)
         return Outcome.PLANNED.value

@@ -9,15 +9,13 @@ import numpy as np
 from fastimg.augment.builder import Builder, Colour, Step
 from fastimg.augment.formats import Library
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides
-from fastimg.augment.kernels.floats import half_bits
+from fastimg.augment.kernels.draws import ATTEMPTS, below, box_sides, plan_noise, room_for, write_noise
 from fastimg.augment.kernels.jit import rounds_as_torch
-from fastimg.augment.kernels.noise import plan_noise, room_for, write_noise
-from fastimg.augment.kernels.simd import u16
+from fastimg.augment.kernels.simd import half_bits, u16
 from fastimg.augment.kernels.views import View, copy, dense, fill, window
 from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.ops.crop import box_limits
-from fastimg.augment.rng import PYTHON, TORCH
+from fastimg.augment.plan import PYTHON, TORCH
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.builder import Builder, Step
-from fastimg.augment.kernels import boxes
-from fastimg.augment.objects import ImageObjects
+from fastimg.augment.kernels import targets
 from fastimg.augment.op import Outcome, Window, WindowOp
 
 
@@ -61,5 +61,7 @@ class Flip(WindowOp):
         return Outcome.PLANNED.value
 
     def move_boxes(self, window: Window, objects: ImageObjects, rng: int) -> int:
-        boxes.mirror(objects, 0 if self.horizontal else 1, window.width if self.horizontal else window.height)
+        targets.mirror(
+            objects, 0 if self.horizontal else 1, window.width if self.horizontal else window.height
+        )
         return Outcome.PLANNED.value

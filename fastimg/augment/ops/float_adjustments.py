@@ -6,8 +6,7 @@ import numpy as np
 
 from fastimg.augment.distribution import Amount
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.colour import map_vectors, planes, shift_hue, write_float_lumas
-from fastimg.augment.kernels.histograms import equalize
+from fastimg.augment.kernels.colour import equalize, map_vectors, planes, shift_hue, write_float_lumas
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.lanes import F32, U8, Value, vectorised
 from fastimg.augment.kernels.simd import f32, u8

@@ -9,8 +9,7 @@ from fastimg.augment.builder import Builder, Step
 from fastimg.augment.distribution import Amount, Distribution
 from fastimg.augment.formats import MAX_SIDE, Backend
 from fastimg.augment.kernels.calls import Context
-from fastimg.augment.kernels.colour import to_byte
-from fastimg.augment.kernels.histograms import equalize
+from fastimg.augment.kernels.colour import equalize, to_byte
 from fastimg.augment.kernels.jit import inlined
 from fastimg.augment.kernels.simd import u8
 from fastimg.augment.kernels.views import View, copy_run

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.builder import Builder, Colour, Size, Step, whole_numbers
-from fastimg.augment.kernels import boxes
+from fastimg.augment.kernels import targets
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import slots, stretched, unit
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.views import Axis, View, copy, copy_values, fill, flipped, window
-from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes, require
-from fastimg.augment.rng import TORCH
+from fastimg.augment.plan import TORCH
 
 MODES = ("constant", "edge", "reflect", "symmetric")
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -136,11 +136,11 @@ class Padding(Op):
     def move_boxes(self, margins: Margins, objects: ImageObjects, rng: int) -> int:
         taller, wider = margins.height - objects.height, margins.width - objects.width
         if self.centred:  # torchvision rounds half an odd margin down for pixels, but to even for boxes
-            boxes.shift(objects, np.rint(wider / 2), np.rint(taller / 2))
+            targets.shift(objects, np.rint(wider / 2), np.rint(taller / 2))
         else:
-            boxes.shift(objects, margins.before, margins.above)
+            targets.shift(objects, margins.before, margins.above)
         if taller or wider or not self.min_height:  # padding that is there only if needed may be left out
-            boxes.clamp(objects, margins.height, margins.width)
+            targets.clamp(objects, margins.height, margins.width)
         return Outcome.PLANNED.value
 
     def run(self, margins: Margins, target: View, source: View, context: Context) -> bool:

@@ -8,23 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.builder import Builder, DependsOnStrides, Size, Step, whole_numbers
-from fastimg.augment.distribution import Distribution
+from fastimg.augment.distribution import Distribution, Shape
 from fastimg.augment.formats import Backend
-from fastimg.augment.kernels import boxes
+from fastimg.augment.kernels import targets
 from fastimg.augment.kernels.calls import Context
 from fastimg.augment.kernels.draws import draw_amount, slots
 from fastimg.augment.kernels.jit import part, rounds_as_torch
-from fastimg.augment.kernels.nearest import pick_pixels
-from fastimg.augment.kernels.resample import interpolate_bytes, interpolate_floats
+from fastimg.augment.kernels.resize import interpolate_bytes, interpolate_floats, pick_pixels
 from fastimg.augment.kernels.simd import multiply_add
 from fastimg.augment.kernels.views import View
 from fastimg.augment.kernels.weights import BICUBIC, BILINEAR, BOX, LANCZOS
-from fastimg.augment.objects import ImageObjects
 from fastimg.augment.op import Constants, MaskRules, Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.ops.choices import OneOf
 from fastimg.augment.ops.dtype import Narrow, ToDtype
-from fastimg.augment.rng import PYTHON, TORCH
+from fastimg.augment.plan import PYTHON, TORCH
 
 FILTERS = {"bilinear": BILINEAR, "bicubic": BICUBIC, "lanczos": LANCZOS, "box": BOX}
 _TORCH_SMALL_SIDES = 128  # up to this height plus width, torch resizes with a kernel that rounds differently
@@ -180,7 +179,7 @@ class Resizing(Op):
 
     def move_boxes(self, image: Parameters, objects: ImageObjects, rng: int) -> int:
         scale = image.width / objects.width, image.height / objects.height
-        boxes.scale_and_shift(objects, scale, (0.0, 0.0))
+        targets.scale_and_shift(objects, scale, (0.0, 0.0))
         return Outcome.PLANNED.value
 
 
@@ -261,3 +260,88 @@ def _pillow_adapts_its_order() -> bool:
 
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 12), np.uint8))
     return image.resize((11, 9)) != image.resize((11, 24)).resize((11, 9))
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Resizing to a size that is drawn for each image.
+
+
+@dataclass(frozen=True)
+class RandomResize(Step):
+    """Resizes the shorter side to a random length, and keeps the aspect ratio.
+
+    Args:
+        min_size: The least length.
+        max_size: One more than the greatest.
+        interpolation: As for `Resize`.
+        antialias: As for `Resize`.
+
+    Example:
+        step = augment.RandomResize(260, 1040)
+    """
+
+    min_size: int
+    max_size: int
+    interpolation: str = "bilinear"
+    antialias: bool = True
+
+    def add_to(self, builder: Builder) -> None:
+        least, stop = whole_numbers((self.min_size, self.max_size), (2,), least=1)
+        require(least < stop, "its min_size must be below its max_size")
+        side = Distribution.uniform(least, stop, Shape.INTEGER)
+        sizing = WantedSize(rule=Rule.SHORTER_SIDE, distribution=side.encoded())
+        Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)
+
+
+@dataclass(frozen=True)
+class RandomShortestSize(Step):
+    """Resizes the shorter side to one of some lengths, and keeps the aspect ratio.
+
+    Args:
+        min_size: The lengths to choose from, or one length.
+        max_size: A limit for the longer side.
+        interpolation: As for `Resize`.
+        antialias: As for `Resize`.
+
+    Example:
+        step = augment.RandomShortestSize((480, 512, 544), max_size=1333)
+    """
+
+    min_size: Size
+    max_size: int | None = None
+    interpolation: str = "bilinear"
+    antialias: bool = True
+
+    def add_to(self, builder: Builder) -> None:
+        given = self.min_size if isinstance(self.min_size, Sequence) else [self.min_size]
+        side = Distribution.choice([whole_numbers(length, (1,), least=1)[0] for length in given])
+        max_longer = 0 if self.max_size is None else whole_numbers(self.max_size, (1,), least=1)[0]
+        sizing = WantedSize(max_longer=max_longer, rule=Rule.SHORTEST_SIZE, distribution=side.encoded())
+        Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)
+
+
+@dataclass(frozen=True)
+class ScaleJitter(Step):
+    """Resizes to a random multiple of the size at which the image just fits a target, and keeps the aspect ratio.
+
+    Args:
+        target_size: The width and the height, in that order, as torchvision reads them.
+        scale_range: The least and the greatest multiple.
+        interpolation: As for `Resize`.
+        antialias: As for `Resize`.
+
+    Example:
+        step = augment.ScaleJitter((1024, 1024), (0.1, 2.0))
+    """
+
+    target_size: Sequence[int]
+    scale_range: Sequence[float] = (0.1, 2.0)
+    interpolation: str = "bilinear"
+    antialias: bool = True
+
+    def add_to(self, builder: Builder) -> None:
+        width, height = whole_numbers(self.target_size, (2,), least=1)
+        require(len(self.scale_range) == 2 and self.scale_range[0] > 0, "it needs two scales above 0")
+        factor = Distribution.uniform(self.scale_range[0], self.scale_range[1], Shape.STRETCHED)
+        sizing = WantedSize(height, width, rule=Rule.JITTER, distribution=factor.encoded())
+        Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)

@@ -53,8 +53,7 @@ def _adjust(file: str, op: str) -> Step:
 
 
 def _move(entry: str, resample: int, fill: Any, expand: bool = False, center: Any = None) -> Step:
-    from fastimg.augment.ops.affine import Move
-    from fastimg.augment.ops.warp import Convention
+    from fastimg.augment.ops.affine import Convention, Move
 
     convention, options = Convention.ROTATE if entry == "angle" else Convention.TIMM, {entry: _GIVEN}
     return Move(convention, filter_name(resample), fill, expand=expand, center=center, **options)  # type: ignore[arg-type]
@@ -79,7 +78,7 @@ def filter(image: Image.Image, filter: object) -> Call:
     radius = filter.radius if type(filter) is ImageFilter.GaussianBlur else None
     if not (isinstance(radius, int | float) and 0 <= radius <= _MAX_RADIUS):
         return None
-    return "ImageFilter.GaussianBlur", (radius,), (_adjust, "box_blur", "BoxBlurs")
+    return "ImageFilter.GaussianBlur", (radius,), (_adjust, "blur", "BoxBlurs")
 
 
 def transpose(image: Image.Image, method: int) -> Call:
@@ -185,7 +184,7 @@ def enhance(image: Image.Image, name: str, factor: float) -> Call:
 
 def adjust_hue(image: Image.Image, hue_factor: float) -> Call:
     is_plain = isinstance(hue_factor, int | float) and abs(hue_factor) <= 0.5 and image.mode == "RGB"
-    return _with_amount("adjust_hue", _adjust, hue_factor, "hue", "PillowHue") if is_plain else None
+    return _with_amount("adjust_hue", _adjust, hue_factor, "colour", "PillowHue") if is_plain else None
 
 
 class _Weights(int):

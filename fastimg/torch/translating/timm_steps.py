@@ -10,7 +10,7 @@ from fastimg import augment
 from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution, Sign
 from fastimg.augment.op import require
-from fastimg.augment.rng import KEPT, NUMPY, PYTHON
+from fastimg.augment.plan import KEPT, NUMPY, PYTHON
 from fastimg.torch.images import PIL
 from fastimg.torch.steps import TIMM_ERASING, TIMM_POLICIES
 from fastimg.torch.translating.translator import IN_PLACE, Translator, filter_name, translates
@@ -122,7 +122,7 @@ def _amount(step: Any) -> Distribution:
     amount = level.then(**_LEVELS[name](options if name == "_minmax_level_to_arg" else step.hparams))
     recipe, op = amount.recipe, _name_of(step.aug_fn)
     if op.startswith("gaussian_blur"):
-        from fastimg.augment.ops.box_blur import MAX_RADIUS
+        from fastimg.augment.ops.blur import MAX_RADIUS
 
         require(2 * recipe.most <= MAX_RADIUS, "its blur may be too wide")
     if op == "gaussian_blur_rand":  # a radius between 0.1 and twice the amount
@@ -132,11 +132,10 @@ def _amount(step: Any) -> Distribution:
 
 
 def _op(step: Any, amount: Distribution) -> Step:
-    from fastimg.augment.ops import box_blur, colour, levels
+    from fastimg.augment.ops import blur, colour, levels
     from fastimg.augment.ops.adjustment import Adjust
-    from fastimg.augment.ops.affine import Move
+    from fastimg.augment.ops.affine import Convention, Move
     from fastimg.augment.ops.choices import When
-    from fastimg.augment.ops.warp import Convention
 
     name = _name_of(step.aug_fn)
     adjustments = {
@@ -148,7 +147,7 @@ def _op(step: Any, amount: Distribution) -> Step:
     if name == "desaturate":
         return Adjust(colour.Saturation, amount.then(scale=-1, offset=1, least=0, most=1))
     if name in ("gaussian_blur", "gaussian_blur_rand"):
-        return Adjust(box_blur.BoxBlurs, amount)
+        return Adjust(blur.BoxBlurs, amount)
     if name == "posterize":  # with all 8 bits it returns the same image
         return When([Adjust(levels.Posterize, amount)], 8, KEPT)
     if name == "invert":

@@ -12,7 +12,7 @@ import torch
 from fastimg import augment
 from fastimg.augment.builder import height_and_width, torch_chance
 from fastimg.augment.op import require
-from fastimg.augment.rng import TORCH
+from fastimg.augment.plan import TORCH
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, dtype_name
 from fastimg.torch.steps import NN, PRESETS, TIMM, V2, identify
 from fastimg.torch.translating.translator import Translator, filter_name, translates
