@@ -58,7 +58,7 @@ with atheris.instrument_imports(include=["fastimg"], exclude=["fastimg.augment"]
     from fastimg.format.layout import ArraySpec, Sizing
     from fastimg.options import Options
     from fastimg.sources.detect import open_source
-    from fastimg.sources.signatures import looks_like_image
+    from fastimg.sources.file_types import looks_like_image
 
 Target = tuple[Callable[[bytes], None], list[bytes]]
 """What to do with an input, and the inputs to start from."""

@@ -32,13 +32,13 @@ from fastimg.sources.detect import (
     is_only_names,
     open_source,
 )
+from fastimg.sources.file_types import stem_of
 from fastimg.sources.files import names_below_top
 from fastimg.sources.huggingface import hub
 from fastimg.sources.identity import content_of, files_under, rows_digest, stamp_of, status_of
-from fastimg.sources.objects.image_list import ImageList, image_field
-from fastimg.sources.remote.session import Session
+from fastimg.sources.python.image_list import ImageList, image_field
+from fastimg.sources.remote import Session
 from fastimg.sources.rows import Source
-from fastimg.sources.signatures import stem_of
 from fastimg.sources.splits import stated_split, usual_name
 from fastimg.sources.trees.metadata import given_path, is_table
 from fastimg.store.files import read_manifest

@@ -18,7 +18,7 @@ from fastimg.options import Options
 from fastimg.sources.detect import RULES_VERSION
 from fastimg.sources.files import File, file_at, walk
 from fastimg.sources.identity import files_under, status_of
-from fastimg.sources.objects.image_list import ImageList
+from fastimg.sources.python.image_list import ImageList
 from fastimg.sources.trees.annotation_files import on_disk
 from fastimg.sources.trees.metadata import given_path
 from fastimg.system.cache_settings import cache_folder

@@ -17,7 +17,7 @@ from fastimg.format.publish import Build
 from fastimg.network.filesystems import StorageOptions, is_url
 from fastimg.options import ConvertOptions, Options, shows_options
 from fastimg.sources.detect import open_source
-from fastimg.sources.remote.session import Session
+from fastimg.sources.remote import Session
 from fastimg.store.files import is_store
 
 

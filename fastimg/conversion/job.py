@@ -32,11 +32,11 @@ from fastimg.format.manifest import ROOT, Manifest, digest_of
 from fastimg.format.publish import Build
 from fastimg.format.validate import parse_manifest
 from fastimg.options import Options
+from fastimg.sources.combining import spread_rows
 from fastimg.sources.detect import RULES_VERSION
 from fastimg.sources.identity import known_as
-from fastimg.sources.remote.session import session
+from fastimg.sources.remote import session
 from fastimg.sources.rows import Part, Source
-from fastimg.sources.sampling import spread_rows
 from fastimg.system.progress import ProgressBar, progress_bar
 from fastimg.system.units import counted, format_bytes
 

@@ -23,7 +23,7 @@ from PIL import Image
 from fastimg.errors import UsageError
 from fastimg.format.manifest import digest_of
 from fastimg.map.code import References, closure_of, library_of, outline, references
-from fastimg.sources.objects.values import is_tensor
+from fastimg.sources.python.values import is_tensor
 from fastimg.store.base_store import BaseStore, fingerprint
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, range, type(...), type(NotImplemented)})

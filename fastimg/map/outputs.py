@@ -12,11 +12,11 @@ import pyarrow as pa
 from fastimg.errors import UsageError
 from fastimg.format.columns import POLYGONS, RUN_LENGTHS, ObjectsSpec
 from fastimg.format.manifest import ColumnSpec
-from fastimg.sources.annotations.columns import in_stored_form
-from fastimg.sources.objects.reader import approximate_bytes, snapshot
-from fastimg.sources.objects.values import arrow_column, as_numpy, field_for, python_rows
+from fastimg.sources.annotations.tables import in_stored_form
+from fastimg.sources.combining import spread_rows
+from fastimg.sources.python.reader import approximate_bytes, snapshot
+from fastimg.sources.python.values import arrow_column, as_numpy, field_for, python_rows
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Rows, Source, Split
-from fastimg.sources.sampling import spread_rows
 from fastimg.store.base_store import BaseStore
 from fastimg.store.columns.base import Column
 from fastimg.store.columns.objects import BOXES, KEYPOINTS, LABELS, VISIBILITY

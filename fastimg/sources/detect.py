@@ -12,20 +12,19 @@ from fastimg.options import Options
 from fastimg.sources import stores
 from fastimg.sources.annotations import torchvision_datasets
 from fastimg.sources.annotations.lines import as_its_lines_state
-from fastimg.sources.annotations.marking import with_boxes
-from fastimg.sources.combining import combine, with_classes
+from fastimg.sources.annotations.tables import with_boxes
+from fastimg.sources.combining import combine, limited, sliced, with_classes
+from fastimg.sources.file_types import is_archive_name
 from fastimg.sources.files import expand, is_folder
 from fastimg.sources.huggingface import dataset as hf_dataset
 from fastimg.sources.huggingface import hub
-from fastimg.sources.huggingface.layouts import partial_advice
-from fastimg.sources.objects import image_list
-from fastimg.sources.objects import reader as objects
-from fastimg.sources.objects.values import as_mapping, is_lazy_array
+from fastimg.sources.huggingface.card import partial_advice
 from fastimg.sources.paths import read_paths, read_trees_together
-from fastimg.sources.remote.session import session
+from fastimg.sources.python import image_list
+from fastimg.sources.python import reader as objects
+from fastimg.sources.python.values import as_mapping, is_lazy_array
+from fastimg.sources.remote import session
 from fastimg.sources.rows import Source, wanted_fields
-from fastimg.sources.sampling import limited, sliced
-from fastimg.sources.signatures import is_archive_name
 from fastimg.sources.splits import SPLIT_WORDS
 from fastimg.sources.text import composed
 from fastimg.store.opening import is_store_at

@@ -1,20 +1,25 @@
 """Finding and opening the files of a source."""
 
+import bz2
 import glob
+import io
 import itertools
+import lzma
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, cast
 from urllib.parse import unquote
 
+import pyarrow as pa
+
 from fastimg.errors import Error, SourceError
 from fastimg.network.filesystems import is_http, is_url, without_query
-from fastimg.sources.remote.file import RemoteFile
-from fastimg.sources.remote.session import Info, Unreachable, session
+from fastimg.sources.remote import Info, RemoteFile, Unreachable, session
 from fastimg.sources.text import shared_start
 from fastimg.store.files import is_store
 
@@ -247,3 +252,45 @@ def walk(root: str) -> list[File]:
 
     visit(root, "", frozenset())
     return files
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Compressed streams, recognised by their first bytes.
+
+
+_SIGNATURES = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+def compression_of(head: bytes) -> str | None:
+    if head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5:  # the skippable frame that pzstd starts with
+        return "zstd"
+    return next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
+
+
+def decompressed(raw: IO[bytes], compression: str) -> IO[bytes]:
+    """Reads on through concatenated streams, and raises if the last is cut off or fails its checksum."""
+    if compression == "gzip":
+        from zlib_ng import gzip_ng
+
+        return gzip_ng.GzipFile(fileobj=raw, mode="rb")  # type: ignore[return-value]
+    if compression == "zstd":
+        return io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(raw, "r"), "zstd"), 1 << 20)
+    return bz2.BZ2File(raw) if compression == "bz2" else lzma.LZMAFile(raw)
+
+
+def plain_head(head: bytes, size: int = 4096) -> bytes:
+    """Decompresses a file's first bytes as far as possible, which may give nothing."""
+    try:
+        match compression_of(head):
+            case None:
+                return head
+            case "gzip":
+                return zlib.decompressobj(31).decompress(head, size)
+            case "xz":
+                return lzma.LZMADecompressor().decompress(head, size)
+            case "bz2":
+                return bz2.BZ2Decompressor().decompress(head, size)
+            case _:
+                return pa.CompressedInputStream(pa.BufferReader(head), "zstd").read(size)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError):
+        return b""

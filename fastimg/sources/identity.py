@@ -15,7 +15,7 @@ from fastimg.errors import unsigned
 from fastimg.format.manifest import digest_of
 from fastimg.network.filesystems import is_url
 from fastimg.sources.files import File, file_at, is_folder, open_file, reading, walk
-from fastimg.sources.objects.values import image_state
+from fastimg.sources.python.values import image_state
 from fastimg.sources.rows import ImageFile, Rows, Source, WithOriginal
 
 _MAX_HASHED_BYTES = 1 << 30

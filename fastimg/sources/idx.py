@@ -14,8 +14,7 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
-from fastimg.sources.compression import plain_head
-from fastimg.sources.files import File, FileSet, file_at, open_file, reading
+from fastimg.sources.files import File, FileSet, file_at, open_file, plain_head, reading
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, rows_per_part
 from fastimg.sources.splits import split_of
 from fastimg.system.units import listing

@@ -6,10 +6,10 @@ from fastimg.errors import SourceError
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
 from fastimg.sources.combining import combine
+from fastimg.sources.file_types import extension
 from fastimg.sources.files import FileSet, open_file, reading
-from fastimg.sources.objects.reader import columns_source
+from fastimg.sources.python.reader import columns_source
 from fastimg.sources.rows import Source
-from fastimg.sources.signatures import extension
 from fastimg.sources.splits import SPLIT_WORDS
 
 _IMAGE_KEYS = ("x", "images", "arr_0")

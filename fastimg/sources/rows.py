@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.format.columns import ObjectsSpec
+from fastimg.network.filesystems import is_url
+from fastimg.sources.files import file_at
 
 # A part is the unit of work. Its size depends on the source alone, never on the number of workers.
 PART_BYTES = 8 << 20
@@ -209,3 +211,35 @@ class Source:
 
 def wanted_fields(fields: Sequence[Field], columns: tuple[str, ...] | None) -> list[Field]:
     return [field for field in fields if columns is None or field.name in columns]
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Sources whose rows hold paths of images, so that the size of a table says little about the work.
+
+
+_ASSUMED_REMOTE_BYTES = 128 << 10  # asking would take a request for each
+
+
+def cut_by_file_size(source: Source) -> Source:
+    """Cuts parts by the size of the linked files, so that the first part predicts the disk space in time."""
+
+    def parts(wanted: Collection[str | None]) -> Iterator[Part]:
+        for part in source.parts(wanted):
+            for rows in part.read():
+                sizes = _linked_bytes(rows)
+                before = (np.cumsum(sizes) - sizes) // PART_BYTES
+                before += np.arange(len(rows)) // PART_ROWS
+                for indices in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(before)) + 1):
+                    yield Part.holding(part.split, rows.take(indices))
+
+    return replace(source, parts=parts, links_files=True)
+
+
+def _linked_bytes(rows: Rows) -> np.ndarray:
+    def size(cell: object) -> int:
+        if isinstance(cell, ImageFile):
+            return _ASSUMED_REMOTE_BYTES if is_url(cell.path) else file_at(cell.path).size
+        return sum(map(size, cell)) if isinstance(cell, list) else 0
+
+    columns = [list(map(size, cells)) for cells in rows.columns.values() if isinstance(cells, list)]
+    return np.array([[0] * len(rows), *columns], np.int64).sum(axis=0)

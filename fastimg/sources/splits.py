@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from fastimg.errors import SourceError
 from fastimg.format.manifest import SPLIT_SYNONYMS
+from fastimg.sources.file_types import stem_of
 from fastimg.sources.files import File, FileSet, in_natural_order
-from fastimg.sources.signatures import stem_of
 from fastimg.system.units import counted, listing
 
 # In a file's name the Hub also reads these three as splits. A store's splits of those names stay apart.

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastimg.format.manifest import ColumnSpec
 from fastimg.options import Options
-from fastimg.sources.objects.values import arrow_column
+from fastimg.sources.python.values import arrow_column
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, WithOriginal, rows_per_part, wanted_fields
 from fastimg.store.base_store import BaseStore, fingerprint, originals_of
 from fastimg.store.boxes import take_objects

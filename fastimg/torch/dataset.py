@@ -312,7 +312,7 @@ def _wrappers_keys(source: object) -> Collection[str] | None:
     """The `target_keys` that `wrap_dataset_for_transforms_v2` was given, also inside a `Subset` or a sum."""
     if isinstance(source, str | os.PathLike | Store):
         return None  # without importing the converter
-    from fastimg.sources.objects.reader import inner_datasets
+    from fastimg.sources.python.reader import inner_datasets
 
     keys = (getattr(own, "__dict__", {}).get("_target_keys") for own in inner_datasets(source))
     return next(filter(None, keys), None)

@@ -20,7 +20,7 @@ from fastimg.hooks.pillow import Info
 from fastimg.hooks.pillow_files import MARK, patch_pillow_files
 from fastimg.options import Options
 from fastimg.sources.files import read_file, reading
-from fastimg.sources.objects.image_list import IMAGE, LABEL, ORIENTATION, POSITION, ImageList, image_field
+from fastimg.sources.python.image_list import IMAGE, LABEL, ORIENTATION, POSITION, ImageList, image_field
 from fastimg.store.columns.base import Column, Found
 from fastimg.system import this_run
 from fastimg.torch.images import to_pil

@@ -14,7 +14,7 @@ from hub_server import numbered
 from torch.utils.data import DataLoader
 
 import fastimg
-from fastimg.sources.objects.image_list import ImageList
+from fastimg.sources.python.image_list import ImageList
 
 FILES = {"train/a/1.png": 1, "train/b/2.png": 2, "val/b/3.png": 3}
 

@@ -13,7 +13,7 @@ from helpers import encode, pack
 
 import fastimg
 from fastimg.conversion import room, sizes
-from fastimg.sources.objects.image_list import ImageList
+from fastimg.sources.python.image_list import ImageList
 
 ROW = 100 * 100 * 3
 PHOTO, THUMBNAIL = (encode(np.zeros((side, side, 3), np.uint8), "JPEG") for side in (100, 2))
@@ -77,7 +77,7 @@ def test_a_refusal_needs_only_a_few_rows_of_the_first_part(tmp_path, disk, how):
 
 
 def test_many_workers_write_no_more_before_a_refusal(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr("fastimg.sources.trees.fetching.PART_ROWS", 20)
+    monkeypatch.setattr("fastimg.sources.trees.reader.PART_ROWS", 20)
     # If the first part's thread starts late, the others' writes are refused before there is an estimate.
     with pytest.raises(fastimg.StoreError, match=r"would take (about|more than) .* room for"):
         fastimg.convert(photos(tmp_path, 200), disk.store, workers=8)
@@ -86,7 +86,7 @@ def test_many_workers_write_no_more_before_a_refusal(tmp_path, disk, monkeypatch
 
 @pytest.mark.parametrize("is_sized", [False, True])
 def test_what_the_start_does_not_show_stops_before_the_disk_is_full(disk, monkeypatch, is_sized):
-    monkeypatch.setattr("fastimg.sources.objects.reader.PART_ROWS", 20)
+    monkeypatch.setattr("fastimg.sources.python.reader.PART_ROWS", 20)
     rows = [{"image": file} for file in [THUMBNAIL] * 20 * is_sized + [PHOTO] * 100]
     with pytest.raises(fastimg.StoreError, match=r"store would take more than .* room for 1\.4 MiB"):
         fastimg.convert(rows if is_sized else iter(rows), disk.store, workers=1)

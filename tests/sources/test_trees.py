@@ -33,8 +33,8 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import fastimg
-from fastimg.sources.trees import fetching, tar
-from fastimg.sources.trees.tar_headers import Cursor, Headers
+from fastimg.sources.trees import reader, tar_archive
+from fastimg.sources.trees.tar_archive import Cursor, Headers
 
 KINDS = ["folder", "tar", "tar.gz", "zip"]
 
@@ -433,8 +433,8 @@ def test_a_compressed_archive_is_read_twice(tmp_path, monkeypatch):
 
 
 def test_samples_far_apart_wait_on_disk(tmp_path, read, monkeypatch):
-    monkeypatch.setattr(fetching, "_MAX_WAITING_BYTES", 200)
-    monkeypatch.setattr(tar, "_MAX_KEPT_SMALL_FILES", 2)
+    monkeypatch.setattr(reader, "_MAX_WAITING_BYTES", 200)
+    monkeypatch.setattr(tar_archive, "_MAX_KEPT_SMALL_FILES", 2)
     files = {f"{n}.png": n for n in range(20)} | {f"{n}.txt": str(n) for n in reversed(range(20))}
     assert read(pack(tmp_path / "data", files, "tar.gz")) == {"train": [(n, str(n)) for n in range(20)]}
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from fastimg.conversion.parts import CorruptScratch, part_file
 from fastimg.format.folder import Folder
-from fastimg.sources.objects.values import image_from_state, image_state, settled
+from fastimg.sources.python.values import image_from_state, image_state, settled
 from fastimg.sources.rows import Field, Part, Rows
 
 _MIN_SPOOLED_BYTES = 16

@@ -48,12 +48,12 @@ from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
 from fastimg.options import Options
 from fastimg.sources.annotations.model import SKIP_ADVICE
+from fastimg.sources.file_types import is_mask_name
 from fastimg.sources.files import open_file
 from fastimg.sources.identity import part_digest
-from fastimg.sources.objects.values import settled
-from fastimg.sources.remote.session import Session, Unreachable
+from fastimg.sources.python.values import settled
+from fastimg.sources.remote import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
-from fastimg.sources.signatures import is_mask_name
 from fastimg.store.boxes import boxes_in, boxes_in_array, has_points, is_corner
 
 _SLAB_ROWS = 256  # small images are decoded this many at a time; more would take fresh pages from the system

@@ -4,7 +4,7 @@ import posixpath
 import re
 
 from fastimg.sources.annotations import yolo
-from fastimg.sources.signatures import extension
+from fastimg.sources.file_types import extension
 
 HEAD_BYTES = 1 << 16
 _EXPORT = "Export or convert its shapes to COCO, Pascal VOC or YOLO"

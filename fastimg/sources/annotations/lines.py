@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastimg.options import Options
-from fastimg.sources.annotations.columns import LABEL_NAMES, as_boxes, box_columns, corners_among, plain_name
-from fastimg.sources.linked import cut_by_file_size
-from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, Split, wanted_fields
+from fastimg.sources.annotations.tables import LABEL_NAMES, as_boxes, box_columns, corners_among, plain_name
+from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, Split, cut_by_file_size, wanted_fields
 from fastimg.sources.splits import in_usual_order
 from fastimg.store.boxes import is_named_like_boxes
 from fastimg.store.nested import innermost, is_number, lengths, lists_of

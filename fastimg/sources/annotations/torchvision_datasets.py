@@ -9,7 +9,7 @@ from fastimg.options import Options
 from fastimg.sources.annotations import coco, voc
 from fastimg.sources.annotations.model import Annotations, Problems, joined, match_classes
 from fastimg.sources.files import read_file
-from fastimg.sources.objects.reader import columns_source, refuse_transforms, torchvision_field
+from fastimg.sources.python.reader import columns_source, refuse_transforms, torchvision_field
 from fastimg.sources.rows import Source
 
 _METHODS = {"CocoDetection": ("__getitem__", "_load_image", "_load_target"), "VOCDetection": ("__getitem__",)}

@@ -18,8 +18,8 @@ from fastimg.sources.annotations.model import (
     float_lists,
     objects_array,
 )
+from fastimg.sources.file_types import extension
 from fastimg.sources.files import reading
-from fastimg.sources.signatures import extension
 from fastimg.sources.text import NotText, text_of
 from fastimg.system.units import listing
 

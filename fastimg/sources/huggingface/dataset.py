@@ -10,8 +10,16 @@ import pyarrow as pa
 from fastimg.options import Options
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface import features
-from fastimg.sources.linked import cut_by_file_size
-from fastimg.sources.rows import Field, Part, Rows, Source, Split, rows_per_part, wanted_fields
+from fastimg.sources.rows import (
+    Field,
+    Part,
+    Rows,
+    Source,
+    Split,
+    cut_by_file_size,
+    rows_per_part,
+    wanted_fields,
+)
 
 _NAME = "the Dataset"
 

@@ -14,8 +14,8 @@ from fastimg.errors import SourceError
 from fastimg.format.validate import is_shallow
 from fastimg.network.filesystems import is_url
 from fastimg.options import MODES
+from fastimg.sources.file_types import looks_like_image
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, ImageFile, Rows, Unreadable, rows_per_part
-from fastimg.sources.signatures import looks_like_image
 from fastimg.sources.text import escape_surrogates
 from fastimg.store.nested import is_list
 from fastimg.system.units import listing

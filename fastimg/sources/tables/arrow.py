@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
+from fastimg.sources.file_types import extension
 from fastimg.sources.files import File, FileSet, open_file, read_file, reading
 from fastimg.sources.huggingface.features import part_sized
 from fastimg.sources.rows import Field, Part, Rows, Source
-from fastimg.sources.signatures import extension
 from fastimg.sources.tables.table_file import TableFile, read_tables
 
 _EXTENSIONS = ("arrow", "feather", "ipc", "arrows")

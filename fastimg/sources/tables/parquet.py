@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fastimg.options import Options
+from fastimg.sources.file_types import extension
 from fastimg.sources.files import File, FileSet, open_file, prefetch
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Rows, Source, rows_per_part
-from fastimg.sources.signatures import extension
 from fastimg.sources.tables.table_file import TableFile, read_tables
 
 # The footer's sizes understate repeated values, so batches stay small even where it says that rows are tiny.

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
+from fastimg.sources.file_types import is_image_file
 from fastimg.sources.files import File, FileSet, reading
 from fastimg.sources.huggingface.features import (
     fields_of,
@@ -19,9 +20,7 @@ from fastimg.sources.huggingface.features import (
     schema_features,
     table_rows,
 )
-from fastimg.sources.linked import cut_by_file_size
-from fastimg.sources.rows import Field, Part, Rows, Source, Split, wanted_fields
-from fastimg.sources.signatures import is_image_file
+from fastimg.sources.rows import Field, Part, Rows, Source, Split, cut_by_file_size, wanted_fields
 from fastimg.system.units import listing
 
 

@@ -11,15 +11,14 @@ from fastimg.errors import SourceError, UsageError
 from fastimg.options import Options
 from fastimg.sources.annotations import coco, voc, yolo
 from fastimg.sources.annotations.model import OBJECTS, Annotations, Problems, joined, match_classes
-from fastimg.sources.signatures import extension
+from fastimg.sources.file_types import extension
 from fastimg.sources.splits import SPLIT_WORDS, split_of, stated_split, usual_name
 from fastimg.sources.trees.annotation_files import AnnotationFiles, paired, refuse_other_formats
-from fastimg.sources.trees.description import Selection, Tree
+from fastimg.sources.trees.description import Selection, Table, Tree
+from fastimg.sources.trees.detection_folders import YoloFolder
 from fastimg.sources.trees.finder import Finder, Place
 from fastimg.sources.trees.members import Member, contents_of
 from fastimg.sources.trees.metadata import is_table
-from fastimg.sources.trees.table import Table
-from fastimg.sources.trees.yolo_folder import YoloFolder
 from fastimg.store.nested import lengths
 from fastimg.system.units import listing, some
 

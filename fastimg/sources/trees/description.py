@@ -1,19 +1,69 @@
 """The one decision on a tree's splits: options come first, then what its files state, and last its folders."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from fastimg.errors import SourceError
+from fastimg.sources.rows import Field
 from fastimg.sources.splits import in_usual_order, usual_name
-from fastimg.sources.trees.folders import FolderKey, Meaning, interpret
 from fastimg.sources.trees.members import Member, StatedSplits, members_in
-from fastimg.sources.trees.samples import GroupedFiles
-from fastimg.sources.trees.table import Files
+from fastimg.sources.trees.samples import FolderKey, GroupedFiles, Meaning, interpret
 from fastimg.system.units import listing, some
+
+# ------------------------------------------------------------------------------------------------------------
+# The rows of one split of a tree, before any image is read.
+
+
+Files = dict[str, list[Any]]
+"""Columns of members, or of lists of them."""
+
+
+@dataclass
+class Table:
+    fields: list[Field] = field(default_factory=list)
+    files: Files = field(default_factory=dict)
+    values: dict[str, pa.Array] = field(default_factory=dict)
+    optional: frozenset[str] = frozenset()
+    """Columns of masks that are blank where a row has no file."""
+    numbers: np.ndarray | None = None
+    """In a sample, each row's number in the whole split."""
+    origin: str = ""
+
+    def __len__(self) -> int:
+        return len(self.first_members)
+
+    @property
+    def first_members(self) -> list[Any]:
+        return self.files[self.fields[0].name]
+
+    def add_files(self, name: str, kind: str, cells: list[Any], masks: Sequence[str]) -> None:
+        self.files[name] = cells
+        self.fields.append(Field(name, kind, mask=kind == "image" and name in masks))
+
+    def add_values(self, column: Field, values: pa.Array) -> None:
+        """Adds a column, or replaces the one of that name."""
+        self.values[column.name] = values
+        self.fields = list(({other.name: other for other in self.fields} | {column.name: column}).values())
+
+    def add_labels(self, names: Sequence[str | None], classes: Sequence[str], column: str = "label") -> None:
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+        labels = pa.array([numbers[name] for name in names], pa.int64())
+        self.add_values(Field(column, classes=tuple(classes)), labels)
+
+    def sample(self, rows: np.ndarray) -> "Table":
+        files = {name: [cells[row] for row in rows] for name, cells in self.files.items()}
+        values = {name: column.take(rows) for name, column in self.values.items()}
+        return replace(self, files=files, values=values, numbers=rows)
+
+
+# ------------------------------------------------------------------------------------------------------------
+# The one decision on a tree's splits: options come first, then what its files state, and last its folders.
 
 
 @dataclass(eq=False)

@@ -5,14 +5,13 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from fastimg.sources.signatures import extension, stem_of
+from fastimg.sources.file_types import extension, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
-from fastimg.sources.trees.description import Tree
-from fastimg.sources.trees.folders import are_plainly_splits
+from fastimg.sources.trees.description import Table, Tree
 from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.masks import named_like_masks, probed
 from fastimg.sources.trees.members import Member, read_together
-from fastimg.sources.trees.table import Table
+from fastimg.sources.trees.samples import are_plainly_splits
 from fastimg.system.units import counted, listing
 
 _NOT_A_CLASS = re.compile(

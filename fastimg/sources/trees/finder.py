@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fastimg.errors import SourceError
-from fastimg.sources.signatures import is_image_file, stem_of, without_extension
+from fastimg.sources.file_types import is_image_file, stem_of, without_extension
 from fastimg.sources.splits import split_in_name, split_of
 from fastimg.sources.text import composed
 from fastimg.sources.trees.members import Container, Member

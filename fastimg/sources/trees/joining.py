@@ -9,16 +9,15 @@ import pyarrow as pa
 from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.annotations.lines import Tables, by_image
+from fastimg.sources.file_types import extension, is_image_file
 from fastimg.sources.huggingface.features import fields_of, plain_values, schema_features, with_names
 from fastimg.sources.rows import Field, Rows
-from fastimg.sources.signatures import extension, is_image_file
 from fastimg.sources.text import composed
-from fastimg.sources.trees.description import Description, Selection, Tree
+from fastimg.sources.trees.description import Description, Files, Selection, Table, Tree
 from fastimg.sources.trees.finder import Finder, no_image
 from fastimg.sources.trees.masks import are_masks
 from fastimg.sources.trees.members import Member
 from fastimg.sources.trees.metadata import Listing
-from fastimg.sources.trees.table import Files, Table
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import listing
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastimg.decoding.pillow import opened
-from fastimg.sources.sampling import spread_rows
-from fastimg.sources.signatures import stem_of
+from fastimg.sources.combining import spread_rows
+from fastimg.sources.file_types import stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name, split_of
 from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.members import Member, read_together

@@ -10,7 +10,7 @@ from fastimg.format.validate import is_text
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
 from fastimg.sources.files import CLUTTER, is_clutter, read_file, reading
-from fastimg.sources.remote.session import Unreachable, at_once
+from fastimg.sources.remote import Unreachable, at_once
 from fastimg.sources.rows import Unreadable
 from fastimg.sources.text import ENCODING_ADVICE, composed, respellings, text_of
 from fastimg.system.units import format_bytes

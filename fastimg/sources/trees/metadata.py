@@ -17,19 +17,19 @@ from fastimg.decoding.other_formats import not_data
 from fastimg.errors import SourceError, UsageError
 from fastimg.network.filesystems import without_query
 from fastimg.options import Options
+from fastimg.sources.file_types import TABLE_EXTENSIONS, extension, stem_of
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import with_names
-from fastimg.sources.objects.values import arrow_column
-from fastimg.sources.signatures import TABLE_EXTENSIONS, extension, stem_of
+from fastimg.sources.python.values import arrow_column
 from fastimg.sources.splits import SPLIT_WORDS, stated_split, usual_name
-from fastimg.sources.tables.header import NAME_TITLES, name_place, tidy_title, unique_names
-from fastimg.sources.tables.text_table import PROBED_LINES, TextTable
+from fastimg.sources.tables.delimited import NAME_TITLES, name_place, tidy_title, unique_names
+from fastimg.sources.tables.text import PROBED_LINES, TextTable
 from fastimg.sources.text import NotText
 from fastimg.sources.trees.annotation_files import AnnotationFiles, on_disk
 from fastimg.sources.trees.description import Tree
 from fastimg.sources.trees.finder import Finder, Place
-from fastimg.sources.trees.folders import Meaning
 from fastimg.sources.trees.members import Container, Member, contents_of
+from fastimg.sources.trees.samples import Meaning
 from fastimg.sources.trees.unused import is_prose
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import listing

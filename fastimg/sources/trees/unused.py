@@ -7,14 +7,13 @@ from itertools import chain
 
 from fastimg.decoding import other_formats
 from fastimg.options import Options
-from fastimg.sources.signatures import TABLE_EXTENSIONS, extension, is_archive_name, stem_of
+from fastimg.sources.file_types import TABLE_EXTENSIONS, extension, is_archive_name, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.trees.annotation_files import unnamed_annotations
-from fastimg.sources.trees.description import Tree
+from fastimg.sources.trees.description import Table, Tree
 from fastimg.sources.trees.layout import suggested_layout
 from fastimg.sources.trees.members import Member, members_in
 from fastimg.sources.trees.samples import is_image
-from fastimg.sources.trees.table import Table
 from fastimg.system.units import counted, listing, some
 
 _PROSE = ("readme", "license", "licence", "notice", "citation", "changelog", "copying")

@@ -15,9 +15,9 @@ from fastimg.errors import SourceError
 from fastimg.format.layout import DTYPES
 from fastimg.format.validate import is_text
 from fastimg.network.filesystems import is_url
+from fastimg.sources.file_types import is_image_name, is_mask_name, looks_like_image
 from fastimg.sources.huggingface.features import image_value, plain_values, require_shallow
 from fastimg.sources.rows import Field, ImageFile, Rows, Unreadable
-from fastimg.sources.signatures import is_image_name, is_mask_name, looks_like_image
 
 _ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 

@@ -12,7 +12,7 @@ from fastimg.errors import SourceError
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
 from fastimg.sources.files import File, open_file, prefetch, reading
-from fastimg.sources.remote.session import Unreachable
+from fastimg.sources.remote import Unreachable
 from fastimg.sources.rows import Unreadable
 from fastimg.sources.trees.members import Container, Member
 

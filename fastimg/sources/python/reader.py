@@ -11,11 +11,12 @@ from PIL import Image, ImageFile
 
 from fastimg.errors import SourceError
 from fastimg.options import BOX_FORMATS, Options
-from fastimg.sources.annotations.columns import LABEL_NAMES, plain_name
+from fastimg.sources.annotations.tables import LABEL_NAMES, plain_name
+from fastimg.sources.combining import split_with, spread_rows
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.dataset import read_table
 from fastimg.sources.identity import part_digest
-from fastimg.sources.objects.values import (
+from fastimg.sources.python.values import (
     LazyColumn,
     as_numpy,
     field_for,
@@ -24,7 +25,6 @@ from fastimg.sources.objects.values import (
     python_rows,
 )
 from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, Part, Source, rows_per_part, wanted_fields
-from fastimg.sources.sampling import split_with, spread_rows
 from fastimg.system.units import listing
 
 _TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")

@@ -12,7 +12,7 @@ from fastimg.format.manifest import digest_of
 from fastimg.options import Options
 from fastimg.sources.files import file_at
 from fastimg.sources.identity import content_of, stamp_of
-from fastimg.sources.objects.reader import columns_source, torchvision_field
+from fastimg.sources.python.reader import columns_source, torchvision_field
 from fastimg.sources.rows import Field, Source
 
 IMAGE, LABEL, POSITION, ORIENTATION = "image", "label", "position", "orientation"

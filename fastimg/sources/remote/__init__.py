@@ -1,1 +1,0 @@
-"""The files of a source that lie behind URLs."""
