@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.conversion.column_types import ColumnType
-from fastimg.conversion.pack.items import PART, SHAPE, Items
-from fastimg.conversion.parts import PIXELS, Summary
+from fastimg.conversion.parts import PART, PIXELS, SHAPE, Items, Summary
 from fastimg.errors import SourceError, StoreError, UsageError
 from fastimg.format.columns import POLYGONS, SOURCE_SIZE, ObjectsSpec
 from fastimg.format.folder import Folder

@@ -4,11 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
-from fastimg.conversion.decode import annotations
-from fastimg.conversion.pack.items import COUNT, DTYPE, SHAPE, Items
+from fastimg.conversion import annotations
+from fastimg.conversion.parts import COUNT, DTYPE, SHAPE, Items
 from fastimg.conversion.report import Report
 from fastimg.decoding import decoder
+from fastimg.decoding.decoder import PALETTE
 from fastimg.errors import SourceError
 from fastimg.format.layout import DTYPES
 from fastimg.sources.text import ENCODING_ADVICE
@@ -140,3 +142,41 @@ def settle_type(
             f'{name}: colour was resized apart from alpha; mode="RGBA" or "LA" premultiplies, as Pillow does'
         )
     return ColumnType("image", dtypes[-1], (3 if colour else 1) + (0 < alpha == total))
+
+
+# ------------------------------------------------------------------------------------------------------------
+# What a conversion finds out about masks: their palette, and whether colours stand for classes.
+
+
+_MAX_CLASS_COLOURS = 256
+
+
+def is_colour_coded(pixels: np.ndarray) -> bool:
+    """Whether it has so few colours that they must stand for classes. A tiny image is allowed fewer."""
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
+        return False
+    limit = min(_MAX_CLASS_COLOURS, pixels.shape[0] * pixels.shape[1] // 4)
+    return Image.fromarray(pixels).getcolors(max(limit, 1)) is not None
+
+
+def settle_palette(
+    name: str, seen: Counter[tuple[str, str]], known: tuple[int, ...] | None, report: Report
+) -> tuple[int, ...] | None:
+    """`known`, or else the commonest palette. A prefix counts as the same one, as encoders drop the unused end."""
+    counts = Counter(
+        {
+            event.removeprefix(PALETTE): count
+            for (column, event), count in sorted(seen.items())
+            if column == name and event.startswith(PALETTE)
+        }
+    )
+    if not counts:
+        return known
+    start = bytes(known).hex() if known else counts.most_common(1)[0][0]
+    best = max((palette for palette in counts if palette.startswith(start)), key=len, default=start)
+    if others := sum(count for palette, count in counts.items() if not best.startswith(palette)):
+        report.warnings.append(
+            f"{name}: {others:,} of {counts.total():,} masks have another palette than the one that was kept. Their "
+            "indices are stored as they are, so check that one index means one class in all of them"
+        )
+    return tuple(bytes.fromhex(best))

@@ -15,7 +15,7 @@ import yaml
 from PIL import ExifTags
 
 from fastimg.conversion.convert import writing
-from fastimg.conversion.decode.stored_files import lossless_file
+from fastimg.conversion.stored_files import lossless_file
 from fastimg.decoding.pillow import opened
 from fastimg.errors import UsageError
 from fastimg.format.columns import tensor_fields

@@ -15,15 +15,14 @@ import numpy as np
 
 from fastimg.conversion.append import ExistingStore
 from fastimg.conversion.column_types import SHRUNK
-from fastimg.conversion.decode.spool import sendable, spool_file
-from fastimg.conversion.decode.task import DecodeTask
-from fastimg.conversion.pack.plan import PackPlan, Results
-from fastimg.conversion.pack.shards import ShardTask, finished
+from fastimg.conversion.decode import DecodeTask
+from fastimg.conversion.pack import PackPlan, Results
 from fastimg.conversion.parts import CorruptScratch, Summary
 from fastimg.conversion.report import Report
 from fastimg.conversion.room import NoRoom, Room
+from fastimg.conversion.shards import ShardTask, finished
 from fastimg.conversion.sizes import SAMPLE_ROWS, Sample, as_option, growth_notice
-from fastimg.conversion.workers import ThreadWorkers, library_versions, workers_of
+from fastimg.conversion.workers import ThreadWorkers, library_versions, sendable, spool_file, workers_of
 from fastimg.decoding.decoder import decoder_versions
 from fastimg.errors import SourceError, StoreError, UsageError
 from fastimg.format import layout

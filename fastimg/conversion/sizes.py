@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fastimg.conversion.decode.resizing import new_size
-from fastimg.conversion.decode.task import RowDecoder, loaded
+from fastimg.conversion.decode import RowDecoder, loaded, new_size
 from fastimg.conversion.parts import PartWriter
 from fastimg.decoding.pillow import opened
 from fastimg.errors import SourceError

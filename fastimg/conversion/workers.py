@@ -1,20 +1,29 @@
 """Where a conversion's tasks run: on this process's threads, or on somebody's executor or Dask cluster."""
 
+import io
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import xxhash
+from PIL import Image
 
 from fastimg import version
+from fastimg.conversion.parts import CorruptScratch, part_file
 from fastimg.decoding.decoder import decoder_versions
 from fastimg.errors import Error, StoreError, UsageError, import_extra
+from fastimg.format.folder import Folder
 from fastimg.options import Options
+from fastimg.sources.python.values import image_from_state, image_state, settled
+from fastimg.sources.rows import Field, Part, Rows
 from fastimg.system.threads import run_in_order
 
 _CONNECT_SECONDS = 10
@@ -128,3 +137,67 @@ def _fastimg_task(task: Callable[[], object], versions: dict[str, str], shared_f
             "have at that path, or on an object store."
         )
     return task()
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Hands rows that only this process can read to another, through a scratch file and not the scheduler.
+
+
+_MIN_SPOOLED_BYTES = 16
+
+
+def spool_file(number: int) -> str:
+    return part_file(number, "spool")
+
+
+def sendable(part: Part, fields: list[Field], scratch: Folder, number: int) -> Part:
+    if not part.in_memory or part.read_in_other_process is not None:
+        return Part(part.split, part.read_in_other_process or part.read)
+    outline, content = io.BytesIO(), io.BytesIO()
+    _Splitter(outline, content).dump([settled(rows, fields) for rows in part.read()])
+    scratch.write(spool_file(number), written := content.getvalue())
+    spooled = _Spooled(scratch, spool_file(number), xxhash.xxh3_64_intdigest(written), outline.getvalue())
+    return replace(part, read=spooled.read)
+
+
+@dataclass(frozen=True)
+class _Spooled:
+    """`outline`, the pickle, travels with the task. The file holds only raw bytes, so nothing on disk is unpickled."""
+
+    scratch: Folder
+    name: str
+    checksum: int
+    outline: bytes
+
+    def read(self) -> list[Rows]:
+        content = self.scratch.read(self.name)
+        if xxhash.xxh3_64_intdigest(content) != self.checksum:
+            raise CorruptScratch(self.scratch.path(self.name))
+        return _Joiner(self.outline, content).load()
+
+
+class _Splitter(pickle.Pickler):
+    """Pickles into `outline`, but diverts long byte strings to `content`."""
+
+    def __init__(self, outline: IO[bytes], content: IO[bytes]) -> None:
+        super().__init__(outline, protocol=4)  # in which arrays give their memory as bytes
+        self._content = content
+
+    def persistent_id(self, value: object) -> tuple[int, int] | None:
+        if type(value) is not bytes or len(value) < _MIN_SPOOLED_BYTES:
+            return None
+        return self._content.tell(), self._content.write(value)
+
+    def reducer_override(self, value: object) -> Any:
+        return (image_from_state, image_state(value)) if isinstance(value, Image.Image) else NotImplemented
+
+
+class _Joiner(pickle.Unpickler):
+    """Undoes `_Splitter`."""
+
+    def __init__(self, outline: bytes, content: bytes) -> None:
+        super().__init__(io.BytesIO(outline))
+        self._content = content
+
+    def persistent_load(self, place: tuple[int, int]) -> bytes:
+        return self._content[place[0] : sum(place)]

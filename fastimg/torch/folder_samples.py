@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 
 from fastimg.access.load import load
 from fastimg.access.store import Store
-from fastimg.conversion.decode.task import decode_and_resize, decoder_for
+from fastimg.conversion.decode import decode_and_resize, decoder_for
 from fastimg.decoding.decoder import unapplied_orientation
 from fastimg.errors import DataWarning, UsageError, printable
 from fastimg.hooks.decoders import patch_opencv, patch_torchvision, scope

@@ -12,8 +12,8 @@ from PIL import Image
 
 import fastimg
 from fastimg import augment
+from fastimg.conversion import shards as pack_values
 from fastimg.conversion.export import export
-from fastimg.conversion.pack import values as pack_values
 from fastimg.store.boxes import looks_like_boxes, take_objects
 from fastimg.store.files import read_manifest
 from fastimg.store.preview import contact_sheet

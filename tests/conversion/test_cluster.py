@@ -30,7 +30,7 @@ from PIL import Image
 
 import fastimg
 from fastimg.conversion import job, object_store, workers
-from fastimg.conversion.pack import shards as pack_shards
+from fastimg.conversion import shards as pack_shards
 from fastimg.format import layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")

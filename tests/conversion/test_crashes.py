@@ -28,8 +28,8 @@ from helpers import (
 )
 
 import fastimg
-from fastimg.conversion.decode import task as decode_task
-from fastimg.conversion.pack import shards as pack_shards
+from fastimg.conversion import decode as decode_task
+from fastimg.conversion import shards as pack_shards
 from fastimg.format import layout, publish
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

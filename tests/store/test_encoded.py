@@ -32,9 +32,9 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import augment
-from fastimg.conversion.decode.stored_files import lossless_file
 from fastimg.conversion.export import export
-from fastimg.conversion.pack.shards import ShardTask
+from fastimg.conversion.shards import ShardTask
+from fastimg.conversion.stored_files import lossless_file
 from fastimg.decoding import jpeg
 from fastimg.decoding.decoder import StoredDecoder
 from fastimg.store.opening import connect

@@ -8,14 +8,29 @@ from typing import Any
 import numpy as np
 
 from fastimg.conversion.append import ExistingStore
-from fastimg.conversion.column_types import ColumnType, losses, settle_type
-from fastimg.conversion.mask_colours import settle_palette
-from fastimg.conversion.pack.arrays import ArrayMaker
-from fastimg.conversion.pack.items import DTYPE, PART, SHAPE, Items
-from fastimg.conversion.pack.shards import ShardTask, common_shape, dense_cuts, place_items
-from fastimg.conversion.pack.values import ValuesTask, common_type
-from fastimg.conversion.parts import FILES, ORIGINALS, PIXELS, Summary, changed_form, part_file
+from fastimg.conversion.column_types import ColumnType, losses, settle_palette, settle_type
+from fastimg.conversion.parts import (
+    DTYPE,
+    FILES,
+    ORIGINALS,
+    PART,
+    PIXELS,
+    SHAPE,
+    Items,
+    Summary,
+    changed_form,
+    part_file,
+)
 from fastimg.conversion.report import Report
+from fastimg.conversion.shards import (
+    ArrayMaker,
+    ShardTask,
+    ValuesTask,
+    common_shape,
+    common_type,
+    dense_cuts,
+    place_items,
+)
 from fastimg.format import layout
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES

@@ -1,16 +1,23 @@
-"""The first step's task: reads one part of a source, and decodes it into scratch files."""
+"""The first step of a conversion: from the rows of a source to decoded parts."""
 
 import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from PIL import Image
 
+from fastimg import augment
+from fastimg.augment.builder import compile_steps
+from fastimg.augment.formats import ImageFormat
+from fastimg.augment.program import Program
+from fastimg.conversion.annotations import ObjectsFitter
 from fastimg.conversion.column_types import (
     CORNER,
     LEFT_BEHIND,
@@ -20,11 +27,8 @@ from fastimg.conversion.column_types import (
     POINTS,
     SHRUNK,
     TURNED_ALONE,
+    is_colour_coded,
 )
-from fastimg.conversion.decode.annotations import ObjectsFitter
-from fastimg.conversion.decode.resizing import new_size, resized
-from fastimg.conversion.decode.stored_files import Decoded, NotForJpeg, stored_file
-from fastimg.conversion.mask_colours import is_colour_coded
 from fastimg.conversion.parts import (
     ORIGINALS,
     PIXELS,
@@ -35,6 +39,7 @@ from fastimg.conversion.parts import (
     saved_summary,
 )
 from fastimg.conversion.room import Room
+from fastimg.conversion.stored_files import Decoded, NotForJpeg, stored_file
 from fastimg.decoding.decoder import (
     AS_MASK,
     BLANK,
@@ -55,6 +60,69 @@ from fastimg.sources.python.values import settled
 from fastimg.sources.remote import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
 from fastimg.store.boxes import boxes_in, boxes_in_array, has_points, is_corner
+
+# ------------------------------------------------------------------------------------------------------------
+# Resizing at conversion, with the result of torchvision's `Resize` on the PIL image.
+
+
+def new_size(height: int, width: int, options: Options) -> tuple[int, int]:
+    if isinstance(options.resize, tuple):
+        size = options.resize
+    else:
+        size = _scaled(height, width, options.resize, options.max_size)
+    return size if options.enlarge else (min(size[0], height), min(size[1], width))
+
+
+def _scaled(height: int, width: int, shorter: int | None, max_longer: int | None) -> tuple[int, int]:
+    short, long = sorted((height, width))
+    if shorter is not None:
+        short, long = shorter, int(shorter * long / short)
+    if max_longer is not None and long > max_longer:
+        short, long = max(1, int(max_longer * short / long)), max_longer
+    return (long, short) if width <= height else (short, long)
+
+
+def resized(
+    pixels: np.ndarray, size: tuple[int, int], interpolation: str, *, premultiply: bool
+) -> np.ndarray:
+    """Without `premultiply`, colour doesn't depend on alpha, which may yet be dropped from the column."""
+    (height, width), nearest = size, interpolation == "nearest"
+    if pixels.shape[:2] == size:
+        return pixels
+    channels, method = pixels.shape[2] if pixels.ndim == 3 else 1, Image.Resampling[interpolation.upper()]
+    if pixels.dtype == np.uint8 and channels <= 4 and (nearest or channels % 2):
+        # Photos come in many sizes, and one program serves all that have the same shorter side.
+        has_own_shape = _scaled(pixels.shape[0], pixels.shape[1], min(size), None) == size
+        program = _program(channels, min(size) if has_own_shape else size, interpolation)
+        return program.apply(pixels).reshape(height, width, *pixels.shape[2:])
+    if nearest:
+        places = np.arange(pixels.shape[0] * pixels.shape[1], dtype=np.int32).reshape(pixels.shape[:2])
+        chosen = np.asarray(Image.fromarray(places).resize((width, height), method))
+        return pixels.reshape(-1, *pixels.shape[2:])[chosen]
+    if pixels.dtype == np.uint8 and premultiply:
+        return np.asarray(Image.fromarray(pixels).resize((width, height), method))
+    planes = np.moveaxis(
+        np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)), 2, 0
+    )
+    result = np.dstack(
+        [np.asarray(Image.fromarray(plane).resize((width, height), method)) for plane in planes]
+    )
+    if pixels.dtype.kind != "f":  # bicubic and Lanczos overshoot
+        result = np.rint(result.astype(np.float64)).clip(
+            np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max
+        )
+    return result.astype(pixels.dtype).reshape(height, width, *pixels.shape[2:])
+
+
+@lru_cache(256)
+def _program(channels: int, size: int | tuple[int, int], interpolation: str) -> Program:
+    step = augment.Resize(size, interpolation)
+    return compile_steps([step], ImageFormat("uint8", channels, planar=False), planar=False)
+
+
+# ------------------------------------------------------------------------------------------------------------
+# The first step's task: reads one part of a source, and decodes it into scratch files.
+
 
 _SLAB_ROWS = 256  # small images are decoded this many at a time; more would take fresh pages from the system
 

@@ -1,1 +1,0 @@
-"""The first step of a conversion: from a source's rows to decoded parts."""
