@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from fastimg.access.store import Store
 from fastimg.augment.builder import Step
 from fastimg.errors import UsageError
-from fastimg.loading import tasks
+from fastimg.loading import epochs
+from fastimg.loading.chunk_shuffle import ChunkWindow, WindowOrder
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed
 from fastimg.loading.prefetch import BatchJob, BatchSource, CollateFn, Pace, prefetched
 from fastimg.loading.store_source import StoreSource
-from fastimg.loading.window import ChunkWindow, WindowOrder
 from fastimg.store.base_store import fingerprint
 from fastimg.system.finalizers import keep_interrupt
 from fastimg.system.threads import Background, allowed_threads
@@ -320,10 +320,10 @@ class Loader:
         batching = self.batch_size, self.drop_last, source.batches_per_task
         if self.batch_sampler is not None:
             yield from map(
-                job, tasks.from_batch_sampler(self.batch_sampler, start.taken, seed, source.batches_per_task)
+                job, epochs.from_batch_sampler(self.batch_sampler, start.taken, seed, source.batches_per_task)
             )
         elif self.sampler is not None:
-            yield from map(job, tasks.from_sampler(self.sampler, start.taken, seed, *batching))
+            yield from map(job, epochs.from_sampler(self.sampler, start.taken, seed, *batching))
         else:
             task_rows = self.batch_size * source.batches_per_task(self.batch_size)
             order = self._order(start, seed, lag=(pace.max_ahead + 1) * task_rows)
@@ -331,7 +331,7 @@ class Loader:
             if self._scripts_seed is not None and self._seed(start.world_size) == 0:
                 seed = mixed_seed(seed, self._scripts_seed)
             with closing(start.rows(order, len(self.dataset), rank, self._pad)) as rows:
-                yield from map(job, tasks.from_order(rows, seed, *batching))
+                yield from map(job, epochs.from_order(rows, seed, *batching))
 
     def _order(self, start: Position, seed: int, lag: int) -> Order:
         if self._window is None:

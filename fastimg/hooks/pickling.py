@@ -17,8 +17,7 @@ from torch.utils.data import get_worker_info
 
 from fastimg.augment.program import Resources
 from fastimg.hooks.patching import passes
-from fastimg.loading import shared_memory
-from fastimg.loading.buffers import Buffers
+from fastimg.loading.memory import Buffers, Handle, Sender, can_share, receive
 from fastimg.system.threads import allowed_threads
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
@@ -26,7 +25,7 @@ _MAX_INLINE_BYTES = 1 << 15  # up to this, the bytes themselves go through the q
 
 buffers = Buffers()
 _in_main_process = Resources(buffers.allocate, allowed_threads)
-_senders: list[shared_memory.Sender] = []
+_senders: list[Sender] = []
 _outbox: deque[Callable[[], None]] = deque(maxlen=1024)
 
 
@@ -44,10 +43,10 @@ def tell_parent(news: Callable[[], None]) -> None:
 @cache
 def _in_worker(workers: int) -> Resources:
     threads = partial(allowed_threads, workers)
-    if not (shared_memory.is_available() and passes(tensors_are_rebuilt)):
+    if not (can_share() and passes(tensors_are_rebuilt)):
         ForkingPickler.register(torch.Tensor, partial(_with_news, reduce_tensor))
         return Resources(buffers.allocate, threads)
-    _senders.append(sender := shared_memory.Sender())
+    _senders.append(sender := Sender())
     ForkingPickler.register(torch.Tensor, partial(_with_news, partial(_reduce, sender)))
     tv_tensors = sys.modules.get("torchvision.tv_tensors")
     for name in ("Image", "Mask", "BoundingBoxes", "KeyPoints") if tv_tensors else ():
@@ -89,14 +88,14 @@ def _deliver(
     return rebuild(*arguments)
 
 
-def _reduce(sender: shared_memory.Sender, tensor: torch.Tensor) -> Reduced:
+def _reduce(sender: Sender, tensor: torch.Tensor) -> Reduced:
     is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
     if not is_plain or tensor.is_nested or tensor.is_quantized or not tensor.numel() or tensor.is_shared():
         return reduce_tensor(tensor)
     tensor = tensor.resolve_conj().resolve_neg()
     storage = tensor.untyped_storage()
     size = storage.nbytes()
-    content: shared_memory.Handle | bytes | None = sender.handle(storage.data_ptr(), size)
+    content: Handle | bytes | None = sender.handle(storage.data_ptr(), size)
     if content is None:  # labels, or what user code or a collate_fn has made
         # A small view of a large storage is left to torch, which moves that storage only once.
         if size > max(2 * tensor.nbytes, _MAX_INLINE_BYTES):
@@ -127,17 +126,13 @@ def _rebuild_subclass(
 
 
 def _rebuild(
-    content: shared_memory.Handle | bytes,
+    content: Handle | bytes,
     dtype: str,
     offset: int,
     shape: tuple[int, ...],
     stride: tuple[int, ...],
 ) -> torch.Tensor:
-    memory = (
-        np.frombuffer(content, np.uint8).copy()
-        if isinstance(content, bytes)
-        else shared_memory.receive(content)
-    )
+    memory = np.frombuffer(content, np.uint8).copy() if isinstance(content, bytes) else receive(content)
     storage = torch.from_numpy(memory).untyped_storage()
     # Keeps the memory alive for any `.numpy()` view, even if torch moves the storage to send it to another process.
     storage.fastimg_memory = memory  # type: ignore[attr-defined]

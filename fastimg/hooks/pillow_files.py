@@ -5,13 +5,15 @@ Whether the pixels were cached or have just been decoded, they enter the script'
 """
 
 import io
+import json
 import os
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import PIL
@@ -20,11 +22,96 @@ from PIL import ImageFile as pillow
 
 from fastimg.cache.file_cache import Entry
 from fastimg.cache.image_files import ImageFile
-from fastimg.hooks import jpeg_headers
 from fastimg.hooks.decoders import is_serving, uncached
-from fastimg.hooks.importing import when_imported
-from fastimg.hooks.patching import Function, patch_function, patch_method
+from fastimg.hooks.patching import Function, patch_function, patch_method, when_imported
 from fastimg.system import this_run
+
+# ------------------------------------------------------------------------------------------------------------
+# What Pillow has read from a JPEG's header, as JSON. Pillow takes a fifth of a sample's time to read it again.
+
+
+Header = tuple[int, str]
+"""Where it ends in the file, and the image's attributes. These leave out its size, so that most files share them."""
+
+_MAX_LENGTH = 16 << 10
+_LEFT_OUT = ("fp", "filename", "_exclusive_fp", "_size", "tile")
+_PLUGIN = "PIL.JpegImagePlugin"
+_PLAIN = {type(None), bool, int, float, str}
+# JSON lacks these types, so each is an object whose only key is a tag.
+_TAGS: dict[type, str] = {tuple: "()", bytes: "b", dict: "{}"}
+_MAKERS: dict[str, Any] = {"()": tuple, "b": bytes.fromhex, "{}": dict}
+
+
+class _Last:
+    header = "", ""
+    """The `repr` and the JSON of the last file's attributes, which the next file's usually equal."""
+
+
+def header_of(image: Any) -> Header | None:
+    """For an image that has just been opened. None unless it is an ordinary JPEG, which opens without a warning."""
+    if image.format != "JPEG" or "mp" in image.info or image.tile != _tiles(image.size, image.tile[0][3]):
+        return None
+    attributes = {name: value for name, value in vars(image).items() if name not in _LEFT_OUT}
+    if (last := _Last.header)[0] != (shown := repr(state := [attributes, image.tile[0][3]])):
+        try:
+            last = _Last.header = shown, json.dumps(_tagged(state), separators=(",", ":"))
+        except KeyError:
+            return None
+    text = last[1]
+    return (image.fp.tell(), text) if len(text) <= _MAX_LENGTH else None
+
+
+def is_pillows_own() -> bool:
+    """Whether Pillow's plugin is loaded, and no other has been registered in its place."""
+    return _PLUGIN in sys.modules and Image.OPEN["JPEG"][0] is sys.modules[_PLUGIN].jpeg_factory
+
+
+def opened(header: Header, size: tuple[int, int], stream: BinaryIO, filename: str) -> Any:
+    """What `Image.open` gives. It owns the stream if it has a filename."""
+    Image._decompression_bomb_check(size)
+    stream.seek(header[0])
+    shared, containers, arguments = _parsed(header[1])
+    image = object.__new__(sys.modules[_PLUGIN].JpegImageFile)
+    image.__dict__ = own = shared.copy()
+    own.update(fp=stream, filename=filename, _exclusive_fp=bool(filename))
+    own["_size"], own["tile"] = size, _tiles(size, arguments)
+    for name in containers:
+        own[name] = own[name].copy()
+    own["quantization"] = {number: table.copy() for number, table in own["quantization"].items()}
+    return image
+
+
+def info_of(header: Header) -> dict[Any, Any]:
+    """It is shared, and must not be changed."""
+    return _parsed(header[1])[0]["info"]
+
+
+def _tiles(size: tuple[int, int], arguments: Any) -> list[Any]:
+    return [pillow._Tile("jpeg", (0, 0, *size), 0, arguments)]
+
+
+def _tagged(value: Any) -> object:
+    """For a container, or bytes. Raises `KeyError` if it has other than plain data."""
+    kind = type(value)
+    if kind is list:
+        return [item if type(item) in _PLAIN else _tagged(item) for item in value]
+    tag, items = _TAGS[kind], map(list, value.items()) if kind is dict else value
+    return {tag: value.hex() if kind is bytes else _tagged(list(items))}
+
+
+@lru_cache(256)
+def _parsed(text: str) -> tuple[dict[str, Any], list[str], object]:
+    """The attributes, the names of those that a script can edit in place, and the decoder's arguments."""
+    attributes, arguments = json.loads(
+        text, object_pairs_hook=lambda pairs: _MAKERS[pairs[0][0]](pairs[0][1])
+    )
+    attributes = {sys.intern(name): value for name, value in attributes.items()}
+    return attributes, [name for name, value in attributes.items() if type(value) in (list, dict)], arguments
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Patches of Pillow's `open` and `load`, which take a file's pixels from the file cache.
+
 
 # The classes whose `load` is known, with the format that opens them.
 _FORMATS = {
@@ -133,13 +220,13 @@ def _cached_jpeg(source: Any) -> object:
     """None leaves the file to Pillow, with whatever is wrong with it."""
     name, stream, image = os.fspath(source) if isinstance(source, (str, PurePath)) else "", source, None
     try:
-        if not (_looks_like_jpeg(source, name) and jpeg_headers.is_pillows_own()):
+        if not (_looks_like_jpeg(source, name) and is_pillows_own()):
             return None
         if name:
             stream = open(name, "rb", io.DEFAULT_BUFFER_SIZE)  # noqa: SIM115
         file = _file_of(stream, decoder_name())
         if (entry := file.find(may_read=False)) and (header := entry.details[4]):
-            image = jpeg_headers.opened(header, tuple(entry.details[1]), stream, name)
+            image = opened(header, tuple(entry.details[1]), stream, name)
             vars(image)[_FOUND] = file, entry, _what_loads(image)
     except (OSError, ValueError):
         pass
@@ -285,7 +372,7 @@ def _decode(format: str, file: ImageFile, draft: dict[str, Any], header: list[An
     `later` gets what `_finish` needs, and then what `open` does.
     """
     twin: Any = Image.OPEN[format][0](stream := io.BytesIO(file.content()), "")
-    jpeg_header = jpeg_headers.header_of(twin) if file.cache.is_adding else None
+    jpeg_header = header_of(twin) if file.cache.is_adding else None
     vars(twin).update(draft, **({"tile": list(draft["tile"])} if draft else {}))
     if _header(twin) != header:
         raise OSError("it is not the image that was opened")

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from fastimg.errors import UsageError
-from fastimg.hooks.importing import when_imported
+from fastimg.hooks.patching import when_imported
 from fastimg.launch.summary import Summary
 from fastimg.system import this_run
 from fastimg.system.cache_settings import cache_limit

@@ -14,7 +14,7 @@ from fastimg.augment.plan import Images, Plan, Request
 from fastimg.augment.program import MIN_DECODED_PIXELS, CannotPlan, Program, Resources
 from fastimg.errors import UsageError
 from fastimg.format.columns import MASKS
-from fastimg.loading.box_targets import BOXES, Target, TargetColumn, geometry_of
+from fastimg.loading.targets import BOXES, Target, TargetColumn, geometry_of
 from fastimg.store.columns.base import Column
 from fastimg.system.threads import spread
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
-from fastimg.loading.buffers import Buffers
+from fastimg.loading.memory import Buffers
 from fastimg.system.threads import Background, run_in_order
 
 _MAX_PREFETCHED_BYTES = 1 << 30

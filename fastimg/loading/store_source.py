@@ -11,12 +11,11 @@ from fastimg.augment.program import Program, Resources
 from fastimg.augment.tree import leaves
 from fastimg.errors import UsageError
 from fastimg.loading.batches import BatchMaker, Values, stored_format
-from fastimg.loading.box_targets import TargetColumn
-from fastimg.loading.buffers import Buffers
-from fastimg.loading.enlarging import warn_if_enlarged
-from fastimg.loading.generators import batch_seed, seeded
+from fastimg.loading.checks import warn_if_enlarged, warn_of_boxes
+from fastimg.loading.memory import Buffers
 from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
-from fastimg.loading.unmarked_boxes import warn_of_boxes
+from fastimg.loading.seeding import batch_seed, seeded
+from fastimg.loading.targets import TargetColumn
 from fastimg.store.base_store import BaseStore
 from fastimg.store.boxes import objects_column, per_object_keys
 from fastimg.store.columns.base import Column

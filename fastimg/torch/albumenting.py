@@ -8,7 +8,7 @@ import torch
 
 from fastimg.errors import UsageError
 from fastimg.format.columns import MASKS
-from fastimg.loading.box_targets import BOXES, KEYPOINTS
+from fastimg.loading.targets import BOXES, KEYPOINTS
 from fastimg.torch.stored_targets import as_tensors
 
 _OWN_CALL = 'Or call it in a function of your own, given as transforms=, with image_type="numpy".'

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from fastimg.augment.formats import ImageFormat
 from fastimg.errors import UsageError
 from fastimg.loading.batches import Values
-from fastimg.loading.box_targets import BOXES
+from fastimg.loading.targets import BOXES
 from fastimg.torch.columns import SampleColumn
 from fastimg.torch.images import PIL, as_tensor, to_pil
 from fastimg.torch.parts import Parts, as_mask

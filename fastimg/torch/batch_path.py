@@ -17,7 +17,7 @@ from fastimg.hooks.generators import this_thread
 from fastimg.hooks.loaders import keeps_tv_types
 from fastimg.hooks.pickling import local_resources
 from fastimg.loading.batches import BatchMaker, Values, copy_program, stored_format
-from fastimg.loading.box_targets import TargetColumn
+from fastimg.loading.targets import TargetColumn
 from fastimg.torch.assemble import Batch, Field, ImageField, MaskField, StoredField, TargetField
 from fastimg.torch.columns import COLLATED_DTYPES, SampleColumn
 from fastimg.torch.description import Description

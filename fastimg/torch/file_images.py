@@ -12,11 +12,10 @@ from xxhash import xxh3_128_digest
 from fastimg.augment.formats import MAX_SIDE, ImageFormat
 from fastimg.augment.op import Op
 from fastimg.augment.planned_image import ENTRY_BYTES, PlannedImage, Source, stored_image
-from fastimg.hooks import jpeg_headers, pillow_files
+from fastimg.hooks import pillow_files
 from fastimg.hooks.decoders import is_serving, scope
 from fastimg.hooks.generators import this_thread
-from fastimg.hooks.importing import when_imported
-from fastimg.hooks.patching import Function, is_foreign, patch_function
+from fastimg.hooks.patching import Function, is_foreign, patch_function, when_imported
 from fastimg.hooks.pillow import lazy_image, make_lazy
 from fastimg.hooks.pillow_files import Decoded, cached_rgb_jpeg
 from fastimg.loading.batches import copy_program
@@ -112,7 +111,7 @@ def _make_lazy(image: Image.Image, decoded: Decoded) -> object:
 
 def lazy_rgb(path: str) -> Image.Image | None:
     """`Image.open(path).convert("RGB")` for a cached JPEG, in a third of the time. None for any other file."""
-    if not (is_serving() and jpeg_headers.is_pillows_own()) or is_foreign(Image.open):
+    if not (is_serving() and pillow_files.is_pillows_own()) or is_foreign(Image.open):
         return None
     try:
         decoded = cached_rgb_jpeg(path)
@@ -121,7 +120,7 @@ def lazy_rgb(path: str) -> Image.Image | None:
     if decoded is None:
         return None
     decoded.file.count(is_hit=True)
-    return lazy_image(planned_file(decoded), "RGB", None, jpeg_headers.info_of(decoded.details[4]))
+    return lazy_image(planned_file(decoded), "RGB", None, pillow_files.info_of(decoded.details[4]))
 
 
 def _loading_lazily(original: Function) -> Function:

@@ -15,7 +15,7 @@ from fastimg.conversion.decode import decode_and_resize, decoder_for
 from fastimg.decoding.decoder import unapplied_orientation
 from fastimg.errors import DataWarning, UsageError, printable
 from fastimg.hooks.decoders import patch_opencv, patch_torchvision, scope
-from fastimg.hooks.importing import when_imported
+from fastimg.hooks.patching import when_imported
 from fastimg.hooks.pillow import Info
 from fastimg.hooks.pillow_files import MARK, patch_pillow_files
 from fastimg.options import Options

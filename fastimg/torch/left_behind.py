@@ -10,7 +10,7 @@ from itertools import takewhile
 from fastimg.augment.tree import leaves
 from fastimg.errors import DataWarning, UsageError
 from fastimg.hooks.patching import is_foreign
-from fastimg.loading.unmarked_boxes import warn_of_boxes
+from fastimg.loading.checks import warn_of_boxes
 from fastimg.store.boxes import looks_like_boxes
 from fastimg.system.units import listing
 from fastimg.torch.description import Description

@@ -13,8 +13,8 @@ from fastimg.augment.program import Resources
 from fastimg.errors import UsageError
 from fastimg.hooks.pickling import buffers
 from fastimg.loading.batches import SizeMismatch
-from fastimg.loading.generators import batch_seed, seeded
 from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
+from fastimg.loading.seeding import batch_seed, seeded
 from fastimg.store.indexing import index_array
 from fastimg.torch import serving
 from fastimg.torch.batch_path import Batcher, Served

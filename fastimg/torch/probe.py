@@ -22,7 +22,7 @@ from fastimg.augment.program import Program
 from fastimg.augment.tree import Leaf, leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.transforms import without_listener
-from fastimg.loading.generators import preserved, seed_all
+from fastimg.loading.seeding import preserved, seed_all
 from fastimg.torch.images import NUMPY, PIL, as_tensor, in_container, to_pil
 from fastimg.torch.parts import Parts, Sample, as_boxes, as_keypoints, as_mask, take_apart
 from fastimg.torch.segment import Segment

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from fastimg.loading.chunk_shuffle import ChunkWindow, WindowOrder
 from fastimg.loading.epochs import Passes, Position
 from fastimg.loading.orders import find_rank, mixed_seed
-from fastimg.loading.window import ChunkWindow, WindowOrder
 from fastimg.system.finalizers import keep_interrupt
 from fastimg.system.units import require_int
 from fastimg.torch.loader_source import store_behind

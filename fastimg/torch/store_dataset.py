@@ -12,9 +12,9 @@ from torch.utils.data import Dataset
 from fastimg.augment.program import Program
 from fastimg.errors import RowError
 from fastimg.hooks.transforms import listeners
+from fastimg.loading.checks import warn_if_enlarged
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
-from fastimg.loading.enlarging import warn_if_enlarged
-from fastimg.loading.generators import seeded
+from fastimg.loading.seeding import seeded
 from fastimg.store.indexing import checked_rows, index_array, resolve
 from fastimg.torch.batch_path import Batcher, Served, batcher_for
 from fastimg.torch.description import Description

@@ -10,8 +10,7 @@ import torch
 from fastimg.access.store import Store
 from fastimg.errors import UsageError
 from fastimg.format.columns import MASKS, POLYGONS, RUN_LENGTHS, SOURCE_SIZE, TensorField, tensor_fields
-from fastimg.loading.box_targets import BOXES, KEYPOINTS, Target
-from fastimg.loading.instance_masks import drawn_masks, pycocotools, resized_masks
+from fastimg.loading.targets import BOXES, KEYPOINTS, Target, drawn_masks, pycocotools, resized_masks
 from fastimg.store.boxes import take_objects
 from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import Column

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import mapped_slots
 
-from fastimg.loading import shared_memory
+from fastimg.loading import memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -21,7 +21,7 @@ def sender(monkeypatch):
     """In a Python like conda's."""
     for name in ("memfd_create", "pidfd_open"):
         monkeypatch.delattr(os, name, raising=False)
-    with closing(shared_memory.Sender()) as sender:
+    with closing(memory.Sender()) as sender:
         yield sender
 
 
@@ -34,10 +34,10 @@ def open_slots():
 
 
 def test_bytes_are_shared_without_the_functions_in_os(sender):
-    assert shared_memory.is_available()
+    assert memory.can_share()
     sent = sender.allocate(5000)
     handle = sender.handle(sent.ctypes.data, 5000)
-    received = shared_memory.receive(handle)
+    received = memory.receive(handle)
     sent[:] = 7
     assert received.tolist() == [7] * 5000
     assert not os.get_inheritable(handle.descriptor)
@@ -45,9 +45,7 @@ def test_bytes_are_shared_without_the_functions_in_os(sender):
 
 # Classes, as pytest keeps its parameters, and an instance's traceback would keep the slot mapped.
 @pytest.mark.parametrize("error", [OSError, MemoryError, KeyboardInterrupt])
-@pytest.mark.parametrize(
-    ("owner", "step"), [(os, "posix_fallocate"), (shared_memory, "_map"), (shared_memory, "advise")]
-)
+@pytest.mark.parametrize(("owner", "step"), [(os, "posix_fallocate"), (memory, "_map"), (memory, "advise")])
 def test_a_slot_that_fails_leaves_nothing_behind(sender, monkeypatch, owner, step, error):
     def fail(*_):
         raise error
@@ -65,16 +63,16 @@ def test_a_slot_that_fails_leaves_nothing_behind(sender, monkeypatch, owner, ste
 
 def test_a_refusal_by_the_kernel_keeps_its_cause():
     with pytest.raises(OSError) as caught:
-        shared_memory._new_memfd("too long" * 100)
+        memory._new_memfd("too long" * 100)
     assert caught.value.errno == errno.EINVAL
 
 
 def test_a_dying_sender_is_waited_for(sender):
     with subprocess.Popen(["sleep", "0.3"]) as process:
         try:
-            shared_memory._wait_for_end(process.pid, seconds=0)
+            memory._wait_for_end(process.pid, seconds=0)
         except OSError:
             pytest.skip("needs pidfd_open, from Linux 5.3")
         with pytest.raises(FileNotFoundError):
-            shared_memory.receive(shared_memory.Handle(process.pid, "gone", 999, 1, 998, 1, 0, 1))
+            memory.receive(memory.Handle(process.pid, "gone", 999, 1, 998, 1, 0, 1))
         assert process.poll() == 0

@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset
-from fastimg.loading import shared_memory
+from fastimg.loading import memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 ROWS = 64
@@ -198,7 +198,7 @@ def test_nothing_is_left_behind(dataset, expected, ending):
 
 
 def test_keeping_many_batches_takes_few_files_and_the_memory_comes_back(store, monkeypatch):
-    monkeypatch.setattr(shared_memory, "_MAX_AGE", 16)
+    monkeypatch.setattr(memory, "_MAX_AGE", 16)
     dataset = FastImageDataset(store.select(list(range(ROWS)) * 4), transform=STEPS)
     loader = DataLoader(dataset, 2, num_workers=1, persistent_workers=True)
     files = len(os.listdir("/proc/self/fd"))
@@ -216,7 +216,7 @@ def test_without_memfds_torch_copies_them(dataset, expected, monkeypatch):
     def refuse(_):
         raise PermissionError("as under a seccomp filter")
 
-    monkeypatch.setattr(shared_memory, "_new_memfd", refuse)
+    monkeypatch.setattr(memory, "_new_memfd", refuse)
     images = [images for images, _ in DataLoader(dataset, 8, num_workers=2)]
     assert torch.equal(torch.cat(images), expected)
     assert "memfd" not in mapping_of(images[0])

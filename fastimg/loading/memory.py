@@ -1,9 +1,4 @@
-"""Recycled memory that a worker process fills and its parent reads, with only a handle sent between them.
-
-A slot is a memfd: it needs no room in /dev/shm, and it is gone with its last mapping, however the processes end.
-The receiver opens it through /proc. Its first page has a byte that retires it, and a byte for each handle that is
-out, which the receiver clears when it has dropped every view.
-"""
+"""Memory for batches: recycled within a process, and shared with worker processes."""
 
 import ctypes
 import mmap
@@ -12,15 +7,63 @@ import secrets
 import select
 import sys
 import threading
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from fastimg.loading.buffers import is_good_fit
 from fastimg.system.finalizers import lend
 from fastimg.system.memory_maps import HUGE_PAGE, advise, map_range
+
+# ------------------------------------------------------------------------------------------------------------
+# Memory for batches. Fresh pages cost more to touch than a kernel costs to run, so it is reused.
+
+
+_MIN_RECYCLED_BYTES = 1 << 20  # malloc reuses smaller blocks well enough
+_MAX_IDLE = 4
+_ALIGNMENT = 64
+
+
+def is_good_fit(capacity: int, size: int) -> bool:
+    """Whether a buffer holds `size` bytes without wasting too much."""
+    return size <= capacity <= 4 * size
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self._idle: deque[np.ndarray] = deque(maxlen=_MAX_IDLE)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Buffers, ()
+
+    def allocate(self, size: int) -> np.ndarray:
+        """`size` bytes, which return to the pool when no array or tensor made from them is left."""
+        if size < _MIN_RECYCLED_BYTES:
+            return np.empty(size, np.uint8)
+        memory = self._take_idle(size)
+        if memory is None:
+            memory = np.empty(size + _ALIGNMENT, np.uint8)
+            memory = memory[-memory.ctypes.data % _ALIGNMENT :]
+        return lend(memory[:size], partial(self._idle.append, memory))
+
+    def _take_idle(self, size: int) -> np.ndarray | None:
+        with suppress(IndexError):  # another thread was faster
+            for _ in range(len(self._idle)):
+                if is_good_fit(len(memory := self._idle.pop()), size):
+                    return memory
+                self._idle.appendleft(memory)
+        return None
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Recycled memory that a worker process fills and its parent reads, with only a handle sent between them.
+#
+# A slot is a memfd: it needs no room in /dev/shm, and it is gone with its last mapping, however the processes end.
+# The receiver opens it through /proc. Its first page has a byte that retires it, and a byte for each handle that is
+# out, which the receiver clears when it has dropped every view.
+
 
 _HEADER = 4096
 _RETIRED = 0  # the offset in the header of the byte that retires a slot; the other bytes are handles' flags
@@ -57,7 +100,7 @@ def _new_memfd(name: str) -> int:
     return _open_with_libc("memfd_create", name.encode(), _MFD_CLOEXEC)
 
 
-def is_available() -> bool:
+def can_share() -> bool:
     """Whether there are memfds, and /proc shows this process's files to its parent."""
     if sys.platform != "linux":
         return False

@@ -1,4 +1,4 @@
-"""Warns of a pipeline that needs more of an image than conversion left, so that its results differ from the files'."""
+"""Warnings for a pipeline that doesn't suit its store."""
 
 import warnings
 from typing import TYPE_CHECKING
@@ -8,10 +8,16 @@ import numpy as np
 from fastimg.augment.program import Program
 from fastimg.augment.tree import leaves
 from fastimg.errors import DataWarning
+from fastimg.store.boxes import looks_like_boxes
 from fastimg.store.columns.base import Column
 
 if TYPE_CHECKING:
     from fastimg.augment.ops.resize import Resizing
+
+
+# ------------------------------------------------------------------------------------------------------------
+# Warns of a pipeline that needs more of an image than conversion left, so that its results differ from the files'.
+
 
 _SAMPLE_ROWS = 16
 
@@ -71,3 +77,18 @@ def _enlarges(op: "Resizing", height: int, width: int) -> bool:
         return op.height * op.width > height * width
     limits = [(op.shorter, min(height, width)), (op.max_longer, max(height, width))]
     return min((limit - side for limit, side in limits if limit), default=0) > 0
+
+
+# ------------------------------------------------------------------------------------------------------------
+# The warning for boxes that nobody has marked, and that therefore don't follow their image.
+
+
+def warn_of_boxes(step: str, column: Column) -> None:
+    """If the column looks like boxes. `step` names what moves the image."""
+    if column.spec.objects is None and (name := looks_like_boxes(column)):
+        warnings.warn(
+            f"{step} moves the image, but not {name!r}, which looks like boxes. To move both, convert with "
+            f"boxes={name!r} and box_format=, and on a FastImageDataset pass a v2 transform as transforms=.",
+            DataWarning,
+            stacklevel=2,
+        )
