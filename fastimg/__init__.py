@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from fastimg.conversion.report import Report as Report
     from fastimg.launch import accelerate as accelerate
     from fastimg.loader import Loader as Loader
-    from fastimg.torch.dataset import FastImageDataset as FastImageDataset
-    from fastimg.torch.image_folder import ImageFolder as ImageFolder
+    from fastimg.torch.datasets.fast_image_dataset import FastImageDataset as FastImageDataset
+    from fastimg.torch.datasets.image_folder import ImageFolder as ImageFolder
     from fastimg.torch.sampler import ChunkShuffleSampler as ChunkShuffleSampler
 
 __version__ = VERSION
@@ -30,8 +30,8 @@ _LAZY = {
     "load": "fastimg.access.load",
     "ChunkShuffleSampler": "fastimg.torch.sampler",
     "Loader": "fastimg.loader",
-    "FastImageDataset": "fastimg.torch.dataset",
-    "ImageFolder": "fastimg.torch.image_folder",
+    "FastImageDataset": "fastimg.torch.datasets.fast_image_dataset",
+    "ImageFolder": "fastimg.torch.datasets.image_folder",
 }
 
 # A star import leaves out `open`, which would hide the builtin, and the names that need torch.

@@ -16,9 +16,9 @@ from fastimg.loading.batches import SizeMismatch
 from fastimg.loading.prefetch import BatchJob, CollateFn, Ready, Task
 from fastimg.loading.seeding import batch_seed, seeded
 from fastimg.store.indexing import index_array
-from fastimg.torch import serving
-from fastimg.torch.batch_path import Batcher, Served
-from fastimg.torch.store_dataset import StoreDataset
+from fastimg.torch.datasets.base import StoreDataset
+from fastimg.torch.serving import dispatch
+from fastimg.torch.serving.batch_path import Batcher, Served
 
 
 class DatasetSource:
@@ -35,8 +35,8 @@ class DatasetSource:
             )
         self._dataset = dataset
         self._collate_fn = collate_fn or default_collate
-        self._source = serving.served_under(dataset)
-        serving.start_epoch(dataset, 0)
+        self._source = dispatch.served_under(dataset)
+        dispatch.start_epoch(dataset, 0)
 
     def batches_per_task(self, batch_size: int) -> int:
         batcher = self._source._batcher() if self._source is not None else None
@@ -47,7 +47,7 @@ class DatasetSource:
         if self._source is None or (batcher := self._source._batcher()) is None:
             return partial(self._by_samples, task, resources)
         request = task.request._replace(
-            rows=serving.rows_under(self._dataset, task.request.rows, len(batcher.description))
+            rows=dispatch.rows_under(self._dataset, task.request.rows, len(batcher.description))
         )
         return partial(self._by_batch, self._source, batcher, task, request, resources)
 
@@ -61,15 +61,15 @@ class DatasetSource:
         batcher.count(source._report, len(request.rows))
         if self._collate_fn is default_collate:
             return list(map(Ready, map(batch.collate, task.batches)))
-        collate = partial(serving.collate_with, self._collate_fn, batch, source, lambda: resources)
+        collate = partial(dispatch.collate_with, self._collate_fn, batch, source, lambda: resources)
         return [partial(_with_seed, task.request, collate)]
 
     def _by_samples(self, task: Task, resources: Resources) -> list[Callable[[], object]]:
         """All the work is left to the caller's thread, as user code may expect to run there."""
-        rest = self._collate_fn, serving.history_of(self._dataset), lambda: resources
+        rest = self._collate_fn, dispatch.history_of(self._dataset), lambda: resources
         return [
             partial(
-                _with_seed, request, partial(serving.by_samples, self._dataset, request.rows.tolist(), *rest)
+                _with_seed, request, partial(dispatch.by_samples, self._dataset, request.rows.tolist(), *rest)
             )
             for request in map(task.request.part, task.batches)
         ]

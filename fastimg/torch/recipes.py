@@ -13,7 +13,7 @@ from torchvision import transforms as T
 
 from fastimg.errors import UsageError
 from fastimg.system.units import listing
-from fastimg.torch.steps import Transform
+from fastimg.torch.fusion.steps import Transform
 
 BICUBIC = T.InterpolationMode.BICUBIC
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

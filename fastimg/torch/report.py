@@ -19,7 +19,7 @@ from torch.utils.data import get_worker_info
 from fastimg.hooks import patching
 from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.system import this_run
-from fastimg.torch.steps import Transform, enclosed, identify, label
+from fastimg.torch.fusion.steps import Transform, enclosed, identify, label
 
 FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))
 BATCH_PATH, SAMPLE_PATH = "the batch path", "the sample path"
@@ -153,7 +153,7 @@ def _outline(step: Transform) -> list[str]:
 def user_line() -> str:
     """The innermost line of user code within this fetch, for a message. Empty if only libraries have run."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == "fastimg.torch.serving":
+        if frame.f_globals.get("__name__") == "fastimg.torch.serving.dispatch":
             break
         if is_users(frame):
             return quoted(frame.f_code.co_filename, line)

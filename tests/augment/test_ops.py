@@ -17,7 +17,7 @@ import fastimg, numpy as np, torch
 from typing import Any
 from fastimg import augment
 from fastimg.torch.translating.translator import Translator, translates
-import fastimg.torch.pipeline  # first, so that this translation takes the place of its own
+import fastimg.torch.fusion.pipeline  # first, so that this translation takes the place of its own
 from torchvision.transforms import v2
 augment.RandomNegative = RandomNegative
 {translation}

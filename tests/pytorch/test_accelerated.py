@@ -29,8 +29,10 @@ from fastimg.cache import image_files
 from fastimg.cache.file_cache import FULL, files_folder
 from fastimg.hooks.pillow import plan_of
 from fastimg.system import this_run
-from fastimg.torch import checking, file_images, timing
+from fastimg.torch import accelerated
 from fastimg.torch.report import BATCH_PATH, FUSED, UNFUSED, run_report
+from fastimg.torch.samples import file_images
+from fastimg.torch.serving import timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Palette images", "ignore:.*deprecated")
 CROP = T.Compose([T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize([0.5], [0.2])])
@@ -40,7 +42,7 @@ SHAPES = [(160 + 7 * (number % 3), 170, 3) for number in range(8)]
 
 @pytest.fixture(autouse=True)
 def summary(monkeypatch):
-    run_report.counts.clear(), timing.line_shares.clear(), checking.checked.clear()
+    run_report.counts.clear(), timing.line_shares.clear(), accelerated.checked.clear()
     file_images._recent_sides.clear()
     monkeypatch.setattr(timing.Loops, "total", 0.0), monkeypatch.setattr(timing.Loops, "waiting", 0.0)
     return fastimg.accelerate()
@@ -493,9 +495,9 @@ def test_a_check_that_finds_a_difference_ends_the_script(root, monkeypatch, caps
         (lambda path: str(this_run.is_accelerated), "DIFFER .*difference inf"),
         (lambda path: 1 / (not this_run.is_accelerated), "only with fastimg: ZeroDivisionError"),
     ):
-        checking.checked.clear()
+        accelerated.checked.clear()
         with pytest.raises(SystemExit, match=message):
             iter(DataLoader(Files(root, read), 4))
-    checking.checked.clear()
+    accelerated.checked.clear()
     assert len(list(DataLoader(Files(root, lambda _: os.getpid()), 4))) == 2
     assert "differ from run to run without fastimg too" in capsys.readouterr().err

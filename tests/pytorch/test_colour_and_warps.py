@@ -31,10 +31,10 @@ from fastimg.augment.program import Resources
 from fastimg.augment.tree import leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import lazy_image, plan_of
+from fastimg.torch.fusion.pipeline import translate
 from fastimg.torch.images import TENSOR
 from fastimg.torch.parts import Parts
-from fastimg.torch.pipeline import translate
-from fastimg.torch.sample_path import install_patches
+from fastimg.torch.serving.sample_path import install_patches
 
 SIZES = [(1, 1), (2, 9), (3, 3), (16, 16), (17, 40), (33, 31), (64, 47), (24, 24)]
 FILTERS = [Mode.NEAREST, Mode.BILINEAR, Mode.BICUBIC]

@@ -20,7 +20,7 @@ from torchvision import transforms as T
 from torchvision.datasets.folder import default_loader, pil_loader
 
 import fastimg
-from fastimg.torch.folder_samples import ListedImages
+from fastimg.torch.datasets.image_folder import ListedImages
 
 STEPS = T.Compose([T.Resize((5, 4)), T.ToTensor()])
 RAW = {"pixels": "raw"}

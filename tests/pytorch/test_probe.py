@@ -16,11 +16,10 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import FastImageDataset, augment
-from fastimg.torch import pipeline
+from fastimg.torch.fusion import pillow_calls, pipeline, translator
+from fastimg.torch.fusion.segment import Segment
+from fastimg.torch.fusion.steps import V1
 from fastimg.torch.parts import PIL_PARTS
-from fastimg.torch.segment import Segment
-from fastimg.torch.steps import V1
-from fastimg.torch.translating import pillow_calls, translator
 
 ROWS = 10
 

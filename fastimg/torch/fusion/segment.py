@@ -18,6 +18,7 @@ from fastimg.augment.program import Program, Resources
 from fastimg.augment.tree import Leaf
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import MODES, lazy_image
+from fastimg.torch.fusion.steps import Transform
 from fastimg.torch.images import PIL, as_tensor
 from fastimg.torch.parts import (
     BOXES,
@@ -31,7 +32,6 @@ from fastimg.torch.parts import (
     as_keypoints,
     as_mask,
 )
-from fastimg.torch.steps import Transform
 
 Write = Callable[[PlannedImage], np.ndarray]
 """Runs an image's plan, and decides where in memory the result goes."""

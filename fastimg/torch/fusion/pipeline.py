@@ -22,11 +22,10 @@ from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.hooks.pillow import MODES
 from fastimg.hooks.transforms import interference, library_state
 from fastimg.system import this_run
-from fastimg.torch import probe, report
-from fastimg.torch.images import PIL
-from fastimg.torch.parts import Parts
-from fastimg.torch.segment import Segment
-from fastimg.torch.steps import (
+from fastimg.torch import report
+from fastimg.torch.fusion import probe, timm_steps, torchvision_steps  # noqa: F401, to list their translations
+from fastimg.torch.fusion.segment import Segment
+from fastimg.torch.fusion.steps import (
     Steps,
     Transform,
     enclosed,
@@ -37,8 +36,9 @@ from fastimg.torch.steps import (
     steps_within,
     with_enclosed,
 )
-from fastimg.torch.translating import detection_steps, timm_steps, torchvision_steps  # noqa: F401, to list their translations
-from fastimg.torch.translating.translator import Translator, has_translation, translated_classes
+from fastimg.torch.fusion.translator import Translator, has_translation, translated_classes
+from fastimg.torch.images import PIL
+from fastimg.torch.parts import Parts
 
 _MAX_CACHED = 256
 _lock = threading.RLock()  # a probe uses the global generators

@@ -26,9 +26,8 @@ from fastimg.hooks.patching import Function
 from fastimg.hooks.pillow import MODES, lazy_image, loaded_plan_of, patch_pillow, plan_of
 from fastimg.hooks.transforms import PROCESSORS, listeners, patch_transforms, without_listener
 from fastimg.system import this_run
-from fastimg.torch.images import PIL, as_tensor
-from fastimg.torch.parts import take_apart
-from fastimg.torch.pipeline import (
+from fastimg.torch.fusion import pillow_calls, processors
+from fastimg.torch.fusion.pipeline import (
     Kind,
     Pipeline,
     cached_program,
@@ -37,12 +36,13 @@ from fastimg.torch.pipeline import (
     pipelines,
     program_for_pillow,
 )
+from fastimg.torch.fusion.segment import drops_info
+from fastimg.torch.fusion.steps import Transform
+from fastimg.torch.fusion.translator import translated_classes, why_no_translation
+from fastimg.torch.images import PIL, as_tensor
+from fastimg.torch.parts import take_apart
 from fastimg.torch.report import FUSED, LIBRARY, OWN, SAMPLE_PATH, UNFUSED, Report, run_report, user_line
-from fastimg.torch.segment import drops_info
-from fastimg.torch.stacking import BatchMemory
-from fastimg.torch.steps import Transform
-from fastimg.torch.translating import pillow_calls, processors
-from fastimg.torch.translating.translator import translated_classes, why_no_translation
+from fastimg.torch.serving.stacking import BatchMemory
 
 # Translating takes as long as hundreds of samples do, so code that makes or edits a step for each must not cause it.
 _FREE_TRANSLATIONS, _SAMPLES_PER_TRANSLATION = 64, 1024

@@ -22,7 +22,7 @@ from fastimg.torch.images import (
     to_palette_image,
     to_tensor,
 )
-from fastimg.torch.stored_targets import StoredTarget, StoredTargets
+from fastimg.torch.samples.targets import StoredTarget, StoredTargets
 
 # What `default_collate` makes of Python's numbers.
 COLLATED_DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64, "c": np.complex128}

@@ -13,14 +13,14 @@ import torch
 from PIL import Image
 
 from fastimg.hooks.patching import is_foreign
-from fastimg.torch.batch_path import Batcher, Served, batcher_for
-from fastimg.torch.columns import SampleColumn
-from fastimg.torch.description import Description, no_store
-from fastimg.torch.file_images import lazy_rgb
+from fastimg.torch.fusion.pipeline import Pipeline, pipeline_of
 from fastimg.torch.images import PIL
-from fastimg.torch.pipeline import Pipeline, pipeline_of
 from fastimg.torch.report import run_report
-from fastimg.torch.unstored_columns import ArrayImages, FolderImages, Labels, LoadedColumn, WholeLabels
+from fastimg.torch.samples.columns import SampleColumn
+from fastimg.torch.samples.description import Description, no_store
+from fastimg.torch.samples.file_columns import ArrayImages, FolderImages, Labels, LoadedColumn, WholeLabels
+from fastimg.torch.samples.file_images import lazy_rgb
+from fastimg.torch.serving.batch_path import Batcher, Served, batcher_for
 
 _MNIST, _CIFAR, _FOLDER = (
     f"torchvision.datasets.{name}.__getitem__"

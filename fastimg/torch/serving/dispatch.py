@@ -18,15 +18,14 @@ from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import local_resources
 from fastimg.store.indexing import checked_rows, index_array, plain_rows
 from fastimg.system import this_run
-from fastimg.torch.adopted import Adopted, adopt
-from fastimg.torch.assemble import Batch
-from fastimg.torch.batch_path import Served
+from fastimg.torch.fusion.pipeline import Workers, notice_patches, preload
+from fastimg.torch.fusion.steps import is_v2, reachable, steps_within
 from fastimg.torch.images import to_tensor
 from fastimg.torch.parts import PIL_PARTS
-from fastimg.torch.pipeline import Workers, notice_patches, preload
-from fastimg.torch.sample_path import Fetch, History, install_patches, stack_for_collation
-from fastimg.torch.steps import is_v2, reachable, steps_within
-from fastimg.torch.timing import LineTimer
+from fastimg.torch.serving.batch_path import Batch, Served
+from fastimg.torch.serving.sample_path import Fetch, History, install_patches, stack_for_collation
+from fastimg.torch.serving.timing import LineTimer
+from fastimg.torch.serving.torchvision_datasets import Adopted, adopt
 
 _UNTIMED = nullcontext()
 _MAX_HISTORIES = 16

@@ -21,7 +21,7 @@ from fastimg.hooks.pillow_files import Decoded, cached_rgb_jpeg
 from fastimg.loading.batches import copy_program
 from fastimg.system import this_run
 from fastimg.torch.parts import PIL_PARTS
-from fastimg.torch.sample_path import current_fetch
+from fastimg.torch.serving.sample_path import current_fetch
 from fastimg.version import VERSION
 
 _FORMATS = {mode: parts.image for mode, parts in PIL_PARTS.items()} | {"P": PIL_PARTS["L"].image}

@@ -16,8 +16,8 @@ from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import Column
 from fastimg.store.nested import children, dense, innermost, is_number
 from fastimg.system.units import listing
+from fastimg.torch.fusion.steps import Transform
 from fastimg.torch.parts import MASK, Parts, as_boxes, as_keypoints, as_mask
-from fastimg.torch.steps import Transform
 
 IMAGE_ID = "image_id"
 _USUAL_KEYS = (IMAGE_ID, BOXES, "labels", KEYPOINTS, "visibility")

@@ -14,9 +14,19 @@ from fastimg.augment.builder import Builder, Colour, Configured, Step
 from fastimg.augment.formats import Backend, Library
 from fastimg.augment.op import MaskRules, Unsupported, require
 from fastimg.augment.tree import leaves
+from fastimg.torch.fusion.steps import (
+    NN,
+    TIMM,
+    TIMM_ERASING,
+    TIMM_POLICIES,
+    V1,
+    V2,
+    Transform,
+    identify,
+    label,
+)
 from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE
 from fastimg.torch.parts import XYXY, Parts
-from fastimg.torch.steps import NN, TIMM, TIMM_ERASING, TIMM_POLICIES, V1, V2, Transform, identify, label
 
 IN_PLACE = "it edits a tensor that your code may hold"
 Translation = Callable[[Any, "Translator"], None]

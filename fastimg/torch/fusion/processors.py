@@ -12,7 +12,7 @@ from fastimg.augment.builder import Builder, Configured, Step
 from fastimg.augment.formats import Backend, ImageFormat
 from fastimg.augment.op import require
 from fastimg.augment.program import Program
-from fastimg.torch.translating.translator import filter_name
+from fastimg.torch.fusion.translator import filter_name
 
 _BACKENDS = {"TorchvisionBackend": Backend.TORCH_V2, "PilBackend": Backend.PILLOW}
 _CUSTOM_RESIZE = ("ConvNextImageProcessor", "ConvNextImageProcessorPil")

@@ -16,8 +16,8 @@ from fastimg import augment
 from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import MAX_SIDE
-from fastimg.torch.steps import V1, V2
-from fastimg.torch.translating.translator import filter_name
+from fastimg.torch.fusion.steps import V1, V2
+from fastimg.torch.fusion.translator import filter_name
 
 Call = tuple[str, tuple[float, ...], tuple[Any, ...]] | None
 """Its name, the arguments that vary from sample to sample, and a function with the arguments that make its step."""

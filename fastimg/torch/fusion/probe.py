@@ -23,10 +23,10 @@ from fastimg.augment.tree import Leaf, leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.transforms import without_listener
 from fastimg.loading.seeding import preserved, seed_all
+from fastimg.torch.fusion.segment import Segment
+from fastimg.torch.fusion.steps import Transform
 from fastimg.torch.images import NUMPY, PIL, as_tensor, in_container, to_pil
 from fastimg.torch.parts import Parts, Sample, as_boxes, as_keypoints, as_mask, take_apart
-from fastimg.torch.segment import Segment
-from fastimg.torch.steps import Transform
 
 _SIZE = 45, 58
 _MAX_SIDE = 4096

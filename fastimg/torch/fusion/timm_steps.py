@@ -11,9 +11,9 @@ from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution, Sign
 from fastimg.augment.op import require
 from fastimg.augment.plan import KEPT, NUMPY, PYTHON
+from fastimg.torch.fusion.steps import TIMM_ERASING, TIMM_POLICIES
+from fastimg.torch.fusion.translator import IN_PLACE, Translator, filter_name, translates
 from fastimg.torch.images import PIL
-from fastimg.torch.steps import TIMM_ERASING, TIMM_POLICIES
-from fastimg.torch.translating.translator import IN_PLACE, Translator, filter_name, translates
 
 _TOP_LEVEL = 10
 _MAX_BOXES = 16

@@ -19,14 +19,12 @@ from fastimg.store.opening import is_store_at
 from fastimg.store.roles import image_column, target_column
 from fastimg.store.splits import split_names
 from fastimg.system.units import listing
-from fastimg.torch.albumenting import is_albumentations
-from fastimg.torch.columns import EditedColumn, SampleColumn
-from fastimg.torch.description import Description
-from fastimg.torch.images import IMAGE_TYPES, NUMPY, TENSOR
-from fastimg.torch.pixel_array import PixelArray
-from fastimg.torch.steps import Transform, takes_tv_tensors
-from fastimg.torch.store_dataset import StoreDataset
-from fastimg.torch.stored_targets import StoredTargets, TensorDicts
+from fastimg.torch.datasets.base import StoreDataset
+from fastimg.torch.fusion.steps import Transform, takes_tv_tensors
+from fastimg.torch.images import IMAGE_TYPES, NUMPY, TENSOR, PixelArray
+from fastimg.torch.samples.columns import EditedColumn, SampleColumn
+from fastimg.torch.samples.description import Description, is_albumentations
+from fastimg.torch.samples.targets import StoredTargets, TensorDicts
 
 _FIND = "<find>"  # the default of `target`, where None means no target
 _TRANSFORMS = ("transform", "target_transform", "transforms", "batch_transform")

@@ -22,10 +22,10 @@ from fastimg.hooks.pillow import pixels_of, plan_of
 from fastimg.hooks.pillow_files import decoder_name, is_plain_rgb
 from fastimg.store.columns.base import Addresses, Column, Found
 from fastimg.system import this_run
-from fastimg.torch.columns import SampleColumn
-from fastimg.torch.file_images import shrunk_key
 from fastimg.torch.images import PIL
 from fastimg.torch.parts import PIL_PARTS
+from fastimg.torch.samples.columns import SampleColumn
+from fastimg.torch.samples.file_images import shrunk_key
 
 PathsAndLabels = Sequence[Sequence[Any]]
 _RGB = PIL_PARTS["RGB"].image

@@ -1,7 +1,11 @@
-"""What `FastImageDataset` and `ImageFolder` share: describing themselves, and making their samples."""
+"""Says when a transform moves an image without its masks or boxes, or drops boxes without their other values."""
 
-from collections.abc import Callable, Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
+from itertools import takewhile
 from operator import attrgetter
 from threading import get_ident
 from typing import Any, ClassVar
@@ -10,20 +14,95 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from fastimg.augment.program import Program
-from fastimg.errors import RowError
+from fastimg.augment.tree import leaves
+from fastimg.errors import DataWarning, RowError, UsageError
+from fastimg.hooks.patching import is_foreign
 from fastimg.hooks.transforms import listeners
-from fastimg.loading.checks import warn_if_enlarged
+from fastimg.loading.checks import warn_if_enlarged, warn_of_boxes
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.seeding import seeded
+from fastimg.store.boxes import looks_like_boxes
 from fastimg.store.indexing import checked_rows, index_array, resolve
-from fastimg.torch.batch_path import Batcher, Served, batcher_for
-from fastimg.torch.description import Description
-from fastimg.torch.left_behind import warn_of_what_stays
-from fastimg.torch.pipeline import Pipeline, pipeline_of, translate
+from fastimg.system.units import listing
+from fastimg.torch.fusion.pipeline import Pipeline, pipeline_of, translate
+from fastimg.torch.fusion.steps import V2, Steps, Transform, identify, steps_within, with_enclosed
+from fastimg.torch.fusion.translator import has_translation
+from fastimg.torch.parts import PIL_PARTS
 from fastimg.torch.report import Explanation, Report
-from fastimg.torch.serving import fetch_batch, start_epoch
-from fastimg.torch.steps import Steps, Transform, steps_within
-from fastimg.torch.translating.translator import has_translation
+from fastimg.torch.samples.description import Description
+from fastimg.torch.samples.targets import StoredTargets
+from fastimg.torch.serving.batch_path import Batcher, Served, batcher_for
+from fastimg.torch.serving.dispatch import fetch_batch, start_epoch
+
+
+def warn_of_what_stays(description: Description, steps: list[Transform], is_subclass: bool) -> None:
+    """A `target_transform` or a `batch_transform` may move things itself, as a subclass may a mask."""
+    image, is_joint = description.image, description.transforms is not None
+    if not steps or description.batch_transform is not None or image is None:
+        return
+    for name, served in description.columns.items():
+        is_target = served is description.target
+        if served in description.followers and isinstance(served.column, StoredTargets):
+            _note_unsanitized(served.column, steps)
+        if served is image or served in description.followers or (served.is_mask and is_subclass):
+            continue
+        if is_target and (
+            description.target_transform is not None or (is_joint and served.can_follow(image))
+        ):
+            continue
+        if not (served.can_follow(image) or (not served.has_boxes and looks_like_boxes(served.column))):
+            continue
+        # User code that is given the target may make boxes of it, which later steps do move.
+        relevant = takewhile(has_translation, steps) if is_joint and is_target else steps
+        if (step := next(_moving_steps(list(relevant)), None)) is None:
+            continue
+        if not served.can_follow(image):
+            warn_of_boxes(step, served.column)
+            continue
+        remedy = "a v2 transform as transforms=" + ("" if is_target else f", with target={name!r}")
+        what = "mask" if served.is_mask else "boxes"
+        message = (
+            f"{step} moves the image, but not the {what} in column {name!r}. To move both, pass {remedy}."
+        )
+        warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def _library_steps(steps: list[Transform]) -> Iterator[Transform]:
+    return (inner for step in steps for held in steps_within(step) for inner in with_enclosed(held))
+
+
+def _moving_steps(steps: list[Transform]) -> Iterator[str]:
+    """The labels of the steps that move pixels."""
+    for step in _library_steps(steps):
+        for translator in translate([step], PIL_PARTS["RGB"])[0]:
+            yield from (leaf.label for leaf in leaves(translator.builder.tree) if leaf.op.moves_pixels)
+
+
+def _note_unsanitized(targets: StoredTargets, steps: list[Transform]) -> None:
+    """Logs the values that stay when their box is dropped, as they do in torchvision, which says nothing."""
+    for step in _library_steps(steps):
+        getter = (
+            getattr(step, "_labels_getter", None) if identify(step) == (V2, "SanitizeBoundingBoxes") else None
+        )
+        with suppress(UsageError):
+            if getter is not None and not is_foreign(getter):
+                dropped = targets.keys_found_by(getter)
+                if keys := tuple(key for key in targets.object_keys if key not in dropped):
+                    _note(keys)
+
+
+@cache
+def _note(keys: tuple[str, ...]) -> None:
+    logging.getLogger("fastimg").warning(
+        "fastimg: SanitizeBoundingBoxes drops boxes, but not their %s, which then no longer match them. "
+        "Give it a labels_getter that returns those too.",
+        listing(keys),
+    )
+
+
+# ------------------------------------------------------------------------------------------------------------
+# What `FastImageDataset` and `ImageFolder` share: describing themselves, and making their samples.
+
 
 # The attributes that are worked out from the settings, and so are neither pickled nor kept when those change.
 _DERIVED = tuple(

@@ -1,0 +1,1 @@
+"""How a dataset makes a sample from its columns, and where those get their pixels."""

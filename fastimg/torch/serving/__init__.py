@@ -1,0 +1,1 @@
+"""The two paths from a dataset to a batch."""
