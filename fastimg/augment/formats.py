@@ -1,9 +1,12 @@
 """How images are laid out in memory, and whose arithmetic a step has to match."""
 
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+
+from fastimg.errors import UsageError
 
 FLOATS = ("float16", "bfloat16", "float32")
 """The float types that kernels can produce."""
@@ -70,3 +73,34 @@ def to_bytes(values: np.ndarray, dtype: str) -> bytes:
     if dtype == "bfloat16":
         return (rounded(values, dtype).view(np.uint32) >> 16).astype(np.uint16).tobytes()
     return np.asarray(values).astype(dtype).tobytes()
+
+
+Addresses = tuple[np.ndarray, object]
+"""Where some images start in memory, and what keeps that memory alive."""
+
+
+class Images(NamedTuple):
+    """A batch's images, of which only the sizes are known until `read` is called."""
+
+    sizes: np.ndarray
+    """Height and width of each, or one line for all."""
+    read: Callable[[], Addresses]
+    """Kernels trust these addresses, and the sizes."""
+    decode: Callable[[int, int, np.ndarray], Iterator[Addresses]] | None = None
+    """For encoded images: `decode(start, stop, rows_read)` yields what `read` gives, a few images at a time.
+
+    It may leave the pixel rows below `Plan.rows_read` unset.
+    """
+
+    @classmethod
+    def of(cls, arrays: Sequence[np.ndarray] | np.ndarray, format: ImageFormat) -> "Images":
+        if isinstance(arrays, np.ndarray) and len(arrays) > 1 and arrays.flags.c_contiguous:
+            starts = arrays.ctypes.data + arrays.strides[0] * np.arange(len(arrays))
+            return cls(cls.of([arrays[0]], format).sizes, lambda: (starts, arrays))
+        owners = [np.ascontiguousarray(array) for array in arrays]
+        sizes = [array.shape[-2:] if format.planar else array.shape[:2] for array in owners]
+        for array, (height, width) in zip(owners, sizes, strict=True):
+            if array.nbytes != height * width * format.pixel_bytes:
+                raise UsageError(f"an image of {array.dtype} and shape {array.shape} is not {format}")
+        addresses = np.array([array.ctypes.data for array in owners], np.int64)
+        return cls(np.array(sizes, np.int64).reshape(-1, 2), lambda: (addresses, owners))

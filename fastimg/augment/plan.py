@@ -1,16 +1,13 @@
 """What is asked for, where the images lie, and the plan that joins the stages."""
 
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from fastimg.augment.boxes import Geometry
-from fastimg.augment.formats import ImageFormat
 from fastimg.augment.op import Window, WindowOp
 from fastimg.augment.tree import ROW_BYTES, Leaf, NodeTable
-from fastimg.errors import UsageError
 
 # ------------------------------------------------------------------------------------------------------------
 # Where a plan's random numbers come from: the request's seed, or the generators of torch, `random` and NumPy.
@@ -88,33 +85,6 @@ class Request(NamedTuple):
 
     def part(self, places: slice | np.ndarray | list[int]) -> "Request":
         return Request(self.rows[places], self.seed, self.keys[places], self.generators)
-
-
-class Images(NamedTuple):
-    """A batch's images, of which only the sizes are known until `read` is called."""
-
-    sizes: np.ndarray
-    """Height and width of each, or one line for all."""
-    read: Callable[[], tuple[np.ndarray, object]]
-    """Gives each image's address, and what keeps that memory alive. Kernels trust the addresses and sizes."""
-    decode: Callable[[int, int, np.ndarray], Iterator[tuple[np.ndarray, object]]] | None = None
-    """For encoded images: `decode(start, stop, rows_read)` yields what `read` gives, a few images at a time.
-
-    It may leave the pixel rows below `Plan.rows_read` unset.
-    """
-
-    @classmethod
-    def of(cls, arrays: Sequence[np.ndarray] | np.ndarray, format: ImageFormat) -> "Images":
-        if isinstance(arrays, np.ndarray) and len(arrays) > 1 and arrays.flags.c_contiguous:
-            starts = arrays.ctypes.data + arrays.strides[0] * np.arange(len(arrays))
-            return cls(cls.of([arrays[0]], format).sizes, lambda: (starts, arrays))
-        owners = [np.ascontiguousarray(array) for array in arrays]
-        sizes = [array.shape[-2:] if format.planar else array.shape[:2] for array in owners]
-        for array, (height, width) in zip(owners, sizes, strict=True):
-            if array.nbytes != height * width * format.pixel_bytes:
-                raise UsageError(f"an image of {array.dtype} and shape {array.shape} is not {format}")
-        addresses = np.array([array.ctypes.data for array in owners], np.int64)
-        return cls(np.array(sizes, np.int64).reshape(-1, 2), lambda: (addresses, owners))
 
 
 class Plan(NamedTuple):

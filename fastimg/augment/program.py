@@ -11,19 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastimg.augment.boxes import Geometry
-from fastimg.augment.formats import ITEM_SIZES, ImageFormat
+from fastimg.augment.formats import ITEM_SIZES, ImageFormat, Images
 from fastimg.augment.op import WindowOp
-from fastimg.augment.plan import (
-    HEIGHT,
-    NOISE,
-    NOISE_BYTES,
-    PIXELS_BEFORE,
-    WIDTH,
-    Images,
-    Plan,
-    Request,
-    new_record,
-)
+from fastimg.augment.plan import HEIGHT, NOISE, NOISE_BYTES, PIXELS_BEFORE, WIDTH, Plan, Request, new_record
 from fastimg.augment.tree import Leaf, Node, NodeTable, leaves, max_ops, needs_planes
 from fastimg.errors import UsageError
 from fastimg.system.threads import spread

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastimg.augment.builder import compile_steps
-from fastimg.augment.formats import ITEM_SIZES, ImageFormat
-from fastimg.augment.plan import Images, Plan, Request
+from fastimg.augment.formats import ITEM_SIZES, ImageFormat, Images
+from fastimg.augment.plan import Plan, Request
 from fastimg.augment.program import MIN_DECODED_PIXELS, CannotPlan, Program, Resources
 from fastimg.errors import UsageError
 from fastimg.format.columns import MASKS
@@ -50,7 +50,7 @@ class BatchMaker:
         """Draws the random parameters, and reads no pixel."""
         if not self.programs:
             return PlannedBatch(request, None, {})
-        images = {name: Images(*self.columns[name].find(request.rows)) for name in self.programs}
+        images = {name: self.columns[name].find(request.rows) for name in self.programs}
         image, *masks = self.programs
         for mask in masks:
             if (differ := (images[mask].sizes != images[image].sizes).any(axis=1)).any():
@@ -125,7 +125,7 @@ def gather(column: Column, rows: np.ndarray, resources: Resources) -> Values:
             return _decoded(column, rows, resources)
         if column.is_dense and column.spec.data.shards > 1 and (format := stored_format(column)):
             # NumPy would copy each row twice.
-            program, images = copy_program(format, False), Images(*column.find(rows))
+            program, images = copy_program(format, False), column.find(rows)
             copied = program.execute(
                 program.plan(images.sizes, Request.of(rows)), images, Resources(allocate)
             )

@@ -15,8 +15,8 @@ from parity import fetched
 import fastimg
 from fastimg import augment
 from fastimg.augment.builder import compile_steps
-from fastimg.augment.formats import ImageFormat
-from fastimg.augment.plan import Images, Request
+from fastimg.augment.formats import ImageFormat, Images
+from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources, kernels
 
 
@@ -35,7 +35,8 @@ from fastimg.augment.distribution import Distribution
 from fastimg.augment.op import MaskRules
 from fastimg.augment.ops.adjustment import Adjust
 from fastimg.augment.ops.box_blur import BoxBlurs
-from fastimg.augment.plan import Images, Request
+from fastimg.augment.formats import Images
+from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
 
 PAGE, ROOM = mmap.PAGESIZE, 1 << 24

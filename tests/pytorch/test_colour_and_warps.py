@@ -23,9 +23,9 @@ from torchvision.transforms import v2
 import fastimg
 from fastimg import FastImageDataset, augment
 from fastimg.augment.builder import compile_steps
-from fastimg.augment.formats import ImageFormat
+from fastimg.augment.formats import ImageFormat, Images
 from fastimg.augment.kernels.jit import IS_X86, rounds_as_torch
-from fastimg.augment.plan import Images, Request
+from fastimg.augment.plan import Request
 from fastimg.augment.planned_image import PlannedImage
 from fastimg.augment.program import Resources
 from fastimg.augment.tree import leaves

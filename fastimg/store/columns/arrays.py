@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fastimg.augment.formats import Images
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.array import BlockArray
-from fastimg.store.columns.base import Column, Extent, Found
+from fastimg.store.columns.base import Column, Extent
 from fastimg.store.files import Files
 
 # ------------------------------------------------------------------------------------------------------------
@@ -36,8 +37,8 @@ class DenseColumn(Column):
     def whole(self) -> np.ndarray | None:
         return self.data.whole()
 
-    def find(self, rows: np.ndarray) -> Found:
-        return Found(self._sizes, partial(self.data.addresses, rows))
+    def find(self, rows: np.ndarray) -> Images:
+        return Images(self._sizes, partial(self.data.addresses, rows))
 
     def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
         return *self.data.locate(row, 1), *self.spec.item_shape[:2]  # type: ignore[misc, return-value]
@@ -73,7 +74,7 @@ class PackedColumn(Column):
                 pass
         raise self.damaged(f"item {row} has offset {offset} and shape {shape}, in {limit:,} values")
 
-    def find(self, rows: np.ndarray) -> Found:
+    def find(self, rows: np.ndarray) -> Images:
         index = self.index.take(rows)
         offsets, sizes, block = index[:, 0], index[:, 1:3].copy(), self.data.block_rows
         channels = math.prod(filter(None, self.spec.item_shape[2:]))
@@ -84,8 +85,8 @@ class PackedColumn(Column):
         if not sound:
             return find_each()
         if (offsets % block + lengths > block).any():
-            return Found(sizes, lambda: find_each().read())
-        return Found(sizes, partial(self.data.addresses, offsets))
+            return Images(sizes, lambda: find_each().read())
+        return Images(sizes, partial(self.data.addresses, offsets))
 
     def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
         offset, height, width, *channels = self.index.row(row).tolist()

@@ -1,11 +1,12 @@
 """What every column can do, whatever its encoding."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from fastimg.augment.formats import Images
 from fastimg.errors import StoreError, UsageError
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.array import BlockArray
@@ -14,21 +15,6 @@ from fastimg.store.indexing import Selection, as_array, compose, resolve
 
 Extent = tuple[BlockArray, int, int]
 """An array, and a run of its rows."""
-Addresses = tuple[np.ndarray, object]
-"""Where some images start in memory, and what keeps that memory alive."""
-
-
-class Found(NamedTuple):
-    """Some images, of which only the sizes have been read."""
-
-    sizes: np.ndarray
-    """Height and width of each image, or a single pair if all are alike."""
-    read: Callable[[], Addresses]
-    decode: Callable[[int, int, np.ndarray], Iterator[Addresses]] | None = None
-    """For images stored as files: `decode(start, stop, bottoms)` yields those in that range, a few at a time.
-
-    `bottoms` says, for every image, how many of its pixel rows will be read.
-    """
 
 
 class Column(ABC):
@@ -133,11 +119,11 @@ class Column(ABC):
         """The column as one view, if it is one."""
         return None
 
-    def find(self, rows: np.ndarray) -> Found:
+    def find(self, rows: np.ndarray) -> Images:
         """For kernels, which plan from the sizes before they ask for the pixels."""
         images = [self.item(row) for row in rows.tolist()]
         addresses = np.array([image.ctypes.data for image in images], np.int64)
-        return Found(np.array([image.shape[:2] for image in images], np.int64), lambda: (addresses, images))
+        return Images(np.array([image.shape[:2] for image in images], np.int64), lambda: (addresses, images))
 
     def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
         """`find` for one row: an array that holds the image, and the image's address, height and width."""
@@ -229,7 +215,7 @@ class SelectedColumn(Column):
             return base[self.rows.start : self.rows.stop]
         return None
 
-    def find(self, rows: np.ndarray) -> Found:
+    def find(self, rows: np.ndarray) -> Images:
         return self.base.find(as_array(compose(self.rows, rows)))
 
     def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:

@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from fastimg.augment.formats import Addresses, Images
 from fastimg.errors import StoreError
 from fastimg.format.columns import CHECKSUM, FLAGS, HEIGHT, OFFSET, SIZE, WIDTH, file_checksum
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.array import BlockArray
-from fastimg.store.columns.base import Addresses, Column, Extent, Found
+from fastimg.store.columns.base import Column, Extent
 from fastimg.store.files import Files
 
 _GROUP_ITEMS, _GROUP_PIXELS = 256, 3 << 19
@@ -79,10 +80,10 @@ class ImageFileColumn(Column):
             self._fill(rows[group], lines[group], batch[group])
         return batch
 
-    def find(self, rows: np.ndarray) -> Found:
+    def find(self, rows: np.ndarray) -> Images:
         lines, find_each = self._checked_lines(rows), partial(super().find, rows)
         sizes = lines[:, HEIGHT : WIDTH + 1].copy()
-        return Found(sizes, lambda: find_each().read(), partial(self._addresses, rows, lines))
+        return Images(sizes, lambda: find_each().read(), partial(self._addresses, rows, lines))
 
     def extent(self, first: int, last: int) -> Extent:
         start, end = self.index.row(first).tolist(), self.index.row(last).tolist()

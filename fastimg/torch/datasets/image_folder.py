@@ -16,6 +16,7 @@ from torchvision.datasets.folder import default_loader, pil_loader
 
 from fastimg.access.load import load
 from fastimg.access.store import Store
+from fastimg.augment.formats import Images
 from fastimg.conversion.decode import decode_and_resize, decoder_for
 from fastimg.decoding.decoder import unapplied_orientation
 from fastimg.errors import DataWarning, UsageError, printable
@@ -26,7 +27,7 @@ from fastimg.hooks.pillow_files import MARK, patch_pillow_files
 from fastimg.options import ImageOptions, Options, shows_options
 from fastimg.sources.files import read_file, reading
 from fastimg.sources.python.image_list import IMAGE, LABEL, ORIENTATION, POSITION, ImageList, image_field
-from fastimg.store.columns.base import Column, Found
+from fastimg.store.columns.base import Column
 from fastimg.system import this_run
 from fastimg.system.units import listing
 from fastimg.torch.datasets.base import StoreDataset
@@ -163,7 +164,7 @@ class ListedImages(Column):
         stored = self._stored_rows(rows)
         return super().take(rows) if stored is None else self.base.take(stored)
 
-    def find(self, rows: np.ndarray) -> Found:
+    def find(self, rows: np.ndarray) -> Images:
         stored = self._stored_rows(rows)
         return super().find(rows) if stored is None else self.base.find(stored)
 

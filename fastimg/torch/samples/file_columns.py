@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fastimg.augment.formats import Addresses, Images
 from fastimg.augment.planned_image import PlannedImage, stored_image
 from fastimg.augment.program import Program
 from fastimg.augment.tree import Chain, Leaf
@@ -20,7 +21,7 @@ from fastimg.hooks.decoders import scope
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.pillow import pixels_of, plan_of
 from fastimg.hooks.pillow_files import decoder_name, is_plain_rgb
-from fastimg.store.columns.base import Addresses, Column, Found
+from fastimg.store.columns.base import Column
 from fastimg.system import this_run
 from fastimg.torch.images import PIL
 from fastimg.torch.parts import PIL_PARTS
@@ -77,11 +78,11 @@ class ArrayImages(Unstored):
         self._in_order = images.transpose(0, 3, 1, 2) if self.is_planar else images
         self._sizes = np.array([images.shape[1:3]], np.int64)
 
-    def find(self, rows: np.ndarray) -> Found:
+    def find(self, rows: np.ndarray) -> Images:
         images = self._in_order
         if not images.flags.c_contiguous:
             images, rows = np.ascontiguousarray(images[rows]), np.arange(len(rows))
-        return Found(self._sizes, lambda: (images.ctypes.data + rows * images[:1].nbytes, images))
+        return Images(self._sizes, lambda: (images.ctypes.data + rows * images[:1].nbytes, images))
 
 
 class FolderImages(Unstored):
@@ -115,7 +116,7 @@ class FolderImages(Unstored):
         resize = Program(Chain((first,)), _RGB, _RGB)
         return None if first.op.max_longer else FolderImages(self.rows, self.loader, True, resize)
 
-    def find(self, rows: np.ndarray) -> Found:
+    def find(self, rows: np.ndarray) -> Images:
         paths = [self.rows[row][0] for row in rows.tolist()]
         cached = list(map(partial(self._cached, file_cache(), decoder_name()), paths))
         shapes = [
@@ -134,7 +135,7 @@ class FolderImages(Unstored):
         def read() -> Addresses:
             return np.array([own[1] for own in cached if own], np.int64), cached
 
-        return Found(sizes, read, None if all(cached) else decode)
+        return Images(sizes, read, None if all(cached) else decode)
 
     def _shrunk(self, image: PlannedImage) -> PlannedImage:
         after = self._resize and this_thread.planner.plan(image, self._resize)

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from fastimg.augment.formats import ImageFormat
-from fastimg.augment.plan import Images, Request
+from fastimg.augment.plan import Request
 from fastimg.augment.program import Program, Resources
 from fastimg.errors import UsageError
 from fastimg.hooks.generators import this_thread
@@ -232,7 +232,7 @@ class Batcher:
     def _fused_pairs(
         self, image: SampleColumn, program: Program, target: str, labels: np.ndarray, rows: np.ndarray
     ) -> list[torch.Tensor]:
-        images = Images(*image.column.find(rows))
+        images = image.column.find(rows)
         plan = program.plan(images.sizes, Request.of(rows, 0, this_thread.generators))
         made, labels = program.execute(plan, images, local_resources()), labels.take(rows, 0)
         if plan.is_uniform:

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
-from fastimg.augment.formats import ImageFormat
-from fastimg.augment.plan import Images, Request
+from fastimg.augment.formats import ImageFormat, Images
+from fastimg.augment.plan import Request
 from fastimg.augment.program import MAX_CACHED_BYTES, Resources, kernels
 from fastimg.hooks.loaders import keeps_tv_types, without_subclasses
 from fastimg.loading.batches import copy_program
