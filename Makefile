@@ -47,7 +47,7 @@ test-oldest-torch:
 test-conda:
 	$(PYTHON) -m venv --clear $(ENVS)/conda
 	$(ENVS)/conda/bin/pip install -q -c constraints.txt -e ".[torch]" pytest psutil
-	$(ENVS)/conda/bin/pytest -q tests/pytorch/test_workers.py tests/loading/test_shared_memory.py $(ARGS)
+	$(ENVS)/conda/bin/pytest -q tests/pytorch/test_workers.py tests/loading/test_memory.py $(ARGS)
 
 package:
 	$(PYTHON) scripts/check_package.py $(ARGS)

@@ -3,5 +3,5 @@
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
-sys.path.append(str(TESTS))  # for the servers, data and cases that the tests also use
+SUPPORT = Path(__file__).resolve().parents[1] / "tests/support"
+sys.path.append(str(SUPPORT))  # for the servers, data and cases that the tests also use

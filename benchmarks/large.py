@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 import fastimg
-from benchmarks import TESTS, mnist_data, photo_data, tables
+from benchmarks import SUPPORT, mnist_data, photo_data, tables
 from benchmarks.disk import evict, read_in_order, resident_bytes
 from benchmarks.peers import drain
 from benchmarks.timing import interleaved, print_machine, print_target, ratio
@@ -106,7 +106,7 @@ def cold(title, path, batch_size, rounds):
 
 @contextmanager
 def served(folder, latency, rate=0):
-    command = [sys.executable, TESTS / "file_server.py", str(folder), str(latency), str(rate)]
+    command = [sys.executable, SUPPORT / "file_server.py", str(folder), str(latency), str(rate)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             yield f"http://127.0.0.1:{int(server.stdout.readline())}"

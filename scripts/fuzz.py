@@ -33,7 +33,7 @@ import pyarrow as pa
 from PIL import Image
 
 REPO = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(REPO), str(REPO / "tests")]
+sys.path[:0] = [str(REPO), str(REPO / "tests/support")]
 
 with atheris.instrument_imports(include=["fastimg"], exclude=["fastimg.augment"]):
     import fastimg

@@ -16,7 +16,7 @@ def test_the_op_in_the_docs_works(tmp_path):
 import fastimg, numpy as np, torch
 from typing import Any
 from fastimg import augment
-from fastimg.torch.translating.translator import Translator, translates
+from fastimg.torch.fusion.translator import Translator, translates
 import fastimg.torch.fusion.pipeline  # first, so that this translation takes the place of its own
 from torchvision.transforms import v2
 augment.RandomNegative = RandomNegative

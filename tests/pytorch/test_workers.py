@@ -239,7 +239,7 @@ for dataset, collate_fn in ((plain, None), (plain, stacking_collate), (subclass,
     for images, *_ in torch.utils.data.DataLoader(dataset, 64, num_workers=2, collate_fn=collate_fn, timeout=100):
         assert images.nbytes > 64 << 20 and torch.equal(images[5], plain[5][0])
 """
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (REPO / "tests", REPO)))}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (REPO / "tests/support", REPO)))}
     done = subprocess.run(
         [*mounting, sys.executable, "-c", code], capture_output=True, text=True, env=environment
     )
