@@ -1,15 +1,12 @@
 """The recipes from a store resized to 256, and on small images, against torchvision's own datasets."""
 
 import argparse
-import os
 import statistics
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 from other_recipes import OTHER_RECIPES
 from PIL import Image
@@ -22,7 +19,6 @@ from benchmarks import photo_data, tables
 from benchmarks.peers import drain
 from benchmarks.recipe_steps import PHOTO_RECIPES
 from benchmarks.timing import fastest, per_image, print_machine, print_target, ratio
-from fastimg.augment.program import kernels
 from fastimg.system.machine import usable_cores
 from fastimg.torch.recipes import cifar
 
@@ -74,26 +70,6 @@ def compare(ours, theirs, batch_size, rows, rounds):
     return per_image(times, counts), workers
 
 
-def gil_share(dataset, batch_size, rows, rounds):
-    """Of an epoch on one thread, the share that is not spent in the kernels, which alone release the GIL."""
-    compiled, free = kernels(), [0.0]
-
-    def timed(function, *arguments):
-        started = time.perf_counter()
-        result = function(*arguments)
-        free[0] += time.perf_counter() - started
-        return result
-
-    loader, shares = DataLoader(dataset, batch_size, sampler=RandomSampler(dataset, num_samples=rows)), []
-    wrapped = {name: partial(timed, getattr(compiled, name)) for name in ("plan", "execute")}
-    with mock.patch.multiple(compiled, **wrapped), mock.patch.dict(os.environ, FASTIMG_THREADS="1"):
-        for _ in range(rounds):
-            free[0], started = 0.0, time.perf_counter()
-            drain(loader)
-            shares.append(1 - free[0] / (time.perf_counter() - started))
-    return statistics.median(shares)
-
-
 def small_cases(photos, work):
     """Each with its two datasets."""
     normalised = T.Compose([T.ToTensor(), T.Normalize((0.286,), (0.353,))])
@@ -111,10 +87,9 @@ def main():
     photo_data.add_photo_options(parser)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--all", action="store_true", help="also the recipes that the targets leave out")
-    parser.add_argument("--gil", action="store_true", help="also the share of the time that holds the GIL")
     arguments = parser.parse_args()
     print_machine("torch", "torchvision", "timm", "pillow", "numba")
-    corpus, results, shares = photo_data.corpus(arguments.photos, arguments.count), {}, {}
+    corpus, results = photo_data.corpus(arguments.photos, arguments.count), {}
     with tempfile.TemporaryDirectory() as temporary:
         store = photo_data.make_store(corpus, Path(temporary, "photos.zarr"))
         for title, make in (PHOTO_RECIPES | (OTHER_RECIPES if arguments.all else {})).items():
@@ -122,13 +97,9 @@ def main():
             ours = fastimg.FastImageDataset(store, transform=make())
             size, rows = (32, (1024, 256)) if "DINO" in title else (64, (4096, 512))
             results[title] = compare(ours, ImageFolder(corpus, make()), size, rows, arguments.rounds)
-            if arguments.gil:
-                shares[title] = gil_share(ours, size, rows[0], arguments.rounds)
         for title, ours, theirs in small_cases(arguments.photos, Path(temporary)):
             results[title] = compare(ours, theirs, 256, (50_000, 5120), arguments.rounds)
     report(results)
-    for title, share in shares.items():
-        print_target(f"holding the GIL, {title}", 100 * share, most=10, unit="%")
 
 
 def report(results):

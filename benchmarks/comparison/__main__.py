@@ -107,7 +107,7 @@ def make_corpus(name, arguments, work):
     return corpora.photo_size(arguments.photos, arguments.count)
 
 
-def main(words=None):
+def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.comparison", description=__doc__)
     mnist_data.add_data_option(parser)
     photo_data.add_photo_options(parser)
@@ -119,7 +119,7 @@ def main(words=None):
     )
     parser.add_argument("--corpora", nargs="+", choices=CORPORA, default=CORPORA)
     parser.add_argument("--out", type=Path, default=Path("build/comparison"), help="gets .md, .json and .svg")
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args()
     run = {"machine": machine(), "rounds": arguments.rounds, "versions": {}, "missing": [], "corpora": {}}
     kinds = []
     for kind in (own for own in LIBRARIES if own.package in (arguments.only or [own.package])):
