@@ -18,7 +18,6 @@ from fastimg.cache.pruning import enforce_limit, remove_superseded
 from fastimg.cache.shortcuts import Converted, Shortcut, retire_earlier_lists
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
-from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, SourceError, UsageError, printable
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import SPLIT_SYNONYMS, Manifest, digest_of
@@ -32,7 +31,7 @@ from fastimg.sources.detect import (
     is_only_names,
     open_source,
 )
-from fastimg.sources.file_types import stem_of
+from fastimg.sources.file_types import is_table, stem_of
 from fastimg.sources.files import names_below_top
 from fastimg.sources.huggingface import hub
 from fastimg.sources.identity import content_of, files_under, rows_digest, stamp_of, status_of
@@ -40,7 +39,7 @@ from fastimg.sources.python.image_list import ImageList, image_field
 from fastimg.sources.remote import Session
 from fastimg.sources.rows import Source
 from fastimg.sources.splits import stated_split, usual_name
-from fastimg.sources.trees.metadata import given_path, is_table
+from fastimg.sources.trees.metadata import given_path
 from fastimg.store.files import read_manifest
 from fastimg.store.opening import is_store_at
 from fastimg.store.splits import sliced_rows, slices_of, split_names
@@ -116,7 +115,7 @@ def load(source: object, split: str | None = None, **options: Unpack[LoadOptions
         store = fastimg.load("photos", resize=256)
     """
     key = options.pop("key", None)
-    parsed = parse_options({**options, "split": split})
+    parsed = Options.parse({**options, "split": split})
     parsed.check_together()
     if not isinstance(key, str | None):
         raise UsageError(f"key must be a text, not {key!r:.60}")

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.format.columns import POLYGONS, RUN_LENGTHS, SOURCE_SIZE, ObjectsSpec
-from fastimg.sources.annotations.model import STATED, Stated
+from fastimg.sources.annotations.common import STATED, Stated
 from fastimg.store.columns.objects import as_xyxy
 from fastimg.store.nested import (
     children,

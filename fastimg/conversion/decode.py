@@ -52,7 +52,7 @@ from fastimg.decoding.decoder import (
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
 from fastimg.options import Options
-from fastimg.sources.annotations.model import SKIP_ADVICE
+from fastimg.sources.annotations.common import SKIP_ADVICE
 from fastimg.sources.file_types import is_mask_name
 from fastimg.sources.files import open_file
 from fastimg.sources.identity import part_digest

@@ -12,7 +12,7 @@ import pyarrow as pa
 from fastimg.errors import UsageError
 from fastimg.format.columns import POLYGONS, RUN_LENGTHS, ObjectsSpec
 from fastimg.format.manifest import ColumnSpec
-from fastimg.sources.annotations.tables import in_stored_form
+from fastimg.sources.annotations.box_columns import in_stored_form
 from fastimg.sources.combining import spread_rows
 from fastimg.sources.python.reader import approximate_bytes, snapshot
 from fastimg.sources.python.values import arrow_column, as_numpy, field_for, python_rows

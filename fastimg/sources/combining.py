@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 
 from fastimg.errors import SourceError, UsageError
 from fastimg.options import Options
-from fastimg.sources.huggingface.features import require_same_fields
-from fastimg.sources.rows import Field, Part, Rows, Source, Split, wanted_fields
+from fastimg.sources.rows import Field, Part, Rows, Source, Split, require_same_fields, wanted_fields
 from fastimg.sources.text import composed
 from fastimg.store.nested import children, lengths, lists_of, struct_of
 from fastimg.store.roles import LABEL_NAMES, choose
@@ -177,8 +176,7 @@ def _renumbered(
     return pa.array([new_labels[label] for label in labels.to_pylist()], pa.int64())
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Some of a source's rows: `limit=`'s sample of each split, and slices such as `train[:10%]`.
+# ---- Samples and slices ----
 
 
 def spread_rows(count: int, limit: int | None) -> np.ndarray:

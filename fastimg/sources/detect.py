@@ -11,8 +11,8 @@ from fastimg.format.manifest import match_split
 from fastimg.options import Options
 from fastimg.sources import stores
 from fastimg.sources.annotations import torchvision_datasets
-from fastimg.sources.annotations.lines import as_its_lines_state
-from fastimg.sources.annotations.tables import with_boxes
+from fastimg.sources.annotations.box_columns import with_boxes
+from fastimg.sources.annotations.box_lines import as_its_lines_state
 from fastimg.sources.combining import combine, limited, sliced, with_classes
 from fastimg.sources.file_types import is_archive_name
 from fastimg.sources.files import expand, is_folder

@@ -254,8 +254,7 @@ def walk(root: str) -> list[File]:
     return files
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Compressed streams, recognised by their first bytes.
+# ---- Compressed streams ----
 
 
 _SIGNATURES = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}

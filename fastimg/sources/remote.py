@@ -27,10 +27,6 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 
-# ------------------------------------------------------------------------------------------------------------
-# One conversion's dealings with remote files: its credentials, and what it has learnt and downloaded so far.
-
-
 Info = dict[str, Any]
 """What fsspec says of a file."""
 Item = TypeVar("Item")
@@ -223,8 +219,7 @@ def at_once(request: Callable[[Item], Result], items: Sequence[Item], most: int 
         return list(pool.map(lambda context, item: context.run(request, item), contexts, items))
 
 
-# ------------------------------------------------------------------------------------------------------------
-# A remote file that downloads little more than is read of it.
+# ---- Reading one remote file ----
 
 
 _MIN_READ_AHEAD = 16 << 10

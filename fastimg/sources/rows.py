@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from fastimg.errors import SourceError
 from fastimg.format.columns import ObjectsSpec
 from fastimg.network.filesystems import is_url
 from fastimg.sources.files import file_at
+from fastimg.system.units import listing
 
 # A part is the unit of work. Its size depends on the source alone, never on the number of workers.
 PART_BYTES = 8 << 20
@@ -213,8 +216,20 @@ def wanted_fields(fields: Sequence[Field], columns: tuple[str, ...] | None) -> l
     return [field for field in fields if columns is None or field.name in columns]
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Sources whose rows hold paths of images, so that the size of a table says little about the work.
+def require_same_fields(first: list[Field], other: list[Field], first_name: str, other_name: str) -> None:
+    names, other_fields = [column.name for column in first], {column.name: column for column in other}
+    if set(names) != set(other_fields):
+        raise SourceError(
+            f"{other_name} has the columns {listing(other_fields, 50)}, but {first_name} has "
+            f"{listing(names, 50)}. Convert them apart, or keep the common ones with columns="
+        )
+    meaning = attrgetter("kind", "classes", "objects")
+    for column in first:
+        if meaning(column) != meaning(other_fields[column.name]):
+            raise SourceError(
+                f"column {column.name!r} has another type or other class names in {other_name} "
+                f"than in {first_name}, so their values can't share a split"
+            )
 
 
 _ASSUMED_REMOTE_BYTES = 128 << 10  # asking would take a request for each

@@ -77,7 +77,7 @@ def test_a_refusal_needs_only_a_few_rows_of_the_first_part(tmp_path, disk, how):
 
 
 def test_many_workers_write_no_more_before_a_refusal(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr("fastimg.sources.trees.reader.PART_ROWS", 20)
+    monkeypatch.setattr("fastimg.sources.trees.parts.PART_ROWS", 20)
     # If the first part's thread starts late, the others' writes are refused before there is an estimate.
     with pytest.raises(fastimg.StoreError, match=r"would take (about|more than) .* room for"):
         fastimg.convert(photos(tmp_path, 200), disk.store, workers=8)

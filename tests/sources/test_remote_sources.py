@@ -99,7 +99,7 @@ def source_of(kind, side, folder):
     ("kind", "most"), [("tar", 2.1), ("tar.gz", 2.1), ("arrow", 2.1), ("zip", 1.2), ("parquet", 1.2)]
 )
 def test_what_a_source_costs(web, tmp_path, monkeypatch, kind, most, side):
-    for module in ("trees.fetching", "tables.parquet"):
+    for module in ("trees.parts", "tables.parquet"):
         monkeypatch.setattr(f"fastimg.sources.{module}.PART_BYTES", 100_000)
     path = source_of(kind, side, tmp_path / "www")
     convert(path, tmp_path / "near")

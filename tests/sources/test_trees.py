@@ -33,7 +33,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import fastimg
-from fastimg.sources.trees import reader, tar_archive
+from fastimg.sources.trees import parts, tar_archive
 from fastimg.sources.trees.tar_archive import Cursor, Headers
 
 KINDS = ["folder", "tar", "tar.gz", "zip"]
@@ -426,14 +426,14 @@ def test_a_compressed_archive_is_read_twice(tmp_path, monkeypatch):
             counted.append(super().readinto(buffer))
             return counted[-1]
 
-    for module in ("trees.tar", "identity", "files"):
+    for module in ("trees.tar_archive", "identity", "files"):
         monkeypatch.setattr(f"fastimg.sources.{module}.open_file", lambda path, **_: Counting(path))
     assert_same(fastimg.load(source)["image"], [pixels(row, (40, 40, 3)) for row in range(299, -1, -1)])
     assert 1.9 < sum(counted) / source.stat().st_size < 2.05
 
 
 def test_samples_far_apart_wait_on_disk(tmp_path, read, monkeypatch):
-    monkeypatch.setattr(reader, "_MAX_WAITING_BYTES", 200)
+    monkeypatch.setattr(parts, "_MAX_WAITING_BYTES", 200)
     monkeypatch.setattr(tar_archive, "_MAX_KEPT_SMALL_FILES", 2)
     files = {f"{n}.png": n for n in range(20)} | {f"{n}.txt": str(n) for n in reversed(range(20))}
     assert read(pack(tmp_path / "data", files, "tar.gz")) == {"train": [(n, str(n)) for n in range(20)]}

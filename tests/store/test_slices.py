@@ -20,7 +20,7 @@ def images(store):
 
 @pytest.fixture(params=["parquet", "folder", "tar.gz", "arrays", "two archives"])
 def source(request, tmp_path, monkeypatch):
-    for module in ("trees.fetching", "tables.parquet"):
+    for module in ("trees.parts", "tables.parquet"):
         monkeypatch.setattr(f"fastimg.sources.{module}.PART_ROWS", 8)
     files = {f"{'abc'[row % 3]}/{row}.png": row for row in random.Random(0).sample(range(60), 60)}
     if request.param == "parquet":

@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.format.columns import MAX_KEYPOINTS, ObjectsSpec
-from fastimg.sources.annotations.formats import not_read
-from fastimg.sources.annotations.model import (
+from fastimg.sources.annotations.common import (
     Annotations,
     Problems,
     Stated,
@@ -20,6 +19,7 @@ from fastimg.sources.annotations.model import (
     float_lists,
     objects_array,
 )
+from fastimg.sources.annotations.formats import not_read
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import require_shallow
 from fastimg.sources.text import escape_surrogates

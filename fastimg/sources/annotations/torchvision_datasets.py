@@ -7,7 +7,7 @@ from typing import Protocol, cast
 from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.annotations import coco, voc
-from fastimg.sources.annotations.model import Annotations, Problems, joined, match_classes
+from fastimg.sources.annotations.common import Annotations, Problems, joined, match_classes
 from fastimg.sources.files import read_file
 from fastimg.sources.python.reader import columns_source, refuse_transforms, torchvision_field
 from fastimg.sources.rows import Source

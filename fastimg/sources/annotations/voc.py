@@ -7,7 +7,7 @@ from xml.parsers import expat
 import pyarrow as pa
 
 from fastimg.format.columns import ObjectsSpec
-from fastimg.sources.annotations.model import (
+from fastimg.sources.annotations.common import (
     BACKGROUND,
     Annotations,
     Problems,

@@ -9,7 +9,7 @@ import yaml
 
 from fastimg.errors import SourceError
 from fastimg.format.columns import MAX_KEYPOINTS, ObjectsSpec
-from fastimg.sources.annotations.model import (
+from fastimg.sources.annotations.common import (
     MAX_CLASSES,
     Annotations,
     Problems,

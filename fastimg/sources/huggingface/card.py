@@ -10,8 +10,7 @@ from fastimg.sources.files import STANDALONE_YAML, File, FileSet, in_natural_ord
 from fastimg.sources.splits import group_by_split
 from fastimg.system.units import listing
 
-# ------------------------------------------------------------------------------------------------------------
-# What Hugging Face's repositories hold besides plain data files: loading scripts, and the Hub's parquet copies.
+# ---- Loading scripts, configs and the Hub's parquet copies ----
 
 
 PARQUET_BRANCH = "refs/convert/parquet"
@@ -73,8 +72,7 @@ def partial_advice(wanted: str, splits: Iterable[str | None]) -> str:
     return f". The Hub has copied only the first 5 GB of it; split='partial-{wanted}' takes those"
 
 
-# ------------------------------------------------------------------------------------------------------------
-# A dataset card: the YAML at the top of a Hub repository's README.md, and its `.huggingface.yaml`.
+# ---- The dataset card ----
 
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)

@@ -5,7 +5,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
@@ -168,22 +167,6 @@ def part_sized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
                 pending, size, count = [], 0, 0
     if pending:
         yield pa.Table.from_batches(pending)
-
-
-def require_same_fields(first: list[Field], other: list[Field], first_name: str, other_name: str) -> None:
-    names, other_fields = [field.name for field in first], {field.name: field for field in other}
-    if set(names) != set(other_fields):
-        raise SourceError(
-            f"{other_name} has the columns {listing(other_fields, 50)}, but {first_name} has "
-            f"{listing(names, 50)}. Convert them apart, or keep the common ones with columns="
-        )
-    meaning = attrgetter("kind", "classes", "objects")
-    for field in first:
-        if meaning(field) != meaning(other_fields[field.name]):
-            raise SourceError(
-                f"column {field.name!r} has another type or other class names in {other_name} "
-                f"than in {first_name}, so their values can't share a split"
-            )
 
 
 def _item_feature(feature: object) -> object:

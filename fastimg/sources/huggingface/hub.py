@@ -18,20 +18,19 @@ from fastimg.format.manifest import digest_of, match_split
 from fastimg.network import filesystems
 from fastimg.network.retries import Failed, Result, retried
 from fastimg.options import Options
-from fastimg.sources.file_types import extension, is_archive_name
+from fastimg.sources.data_files import choose_files, is_claimed
+from fastimg.sources.file_types import extension, is_archive_name, is_prose
 from fastimg.sources.files import File, FileSet, NoDataset, file_at, is_clutter
 from fastimg.sources.huggingface.card import PARQUET_BRANCH, ScriptOnly, partial_advice
-from fastimg.sources.paths import choose_files, is_claimed, read_files
+from fastimg.sources.paths import read_files
 from fastimg.sources.remote import Unreachable, at_once, session
 from fastimg.sources.rows import Source
 from fastimg.sources.tables import arrow
-from fastimg.sources.trees.unused import is_prose
 from fastimg.store.splits import split_names
 from fastimg.system.cache_settings import cache_folder
 from fastimg.system.units import listing
 
-# ------------------------------------------------------------------------------------------------------------
-# One commit of a dataset repository: from the Hub, or from Hugging Face's cache where the Hub can't be reached.
+# ---- Listing and downloading a repository ----
 
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -173,8 +172,7 @@ def _endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Datasets on the Hugging Face Hub: which of a repository's files make the source.
+# ---- Choosing the files to read ----
 
 
 _PREFIX = "hf://datasets/"

@@ -11,7 +11,7 @@ from PIL import Image, ImageFile
 
 from fastimg.errors import SourceError
 from fastimg.options import BOX_FORMATS, Options
-from fastimg.sources.annotations.tables import LABEL_NAMES, plain_name
+from fastimg.sources.annotations.box_columns import LABEL_NAMES, plain_name
 from fastimg.sources.combining import split_with, spread_rows
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.dataset import read_table

@@ -11,8 +11,7 @@ from fastimg.sources.file_types import IMAGE_EXTENSIONS, is_image_file, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.system.units import listing
 
-# ------------------------------------------------------------------------------------------------------------
-# Splitting lines into cells: CSV as people and spreadsheets really save it, and space-separated lists.
+# ---- Splitting lines into cells ----
 
 
 TextLine = tuple[int, list[str]]
@@ -129,8 +128,7 @@ def _name_and_rest(line: str) -> tuple[list[str], str]:
     return [first, after] if first.isdigit() and "/" in after else [name], rest  # CUB numbers its lines
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Which line of a text table is its header, and which column names the images.
+# ---- Finding the header and the column of image names ----
 
 
 Knows = Callable[[str], bool]

@@ -16,11 +16,19 @@ from fastimg.sources.huggingface.features import (
     links_files,
     part_sized,
     plain_type,
-    require_same_fields,
     schema_features,
     table_rows,
 )
-from fastimg.sources.rows import Field, Part, Rows, Source, Split, cut_by_file_size, wanted_fields
+from fastimg.sources.rows import (
+    Field,
+    Part,
+    Rows,
+    Source,
+    Split,
+    cut_by_file_size,
+    require_same_fields,
+    wanted_fields,
+)
 from fastimg.system.units import listing
 
 

@@ -46,8 +46,7 @@ from fastimg.sources.text import ENCODING_ADVICE, NotText, encoding_of, respelli
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import counted
 
-# ------------------------------------------------------------------------------------------------------------
-# Infers the type of a column of text cells. Every cell counts, and they may arrive in blocks.
+# ---- Inferring column types ----
 
 
 # Whole numbers with leading zeros are codes, and stay text.
@@ -140,8 +139,7 @@ def as_cells(texts: Sequence[str]) -> pa.Array:
     return pa.array([text or None for text in texts], pa.string())
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The one reader of text tables, whether a table is the source or only lists a folder's images.
+# ---- Parsing a table ----
 
 
 PROBED_LINES = 200
@@ -334,8 +332,7 @@ def _blocks(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
         yield block
 
 
-# ------------------------------------------------------------------------------------------------------------
-# CSV and JSON Lines tables as a source. A column of image paths becomes a column of images.
+# ---- A table as a source ----
 
 
 _DELIMITED = ("csv", "tsv", "txt")

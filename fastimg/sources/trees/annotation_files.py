@@ -16,8 +16,8 @@ from fastimg.sources.file_types import extension, is_image_file, stem_of
 from fastimg.sources.files import exists, expand, file_at, is_folder, names_below_top, read_file, walk
 from fastimg.sources.splits import split_in_name, split_of
 from fastimg.sources.text import composed, shared_start
-from fastimg.sources.trees.members import LooseFiles, Member, contents_of, lines_of, read_together
-from fastimg.sources.trees.samples import IMAGE_FOLDERS
+from fastimg.sources.trees.containers import LooseFiles, Member, contents_of, lines_of, read_together
+from fastimg.sources.trees.folder_roles import IMAGE_FOLDERS
 from fastimg.system.units import listing, some
 
 _MAX_PROBED_BYTES = 16 << 20

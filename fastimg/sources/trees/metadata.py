@@ -17,7 +17,12 @@ from fastimg.decoding.other_formats import not_data
 from fastimg.errors import SourceError, UsageError
 from fastimg.network.filesystems import without_query
 from fastimg.options import Options
-from fastimg.sources.file_types import TABLE_EXTENSIONS, extension, stem_of
+from fastimg.sources.file_types import (
+    METADATA_NAMES,
+    is_metadata,
+    is_table,
+    stem_of,
+)
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import with_names
 from fastimg.sources.python.values import arrow_column
@@ -26,16 +31,14 @@ from fastimg.sources.tables.delimited import NAME_TITLES, name_place, tidy_title
 from fastimg.sources.tables.text import PROBED_LINES, TextTable
 from fastimg.sources.text import NotText
 from fastimg.sources.trees.annotation_files import AnnotationFiles, on_disk
-from fastimg.sources.trees.description import Tree
-from fastimg.sources.trees.finder import Finder, Place
-from fastimg.sources.trees.members import Container, Member, contents_of
-from fastimg.sources.trees.samples import Meaning
-from fastimg.sources.trees.unused import is_prose
+from fastimg.sources.trees.containers import Container, Member, contents_of
+from fastimg.sources.trees.folder_roles import Meaning
+from fastimg.sources.trees.name_resolver import Finder, Place
+from fastimg.sources.trees.tree import Tree
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import listing
 
 _KNOWN_TITLES = (*NAME_TITLES, *LABEL_NAMES, "file_names", "split")
-METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _MAX_CANDIDATES = 32
 _GIVEN = "metadata="
 
@@ -107,14 +110,6 @@ def listing_of(table: pa.Table, place: Place, finder: Finder, names_at: int | No
     if not named and names_at is not None:
         named = {"image": titles[names_at]}
     return Listing(place, table, named) if named else None
-
-
-def is_metadata(name: str) -> bool:
-    return name.rpartition("/")[2].lower() in METADATA_NAMES
-
-
-def is_table(name: str) -> bool:
-    return extension(name) in TABLE_EXTENSIONS and not is_prose(name)
 
 
 def _beside(archive: str) -> list[str]:

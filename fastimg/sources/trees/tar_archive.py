@@ -23,7 +23,7 @@ from fastimg.sources.files import (
 )
 from fastimg.sources.identity import Digesting
 from fastimg.sources.rows import Unreadable
-from fastimg.sources.trees.members import Container, Member
+from fastimg.sources.trees.containers import Container, Member
 
 _MAX_HEADER_BYTES = 16 << 20
 _OCTAL = re.compile(rb"([0-7]+)[\0 ]*")
@@ -119,10 +119,6 @@ class Headers:
         self.last_block = self.cursor.read(self._position, size)
         self._position += len(self.last_block)
         return self.last_block
-
-
-# ------------------------------------------------------------------------------------------------------------
-# Tar archives, plain or compressed. A compressed one is read twice: once to list it, once for its images.
 
 
 _Links = list[tuple[str, str]]

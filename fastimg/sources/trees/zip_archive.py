@@ -14,7 +14,7 @@ from fastimg.options import Options
 from fastimg.sources.files import File, open_file, prefetch, reading
 from fastimg.sources.remote import Unreachable
 from fastimg.sources.rows import Unreadable
-from fastimg.sources.trees.members import Container, Member
+from fastimg.sources.trees.containers import Container, Member
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"

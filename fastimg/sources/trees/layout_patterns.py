@@ -10,8 +10,9 @@ from fastimg.errors import SourceError, UsageError
 from fastimg.sources.file_types import extension, is_image_file, stem_of, without_extension
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.text import composed, shared_start
-from fastimg.sources.trees.members import Container, Member, StatedSplits
-from fastimg.sources.trees.samples import GroupedFiles, Meaning, is_image
+from fastimg.sources.trees.containers import Container, Member, StatedSplits, is_image
+from fastimg.sources.trees.file_grouping import GroupedFiles
+from fastimg.sources.trees.folder_roles import Meaning
 from fastimg.system.units import counted, listing, some
 
 _TOKEN = re.compile(r"(\{[^{}]*\}|\*\*/|\*\*?)")

@@ -15,9 +15,9 @@ from fastimg.decoding.pillow import opened
 from fastimg.sources.combining import spread_rows
 from fastimg.sources.file_types import stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name, split_of
-from fastimg.sources.trees.layout import suggested_layout
-from fastimg.sources.trees.members import Member, read_together
-from fastimg.sources.trees.samples import GroupedFiles
+from fastimg.sources.trees.containers import Member, read_together
+from fastimg.sources.trees.file_grouping import GroupedFiles
+from fastimg.sources.trees.layout_patterns import suggested_layout
 from fastimg.system.units import counted, listing
 
 _MASK_WORD = re.compile(

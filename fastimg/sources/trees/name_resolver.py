@@ -10,7 +10,7 @@ from fastimg.errors import SourceError
 from fastimg.sources.file_types import is_image_file, stem_of, without_extension
 from fastimg.sources.splits import split_in_name, split_of
 from fastimg.sources.text import composed
-from fastimg.sources.trees.members import Container, Member
+from fastimg.sources.trees.containers import Container, Member
 from fastimg.system.units import listing, some
 
 _WHOLE_PATH = 0

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastimg.errors import ColumnError, SourceError, UsageError
 from fastimg.format.columns import RELATIVE, ObjectsSpec
-from fastimg.sources.annotations.model import (
+from fastimg.sources.annotations.common import (
     OBJECTS,
     STATED,
     Stated,
@@ -41,8 +41,7 @@ from fastimg.store.nested import (
 from fastimg.store.roles import choose
 from fastimg.system.units import listing
 
-# ------------------------------------------------------------------------------------------------------------
-# A table's boxes, labels and keypoints, checked and brought into the form that a store holds.
+# ---- Converting values to the stored form ----
 
 
 LABEL_NAMES = (
@@ -261,8 +260,7 @@ def _table(items: pa.Array, width: int) -> tuple[np.ndarray, np.ndarray]:
     return table, sizes
 
 
-# ------------------------------------------------------------------------------------------------------------
-# `boxes=`: marks a column of a table, and brings its rows into the one form that a store holds.
+# ---- Applying `boxes=` to a source ----
 
 
 _KEYPOINT_NAMES = ("keypoints", "landmarks")

@@ -10,7 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastimg.options import Options
-from fastimg.sources.annotations.tables import LABEL_NAMES, as_boxes, box_columns, corners_among, plain_name
+from fastimg.sources.annotations.box_columns import (
+    LABEL_NAMES,
+    as_boxes,
+    box_columns,
+    corners_among,
+    plain_name,
+)
 from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, Split, cut_by_file_size, wanted_fields
 from fastimg.sources.splits import in_usual_order
 from fastimg.store.boxes import is_named_like_boxes

@@ -10,15 +10,14 @@ import numpy as np
 from fastimg.errors import SourceError, UsageError
 from fastimg.options import Options
 from fastimg.sources.annotations import coco, voc, yolo
-from fastimg.sources.annotations.model import OBJECTS, Annotations, Problems, joined, match_classes
-from fastimg.sources.file_types import extension
+from fastimg.sources.annotations.common import OBJECTS, Annotations, Problems, joined, match_classes
+from fastimg.sources.file_types import extension, is_table
 from fastimg.sources.splits import SPLIT_WORDS, split_of, stated_split, usual_name
 from fastimg.sources.trees.annotation_files import AnnotationFiles, paired, refuse_other_formats
-from fastimg.sources.trees.description import Selection, Table, Tree
-from fastimg.sources.trees.detection_folders import YoloFolder
-from fastimg.sources.trees.finder import Finder, Place
-from fastimg.sources.trees.members import Member, contents_of
-from fastimg.sources.trees.metadata import is_table
+from fastimg.sources.trees.containers import Member, contents_of
+from fastimg.sources.trees.name_resolver import Finder, Place
+from fastimg.sources.trees.tree import Selection, Table, Tree
+from fastimg.sources.trees.voc_yolo_folders import YoloFolder
 from fastimg.store.nested import lengths
 from fastimg.system.units import listing, some
 

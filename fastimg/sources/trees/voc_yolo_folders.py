@@ -11,21 +11,20 @@ from fastimg.errors import SourceError
 from fastimg.format.manifest import SPLIT_SYNONYMS
 from fastimg.options import Options
 from fastimg.sources.annotations import yolo
-from fastimg.sources.annotations.model import class_key
-from fastimg.sources.file_types import extension, is_image_file, stem_of, without_extension
+from fastimg.sources.annotations.common import class_key
+from fastimg.sources.file_types import extension, is_image_file, is_table, stem_of, without_extension
 from fastimg.sources.files import exists
 from fastimg.sources.splits import split_in_name, usual_name
 from fastimg.sources.text import composed, shared_start
 from fastimg.sources.trees.annotation_files import AnnotationFiles
-from fastimg.sources.trees.description import Selection, Tree
-from fastimg.sources.trees.finder import Finder, Place, no_image
-from fastimg.sources.trees.members import Member, lines_of
-from fastimg.sources.trees.metadata import is_table
-from fastimg.sources.trees.samples import GroupedFiles, Meaning, is_image
+from fastimg.sources.trees.containers import Member, is_image, lines_of
+from fastimg.sources.trees.file_grouping import GroupedFiles
+from fastimg.sources.trees.folder_roles import Meaning
+from fastimg.sources.trees.name_resolver import Finder, Place, no_image
+from fastimg.sources.trees.tree import Selection, Tree
 from fastimg.system.units import listing
 
-# ------------------------------------------------------------------------------------------------------------
-# A Pascal VOC folder: photos in `JPEGImages`, and the names of each split's in `ImageSets`.
+# ---- Pascal VOC ----
 
 
 _BOTH = "trainval"
@@ -81,8 +80,7 @@ def voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, l
     return samples, selections
 
 
-# ------------------------------------------------------------------------------------------------------------
-# A YOLO dataset as Ultralytics reads it: the files that name its classes, and the splits of its `data.yaml`.
+# ---- YOLO ----
 
 
 _USUAL_NAMES = ("data.yaml", "dataset.yaml", "data.yml", "classes.txt", "obj.names")

@@ -8,16 +8,17 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
-from fastimg.sources.annotations.lines import Tables, by_image
+from fastimg.sources.annotations.box_lines import Tables, by_image
 from fastimg.sources.file_types import extension, is_image_file
 from fastimg.sources.huggingface.features import fields_of, plain_values, schema_features, with_names
 from fastimg.sources.rows import Field, Rows
 from fastimg.sources.text import composed
-from fastimg.sources.trees.description import Description, Files, Selection, Table, Tree
-from fastimg.sources.trees.finder import Finder, no_image
-from fastimg.sources.trees.masks import are_masks
-from fastimg.sources.trees.members import Member
+from fastimg.sources.trees.containers import Member
+from fastimg.sources.trees.mask_detection import are_masks
 from fastimg.sources.trees.metadata import Listing
+from fastimg.sources.trees.name_resolver import Finder, no_image
+from fastimg.sources.trees.split_assignment import Description
+from fastimg.sources.trees.tree import Files, Selection, Table, Tree
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import listing
 

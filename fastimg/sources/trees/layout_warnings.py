@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 
 from fastimg.sources.file_types import extension, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
-from fastimg.sources.trees.description import Table, Tree
-from fastimg.sources.trees.layout import suggested_layout
-from fastimg.sources.trees.masks import named_like_masks, probed
-from fastimg.sources.trees.members import Member, read_together
-from fastimg.sources.trees.samples import are_plainly_splits
+from fastimg.sources.trees.containers import Member, read_together
+from fastimg.sources.trees.folder_roles import are_plainly_splits
+from fastimg.sources.trees.layout_patterns import suggested_layout
+from fastimg.sources.trees.mask_detection import named_like_masks, probed
+from fastimg.sources.trees.tree import Table, Tree
 from fastimg.system.units import counted, listing
 
 _NOT_A_CLASS = re.compile(

@@ -7,16 +7,14 @@ from itertools import chain
 
 from fastimg.decoding import other_formats
 from fastimg.options import Options
-from fastimg.sources.file_types import TABLE_EXTENSIONS, extension, is_archive_name, stem_of
+from fastimg.sources.file_types import TABLE_EXTENSIONS, extension, is_archive_name, is_prose, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 from fastimg.sources.trees.annotation_files import unnamed_annotations
-from fastimg.sources.trees.description import Table, Tree
-from fastimg.sources.trees.layout import suggested_layout
-from fastimg.sources.trees.members import Member, members_in
-from fastimg.sources.trees.samples import is_image
+from fastimg.sources.trees.containers import Member, is_image, members_in
+from fastimg.sources.trees.layout_patterns import suggested_layout
+from fastimg.sources.trees.tree import Table, Tree
 from fastimg.system.units import counted, listing, some
 
-_PROSE = ("readme", "license", "licence", "notice", "citation", "changelog", "copying")
 _DATA_EXTENSIONS = frozenset(
     {*TABLE_EXTENSIONS, "json", "xml", "mat", "npy", "npz", "xls", "xlsx", "pkl", "h5"}
 )
@@ -32,10 +30,6 @@ _WARNINGS = {
     "labels": "did not use {} that may hold labels or splits: {}. metadata= (--metadata) joins a table with a "
     "column of the images' names",
 }
-
-
-def is_prose(name: str) -> bool:
-    return posixpath.basename(name).lower().startswith(_PROSE)
 
 
 def account_for(

@@ -9,6 +9,7 @@ from fastimg.errors import SourceError
 from fastimg.format.validate import is_text
 from fastimg.network.filesystems import is_url
 from fastimg.options import Options
+from fastimg.sources.file_types import is_image_file
 from fastimg.sources.files import CLUTTER, is_clutter, read_file, reading
 from fastimg.sources.remote import Unreachable, at_once
 from fastimg.sources.rows import Unreadable
@@ -170,3 +171,7 @@ def read_together(members: Iterable[Member]) -> dict[Member, bytes | Unreadable]
 
 def members_in(cells: Iterable[Member | list[Member] | None]) -> Iterator[Member]:
     return (member for cell in cells for member in (cell if isinstance(cell, list) else [cell]) if member)
+
+
+def is_image(member: Member) -> bool:
+    return is_image_file(member.name)

@@ -1,0 +1,128 @@
+"""The data that the steps of reading a tree pass to each other. None of it holds an image's content."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastimg.sources.rows import Field
+from fastimg.sources.trees.containers import Member, StatedSplits
+from fastimg.sources.trees.file_grouping import GroupedFiles
+from fastimg.sources.trees.folder_roles import FolderKey, Meaning, interpret
+
+Files = dict[str, list[Any]]
+"""Columns of members, or of lists of them."""
+
+
+@dataclass
+class Table:
+    fields: list[Field] = field(default_factory=list)
+    files: Files = field(default_factory=dict)
+    values: dict[str, pa.Array] = field(default_factory=dict)
+    optional: frozenset[str] = frozenset()
+    """Columns of masks that are blank where a row has no file."""
+    numbers: np.ndarray | None = None
+    """In a sample, each row's number in the whole split."""
+    origin: str = ""
+
+    def __len__(self) -> int:
+        return len(self.first_members)
+
+    @property
+    def first_members(self) -> list[Any]:
+        return self.files[self.fields[0].name]
+
+    def add_files(self, name: str, kind: str, cells: list[Any], masks: Sequence[str]) -> None:
+        self.files[name] = cells
+        self.fields.append(Field(name, kind, mask=kind == "image" and name in masks))
+
+    def add_values(self, column: Field, values: pa.Array) -> None:
+        """Adds a column, or replaces the one of that name."""
+        self.values[column.name] = values
+        self.fields = list(({other.name: other for other in self.fields} | {column.name: column}).values())
+
+    def add_labels(self, names: Sequence[str | None], classes: Sequence[str], column: str = "label") -> None:
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+        labels = pa.array([numbers[name] for name in names], pa.int64())
+        self.add_values(Field(column, classes=tuple(classes)), labels)
+
+    def sample(self, rows: np.ndarray) -> "Table":
+        files = {name: [cells[row] for row in rows] for name, cells in self.files.items()}
+        values = {name: column.take(rows) for name, column in self.values.items()}
+        return replace(self, files=files, values=values, numbers=rows)
+
+
+@dataclass(eq=False)
+class Selection:
+    """The rows that one list or annotation file gives, and their split if it states one."""
+
+    origin: str
+    split: str | None
+    files: Files
+    values: pa.Table = field(default_factory=lambda: pa.table({}))
+    is_option: bool = False
+    """The caller named its split."""
+
+    @cached_property
+    def leads(self) -> list[Member]:
+        """Each row's first image."""
+        return [cell[0] if isinstance(cell, list) else cell for cell in next(iter(self.files.values()))]
+
+    def by_split(self, splits: Iterable[str | None]) -> list["Selection"]:
+        """Divides it, given a split for each row."""
+        rows = defaultdict(list)
+        for row, split in enumerate(splits):
+            rows[split].append(row)
+        return [replace(self.take(own), split=split) for split, own in rows.items()]
+
+    def take(self, rows: list[int]) -> "Selection":
+        files = {name: [cells[row] for row in rows] for name, cells in self.files.items()}
+        values = self.values.take(pa.array(rows, pa.int64())) if self.values.num_columns else self.values
+        return replace(self, files=files, values=values)
+
+    def __str__(self) -> str:
+        return f"{self.split!r} by {self.origin}"
+
+
+class Tree:
+    """The samples of a folder or an archive, each with the split and the class that its path suggests."""
+
+    def __init__(
+        self, samples: GroupedFiles, stated: StatedSplits, *, has_classes: bool, is_named_by_caller: bool
+    ) -> None:
+        self.is_named_by_caller = is_named_by_caller
+        """Whether `stated` has the caller's own names."""
+        self.notes, self.warnings, self.samples = list(samples.notes), list(samples.warnings), samples
+        columns = (samples.columns[name] for name in samples.images)
+        self.leads = [next(filter(None, row)) for row in zip(*columns, strict=True)]
+        self.folders: dict[FolderKey, Meaning] = {}
+        if samples.meanings is None:
+            # Rows share their folder's tuple, as there can be millions of them.
+            shared: dict[FolderKey, FolderKey] = {}
+            folders = [
+                shared.setdefault(folder, folder)
+                for name, lead in zip(samples.names, self.leads, strict=True)
+                for folder in [(stated.get(lead) or stated.get(lead.container), name.rpartition("/")[0])]
+            ]
+            self.folders = interpret(Counter(folders))
+        self.meanings = samples.meanings or [self.folders[folder] for folder in folders]
+        distinct = self.folders.values() or self.meanings
+        self.splits = {meaning.split for meaning in distinct}
+        self.classes = sorted({own.label for own in distinct if own.label and not own.left_out}) * has_classes
+
+    @cached_property
+    def row_of(self) -> dict[Member | None, int]:
+        columns = (self.samples.columns[name] for name in self.samples.images)
+        return {member: row for column in columns for row, member in enumerate(column) if member}
+
+    def meaning_of(self, image: Member) -> Meaning:
+        return self.meanings[self.row_of[image]] if image in self.row_of else Meaning(None, ())
+
+    def selection(
+        self, origin: str, split: str | None, images: list[Member], is_option: bool = False
+    ) -> Selection:
+        return Selection(origin, split, {self.samples.images[0]: images}, is_option=is_option)
