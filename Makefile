@@ -4,10 +4,8 @@ BIN := .venv/bin
 # The other checks make their environments afresh, here.
 ENVS ?= build/envs
 OLDEST_PYTHON ?= python3.11
-TORCH_TESTS := tests/pytorch/test_dataset.py tests/pytorch/test_fusion.py tests/loading/test_loader.py tests/pytorch/test_user_code.py \
-	tests/pytorch/test_composition.py tests/pytorch/test_image_folder.py tests/pytorch/test_workers.py \
-	tests/pytorch/test_colour_and_warps.py tests/pytorch/test_lazy_images.py tests/pytorch/test_same_batches.py \
-	tests/pytorch/test_probe.py tests/pytorch/test_hooks.py tests/cache/test_decoders.py tests/pytorch/test_accelerated.py
+TORCH_TESTS := tests/augment/ops tests/hooks tests/pytorch tests/loading/test_loader.py tests/cache/test_decoders.py \
+	$(patsubst %,--ignore-glob='*/test_%*.py',albumentations detection devices explain instance_masks recipes)
 
 .PHONY: demo test test-core test-oldest test-oldest-core test-oldest-torch test-conda package notebooks faults lint bench
 
@@ -47,7 +45,7 @@ test-oldest-torch:
 test-conda:
 	$(PYTHON) -m venv --clear $(ENVS)/conda
 	$(ENVS)/conda/bin/pip install -q -c constraints.txt -e ".[torch]" pytest psutil
-	$(ENVS)/conda/bin/pytest -q tests/pytorch/test_workers.py tests/loading/test_memory.py $(ARGS)
+	$(ENVS)/conda/bin/pytest -q tests/hooks/test_workers.py tests/loading/test_memory.py $(ARGS)
 
 package:
 	$(PYTHON) scripts/check_package.py $(ARGS)

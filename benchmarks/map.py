@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import cache_cases
 import datasets
+import map_cache_cases
 import numpy as np
 from PIL import ImageOps
 
@@ -78,17 +78,17 @@ def table(work):
     os.environ["TOKENIZER"] = str(work / "tokenizer")
 
     def outcome(name, library):
-        ran = cache_cases.try_case(name, library, Path(tempfile.mkdtemp(dir=work)))[0]
+        ran = map_cache_cases.try_case(name, library, Path(tempfile.mkdtemp(dir=work)))[0]
         word = "miss" if ran else "hit"
-        return word if ran == bool(cache_cases.CASES[name][2]) else f"**{word}**"
+        return word if ran == bool(map_cache_cases.CASES[name][2]) else f"**{word}**"
 
     with ThreadPoolExecutor(2) as pool:
         outcomes = {
             name: [pool.submit(outcome, name, own) for own in ("fastimg", "datasets")]
-            for name in cache_cases.CASES
+            for name in map_cache_cases.CASES
         }
     rows = [
-        [name, "miss" if cache_cases.CASES[name][2] else "hit", *(own.result() for own in pair)]
+        [name, "miss" if map_cache_cases.CASES[name][2] else "hit", *(own.result() for own in pair)]
         for name, pair in outcomes.items()
     ]
     tables.show("map-cache", ["Between two runs", "Should", "fastimg", "datasets"], rows)

@@ -49,8 +49,8 @@ with atheris.instrument_imports(include=["fastimg"], exclude=["fastimg.augment"]
 
     features.image_value = _confined  # before the readers import it
 
-    import annotated
-    import damaging
+    import annotation_files
+    import damaged_stores
     import helpers
 
     from fastimg.decoding import png
@@ -108,19 +108,19 @@ def file_target(name: str, seeds: list[Any], source: str = "", repair: Any = byt
 
 
 def use_store(path: Path, files: dict[str, Any], name: str, thoroughly: bool) -> None:
-    with damaging.replaced(path, files):
+    with damaged_stores.replaced(path, files):
         store = fastimg.open(path)
-        for use in (*damaging.reading_uses(store), *damaging.loading_uses(store, name)):
+        for use in (*damaged_stores.reading_uses(store), *damaged_stores.loading_uses(store, name)):
             with suppress(fastimg.Error):
                 use()
         if thoroughly:
-            damaging.refusals(path, name)
+            damaged_stores.refusals(path, name)
 
 
 def root(pixels: str = "raw") -> Target:
     """An input is the metadata, which is signed to get it past the digest, then choices of changes to it."""
-    path = damaging.make_store(Path("store.zarr").resolve(), Sizing(), pixels=pixels)
-    names = list(damaging.columns_of(damaging.read_body(path)))
+    path = damaged_stores.make_store(Path("store.zarr").resolve(), Sizing(), pixels=pixels)
+    names = list(damaged_stores.columns_of(damaged_stores.read_body(path)))
 
     def run(data: bytes) -> None:
         text, _, choices = data.partition(b"\n")
@@ -129,16 +129,16 @@ def root(pixels: str = "raw") -> Target:
             column = body["splits"][0]["columns"][-1]
             name = str(column["name"])
             for choice in choices[:3]:
-                change = damaging.plausible_value if choice % 4 else damaging.any_value
+                change = damaged_stores.plausible_value if choice % 4 else damaged_stores.any_value
                 change(random.Random(choices + bytes([choice])), path, body, column)
-            text = damaging.root_file(body)
+            text = damaged_stores.root_file(body)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             name = "image"
         use_store(path, {"zarr.json": text}, name, thoroughly=True)
 
     def seed(name: str) -> bytes:
-        body = damaging.read_body(path)
-        body["splits"][0]["columns"] = [damaging.columns_of(body)[name]]
+        body = damaged_stores.read_body(path)
+        body["splits"][0]["columns"] = [damaged_stores.columns_of(body)[name]]
         return json.dumps(body, separators=(",", ":")).encode() + b"\n"
 
     return run, [seed(name) + bytes(range(count)) for name in names for count in range(4)]
@@ -146,16 +146,16 @@ def root(pixels: str = "raw") -> Target:
 
 def offsets(pixels: str = "raw") -> Target:
     """The first byte picks an index, a list's starts or Arrow data, and the rest are its new values."""
-    path = damaging.make_store(Path("store.zarr").resolve(), Sizing(), pixels=pixels)
+    path = damaged_stores.make_store(Path("store.zarr").resolve(), Sizing(), pixels=pixels)
     places = []
-    for name, column in damaging.columns_of(damaging.read_body(path)).items():
-        body = damaging.read_body(path)
+    for name, column in damaged_stores.columns_of(damaged_stores.read_body(path)).items():
+        body = damaged_stores.read_body(path)
         body["splits"][0]["columns"] = [column]
-        for array in damaging.arrays_of(column):
+        for array in damaged_stores.arrays_of(column):
             if column["kind"] == "arrow" or array["path"].endswith(("index", "starts")):
                 spec = ArraySpec(**array)
                 content = (path / spec.shard_name(0)).read_bytes()
-                places.append((name, damaging.root_file(body), spec, content))
+                places.append((name, damaged_stores.root_file(body), spec, content))
 
     def run(data: bytes) -> None:
         name, metadata, spec, content = places[sum(data[:1]) % len(places)]
@@ -176,11 +176,11 @@ def files_index() -> Target:
 
 def stored_file() -> Target:
     """An input takes the place of one of a store's files, with a checksum that fits."""
-    path = damaging.make_store(Path("store.zarr").resolve(), Sizing(), pixels="original")
+    path = damaged_stores.make_store(Path("store.zarr").resolve(), Sizing(), pixels="original")
 
     def run(data: bytes) -> None:
         name = ("image", "photo", "mask")[len(data) % 3]
-        use_store(path, damaging.with_file(path, name, 0, data), name, thoroughly=False)
+        use_store(path, damaged_stores.with_file(path, name, 0, data), name, thoroughly=False)
 
     shapes, kinds = ((6, 5, 3), (3, 4, 3), (6, 5)), ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")
     files = [helpers.encode(helpers.pixels(0, shape), kind) for shape in shapes for kind in kinds]
@@ -382,7 +382,7 @@ def annotated_target(files: dict[str, Any], name: str, seeds: list[Any], **optio
                 try:
                     for store in (fastimg.open(path, split) for split in report.splits):
                         list(store)
-                    for use in damaging.writing_uses(store, "image", folder):
+                    for use in damaged_stores.writing_uses(store, "image", folder):
                         use()
                 except fastimg.StoreError as error:
                     raise AssertionError("a new store is refused as damaged") from error
@@ -391,33 +391,38 @@ def annotated_target(files: dict[str, Any], name: str, seeds: list[Any], **optio
 
 
 def coco() -> Target:
-    rich = annotated.coco([0, 1])
+    rich = annotation_files.coco([0, 1])
     rich["annotations"][0] |= {"segmentation": [[1, 2, 3, 4, 5, 6]], "keypoints": [1, 2, 2], "area": 3}
     rich["annotations"][1] |= {"segmentation": {"size": [4, 4], "counts": [1]}, "attributes": {"a": [True]}}
-    seeds = [json.dumps(own, separators=(",", ":")) for own in (annotated.coco([1]), rich)]
-    return annotated_target(annotated.photos(), "a.json", seeds, annotations="a.json")
+    seeds = [json.dumps(own, separators=(",", ":")) for own in (annotation_files.coco([1]), rich)]
+    return annotated_target(annotation_files.photos(), "a.json", seeds, annotations="a.json")
 
 
 def voc() -> Target:
-    seeds = [annotated.voc_xml(0), '<?xml version="1.0" encoding="latin1"?>' + annotated.voc_xml(1)]
-    return annotated_target(annotated.voc_files(), "annotations/0.xml", seeds, annotations="annotations")
+    seeds = [
+        annotation_files.voc_xml(0),
+        '<?xml version="1.0" encoding="latin1"?>' + annotation_files.voc_xml(1),
+    ]
+    return annotated_target(
+        annotation_files.voc_files(), "annotations/0.xml", seeds, annotations="annotations"
+    )
 
 
 def voc_list() -> Target:
-    files = {**annotated.photos("JPEGImages/"), "ImageSets/Main/val.txt": "3"}
-    files |= {f"Annotations/{row}.xml": annotated.voc_xml(row) for row in range(4)}
+    files = {**annotation_files.photos("JPEGImages/"), "ImageSets/Main/val.txt": "3"}
+    files |= {f"Annotations/{row}.xml": annotation_files.voc_xml(row) for row in range(4)}
     return annotated_target(files, "ImageSets/Main/train.txt", ["0\r\n1\n2.png\n"], annotations="Annotations")
 
 
 def yolo() -> Target:
-    seeds = [annotated.yolo_text(0), "0 .5 .5 .5 .5 .25 .5 2", "1 .1 .1 .9 .1 .5 .9\n0 .5 .5 .1 .1 .9"]
-    files = {**annotated.photos("images/"), "labels/2.txt": ""}
+    seeds = [annotation_files.yolo_text(0), "0 .5 .5 .5 .5 .25 .5 2", "1 .1 .1 .9 .1 .5 .9\n0 .5 .5 .1 .1 .9"]
+    files = {**annotation_files.photos("images/"), "labels/2.txt": ""}
     return annotated_target(files, "labels/0.txt", seeds, annotations="labels")
 
 
 def yolo_settings() -> Target:
     seeds = ["names: [a, b, c]", "nc: 3\nkpt_shape: [2, 3]\nnames:\n  0: &a a\n  1: *a\n  2: c"]
-    return annotated_target(annotated.yolo_files(), "data.yaml", seeds, annotations="labels")
+    return annotated_target(annotation_files.yolo_files(), "data.yaml", seeds, annotations="labels")
 
 
 def boxes() -> Target:
@@ -428,7 +433,7 @@ def boxes() -> Target:
         '{"bbox":[1,2,3,4],"label":1,"segmentation":[[1,2]]}\nnull',
     ]
     options = {"boxes": "objects.bbox", "box_format": "xywh"}
-    run, inputs = annotated_target(annotated.photos(), "metadata.jsonl", seeds, **options)
+    run, inputs = annotated_target(annotation_files.photos(), "metadata.jsonl", seeds, **options)
 
     def as_table(data: bytes) -> None:
         lines = enumerate(data.split(b"\n")[:4])

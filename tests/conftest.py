@@ -22,6 +22,10 @@ os.environ.setdefault(
     "NUMBA_CACHE_DIR", os.path.join(os.path.dirname(os.path.dirname(__file__)), "build", "numba")
 )
 
+pytest.register_assert_rewrite("helpers", "parity")
+
+import sample_stores  # noqa: E402
+
 import fastimg  # noqa: E402
 from fastimg.format import layout  # noqa: E402
 from fastimg.system import this_run  # noqa: E402
@@ -221,6 +225,48 @@ def converted(tmp_path):
         return fastimg.open(path, next(iter(run.report.splits)))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def noise_stores(tmp_path_factory):
+    """Images of many sizes, by their number of channels."""
+    return {
+        channels: sample_stores.noise_store(
+            tmp_path_factory.mktemp("noise"), channels, sample_stores.NOISE_SIZES
+        )
+        for channels in (1, 2, 3, 4)
+    }
+
+
+@pytest.fixture(scope="session")
+def rgb_store(tmp_path_factory):
+    return sample_stores.noise_store(tmp_path_factory.mktemp("rgb"), 3, [(20, 24)] * 32)
+
+
+@pytest.fixture(scope="session")
+def picture_stores(tmp_path_factory):
+    """Images of many sizes and contrasts, by their number of channels."""
+    return {
+        channels: sample_stores.picture_store(tmp_path_factory.mktemp("pictures"), channels)
+        for channels in (1, 3)
+    }
+
+
+@pytest.fixture(scope="session")
+def one_picture(tmp_path_factory):
+    image = sample_stores.picture(1, (18, 21), 3)
+    return sample_stores.store_of(tmp_path_factory.mktemp("picture"), {"image": [image]})
+
+
+@pytest.fixture(scope="session")
+def coco_folder(tmp_path_factory):
+    sample_stores.write_coco(folder := tmp_path_factory.mktemp("coco"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def coco_store(coco_folder):
+    return sample_stores.store_of(coco_folder, coco_folder / "images", annotations=coco_folder / "coco.json")
 
 
 @pytest.fixture

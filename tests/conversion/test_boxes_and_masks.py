@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pyarrow as pa
 import pytest
-from annotated import NAMES, OBJECTS, SIZES, assert_objects, palette_mask, photo, xywh
-from damaging import columns_of, read_body, replaced, root_file
+from annotation_files import NAMES, OBJECTS, SIZES, assert_objects, palette_mask, photo, xywh
+from damaged_stores import columns_of, read_body, replaced, root_file
 from helpers import assert_same, convert, encode, image_array, pixels, warns, write_parquet
 from PIL import Image
 

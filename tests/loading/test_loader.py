@@ -33,8 +33,8 @@ from torch.utils.data import (
     default_collate,
     random_split,
 )
-from torch_cases import WithIndex
 from torchvision import transforms as T
+from user_code import WithIndex
 
 import fastimg
 from fastimg import ChunkShuffleSampler, FastImageDataset, Loader, augment

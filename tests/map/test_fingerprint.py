@@ -4,8 +4,8 @@ import os
 from functools import partial
 
 import pytest
-from cache_cases import CASES, try_case
 from helpers import python
+from map_cache_cases import CASES, try_case
 
 import fastimg
 from fastimg.map.fingerprint import Fingerprint

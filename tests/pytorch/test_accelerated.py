@@ -86,7 +86,7 @@ def loaded(dataset, **options):
     return epochs(lambda: list(DataLoader(dataset, 4, **options)))
 
 
-def is_fused():
+def run_is_fused():
     kinds = {text[: len(FUSED)] for text in run_report.counts}
     return FUSED in kinds and UNFUSED not in kinds
 
@@ -137,7 +137,7 @@ READERS = {
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_class_of_the_scripts_own(root, name, workers, any_key):
     first, second = loaded(Files(root, READERS[name]), shuffle=True, num_workers=workers)
-    assert first["added"] >= 8 and second["hit"] >= 8 and is_fused()
+    assert first["added"] >= 8 and second["hit"] >= 8 and run_is_fused()
     assert list(second) == ["hit"] or name == "joint"  # whose first random size passes for a fixed one
 
 
@@ -241,7 +241,7 @@ def test_torchvisions_blur_has_its_very_bytes(root, library, size, sigma):
     loaded(
         Files(root, lambda path: [F.pil_to_tensor(blur(rgb(path).crop((0, 0, 150, 157)))) for _ in range(3)])
     )
-    assert run_report.counts[FUSED + "gaussian_blur"] == 24 and is_fused()
+    assert run_report.counts[FUSED + "gaussian_blur"] == 24 and run_is_fused()
 
 
 def test_the_blur_of_a_grey_image_is_torchs_and_is_reported(root):
@@ -345,7 +345,7 @@ def test_a_full_cache_gives_the_same_batches_and_one_message(root, monkeypatch, 
     monkeypatch.setenv("FASTIMG_CACHE_LIMIT", "400KB")
     for dataset in (Files(root, READERS["converted"]), torchvision.datasets.ImageFolder(root, CROP)):
         second = loaded(dataset, num_workers=2)[1]
-        assert second["hit"] and second[FULL] and is_fused()
+        assert second["hit"] and second[FULL] and run_is_fused()
     assert caplog.text.count("FASTIMG_CACHE_LIMIT") == 1
     assert f"Decoded as usual: {second[FULL]}, because the cache is full" in str(summary)
 
@@ -380,7 +380,7 @@ def test_torchvisions_own_datasets_take_the_batch_path(tmp_path, make, steps):
 
     assert takes_batch_path() and takes_batch_path(num_workers=2) and takes_batch_path(collate_fn=list)
     assert takes_batch_path(Subset(dataset, [7, 1, -2, 3]))
-    assert not takes_batch_path(Passing(dataset)) and (is_fused() or make is image_folder)
+    assert not takes_batch_path(Passing(dataset)) and (run_is_fused() or make is image_folder)
     if make is image_folder:
         dataset.samples[0], dataset.samples[1:] = (dataset.samples[0][0], 99), dataset.samples[:0:-2]
         assert takes_batch_path()
@@ -433,7 +433,7 @@ def test_hugging_face_datasets(root, is_real):
         dataset = datasets.Dataset.from_dict(rows, datasets.Features(image=datasets.Image()))
     dataset.set_transform(lambda rows: {"image": [CROP(image.convert("RGB")) for image in rows["image"]]})
     collate = lambda rows: torch.stack([row["image"] for row in rows])  # noqa: E731
-    assert loaded(dataset, collate_fn=collate, num_workers=2)[1] == {"hit": 8} and is_fused()
+    assert loaded(dataset, collate_fn=collate, num_workers=2)[1] == {"hit": 8} and run_is_fused()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
@@ -447,7 +447,7 @@ def test_webdataset(root, tmp_path, is_real):
     shard = min(shared("webdataset").glob("*.t*")) if is_real else shard
     samples = webdataset.WebDataset(str(shard), shardshuffle=False).decode("pil").to_tuple("jpg;png;jpeg")
     second = loaded(samples.map_tuple(CROP).slice(8), num_workers=1)[1]
-    assert list(second) == ["hit"] and is_fused()
+    assert list(second) == ["hit"] and run_is_fused()
 
 
 def test_a_loader_without_images_is_left_alone():

@@ -5,13 +5,12 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import pixels
 from parity import Passing, fetched, generator_states
 from PIL import Image
+from sample_stores import labelled_store
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
-import fastimg
 from fastimg import FastImageDataset, Loader
 from fastimg.torch import report
 
@@ -20,10 +19,7 @@ ROWS = 10
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("explain") / "store"
-    images = [pixels(row, (24, 30, 3)) for row in range(ROWS)]
-    fastimg.convert({"image": images, "label": range(ROWS)}, path, progress=False)
-    return fastimg.open(path)
+    return labelled_store(tmp_path_factory.mktemp("explain"), ROWS, (24, 30, 3))
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
-from annotated import assert_objects, photos
+from annotation_files import assert_objects, photos
 from helpers import convert, encode, pack, pixels, rows_of, warns
 from PIL import Image
 from test_box_tables import TABLES

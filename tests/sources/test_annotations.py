@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from annotated import (
+from annotation_files import (
     NAMES,
     OBJECTS,
     SIZES,

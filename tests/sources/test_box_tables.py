@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 import pytest
-from annotated import NAMES, OBJECTS, SIZES, assert_objects, photos, xywh
+from annotation_files import NAMES, OBJECTS, SIZES, assert_objects, photos, xywh
 from helpers import cli, convert, pack, warns
 
 import fastimg

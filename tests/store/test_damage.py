@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from damaging import (
+from damaged_stores import (
     any_value,
     arrow_bytes,
     columns_of,

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
+from torchvision.transforms import v2
 
+import fastimg
 from fastimg.augment.program import kernels
 
 
@@ -84,6 +86,54 @@ def difference(ours, theirs):
 
 def largest_difference(dataset, rows=None, seed=0, must_fuse=True):
     return max(difference(*pair) for pair in pairs(dataset, rows, seed, must_fuse))
+
+
+def image_pairs(store, steps, seed=0, **options):
+    """The images of `pairs`, for steps that see only the image."""
+    dataset = fastimg.FastImageDataset(store, transform=v2.Compose(steps), target="label", **options)
+    return ((ours[0], theirs[0]) for ours, theirs in pairs(dataset, seed=seed))
+
+
+def joint_pairs(store, steps, seed, must_fuse=True, **options):
+    """The samples of `pairs`, for steps that see the image and its target."""
+    dataset = fastimg.FastImageDataset(store, transforms=v2.Compose(steps), **options)
+    return pairs(dataset, seed=seed, must_fuse=must_fuse)
+
+
+def step_difference(store, step, image_type="pil", rows=None, seed=0, **options):
+    """The largest for one step, which draws three times for each row."""
+    dataset = fastimg.FastImageDataset(store, transform=step, image_type=image_type, **options)
+    return largest_difference(dataset, np.tile(range(len(store)) if rows is None else rows, 3), seed)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def whole_batch(dataset, **options):
+    return next(iter(DataLoader(dataset, batch_size=len(dataset), **options)))
+
+
+def assert_as_unfused(store, transform, **options):
+    ours, theirs = (
+        whole_batch(fastimg.FastImageDataset(store, transform=transform, target=None, fuse=fuse, **options))
+        for fuse in (True, False)
+    )
+    assert_equal(ours, theirs)
+
+
+def assert_alike(ours, theirs, atol=0):
+    """In type, attributes and values."""
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, dict):
+        assert list(ours) == list(theirs)
+        for key in theirs:
+            assert_alike(ours[key], theirs[key], atol)
+    elif isinstance(theirs, torch.Tensor):
+        assert vars(ours) == vars(theirs)
+        torch.testing.assert_close(ours.data, theirs.data, rtol=0, atol=atol)
+    else:
+        assert ours == theirs
 
 
 @contextmanager

@@ -79,7 +79,7 @@ def test_image_processors_are_fused_and_right(photos, settings, model, backend):
         assert is_fused(dataset), dataset.explain()
 
 
-class Inverting(transformers.ViTImageProcessor):
+class InvertingProcessor(transformers.ViTImageProcessor):
     def rescale_and_normalize(self, *arguments):
         return -super().rescale_and_normalize(*arguments)
 
@@ -94,7 +94,7 @@ def test_other_processors_and_options_give_their_own_result(photos):
         plain.image_mean = (len(images) / 9,) * 3
         return plain(images)
 
-    for process in (Inverting(), padding, edited, lambda images: plain(images, do_resize=False)):
+    for process in (InvertingProcessor(), padding, edited, lambda images: plain(images, do_resize=False)):
         ours, theirs = (
             FastImageDataset(
                 photos, batch_transform=lambda rows, process=process: process(rows["image"]), fuse=fuse

@@ -13,12 +13,13 @@ import torch
 from helpers import pixels
 from parity import is_fused, largest_difference
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
+from sample_stores import labelled_store
 from torch.utils.data import DataLoader
-from torch_cases import WithIndex
 from torchvision import transforms as T
 from torchvision import tv_tensors
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
+from user_code import WithIndex
 
 from fastimg import FastImageDataset, Loader
 from fastimg.torch.recipes import Blur, Solarize, Views
@@ -42,8 +43,8 @@ def store(converted, request):
 
 
 @pytest.fixture
-def photos(converted):
-    return converted({"image": [pixels(row, (40, 50, 3)) for row in range(8)], "label": range(8)})
+def larger_store(tmp_path):
+    return labelled_store(tmp_path, 8, (40, 50, 3))
 
 
 def plain(value):
@@ -59,7 +60,7 @@ def plain(value):
     return value
 
 
-def assert_as_unfused(store, transform):
+def assert_values_as_unfused(store, transform):
     results = []
     for fuse, kind, loader in (
         (False, FastImageDataset, DataLoader),
@@ -77,7 +78,7 @@ class Holder:
     view: object
 
 
-def wrapped(steps):
+def in_a_lambda(steps):
     composed = T.Compose(steps)
     return lambda image: composed(image)
 
@@ -88,7 +89,7 @@ def drawing(image):
     return before, CROP(image)
 
 
-def editing(image):
+def editing_a_tensor(image):
     tensor = TO_TENSOR(CROP(image))
     other = T.CenterCrop(4)(tensor.clone())
     tensor[0] = 7
@@ -161,8 +162,8 @@ FUSED = {
     "Pillow's calls": pillow_calls,
     "functional forms": functional_forms,
     "nested views": lambda image: {"a": [CROP(image), (TO_TENSOR(image), "text")], "b": 3, "c": ()},
-    "a wrapper": wrapped([CROP, TO_TENSOR]),
-    "views": Views(wrapped([CROP, TO_TENSOR]), T.Resize(5), TO_IMAGE),
+    "a wrapper": in_a_lambda([CROP, TO_TENSOR]),
+    "views": Views(in_a_lambda([CROP, TO_TENSOR]), T.Resize(5), TO_IMAGE),
     "blur and solarize": T.Compose([CROP, Blur(0.7), Solarize(0.5), TO_TENSOR]),
     "tensor steps": T.Compose([Solarize(0.5), TO_TENSOR, IN_PLACE[0], CROP]),
     "step by step": lambda image: T.Normalize([1], [2])(T.ToTensor()(image)),
@@ -203,7 +204,7 @@ UNFUSED = {
     ),
     "drawing": drawing,
     "pasting": lambda image: Image.blend(CROP(image), CROP(ImageOps.invert(image)), 0.5),
-    "editing": editing,
+    "editing": editing_a_tensor,
     "arithmetic": lambda image: torch.stack([TO_TENSOR(image), 1 - TO_TENSOR(image)]).sum(0),
     "its shape": lambda image: (
         tuple(TO_TENSOR(image).shape),
@@ -222,9 +223,9 @@ UNFUSED = {
         image.rotate(0) == image.copy(),
         image != CROP(image),
     ),
-    "no kernel": wrapped([CROP, T.RandomPerspective(0, 1), v2.FiveCrop(4)]),
+    "no kernel": in_a_lambda([CROP, T.RandomPerspective(0, 1), v2.FiveCrop(4)]),
     "v2 on several": lambda image: TO_IMAGE([image, {"b": CROP(image)}]),
-    "a fill by class": wrapped([v2.Pad(-1), v2.Pad(1, {Image.Image: 9, "others": 0})]),
+    "a fill by class": in_a_lambda([v2.Pad(-1), v2.Pad(1, {Image.Image: 9, "others": 0})]),
     "a functional form": lambda image: v2.functional.to_dtype(TO_IMAGE(image), torch.int16, scale=True),
     "in place": lambda image: [(step(tensor := TO_TENSOR(image)), tensor) for step in IN_PLACE],
     "a view": lambda image: (T.CenterCrop(4)(tensor := TO_TENSOR(image)).zero_(), tensor),
@@ -259,13 +260,13 @@ UNFUSED = {
 
 @pytest.mark.parametrize("name", FUSED)
 def test_these_are_fused_and_right(store, name):
-    assert_as_unfused(store, FUSED[name])
+    assert_values_as_unfused(store, FUSED[name])
     assert is_fused(dataset := FastImageDataset(store, transform=FUSED[name])), dataset.explain()
 
 
 @pytest.mark.parametrize("name", UNFUSED)
 def test_anything_else_gets_the_real_pixels(store, name):
-    assert_as_unfused(store, UNFUSED[name])
+    assert_values_as_unfused(store, UNFUSED[name])
 
 
 def left_half(tensor: torch.Tensor):
@@ -275,13 +276,13 @@ def left_half(tensor: torch.Tensor):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_gets_a_real_tensor(store):
     scripted = torch.jit.script(left_half)
-    assert_as_unfused(store, lambda image: scripted(TO_TENSOR(image)))
+    assert_values_as_unfused(store, lambda image: scripted(TO_TENSOR(image)))
 
 
 def test_steps_that_are_made_or_edited_for_each_sample(store):
     many = store.select(list(range(12)) * 8)
-    assert_as_unfused(many, schedule())
-    assert_as_unfused(many, lambda image: T.CenterCrop(random.randint(2, 9))(image))
+    assert_values_as_unfused(many, schedule())
+    assert_values_as_unfused(many, lambda image: T.CenterCrop(random.randint(2, 9))(image))
 
 
 def test_any_numbers_give_pillows_result_or_its_error(store):
@@ -321,17 +322,17 @@ def test_pillows_blur_is_exact(store):
             for one in (image, T.CenterCrop(2)(image))
         ]
 
-    assert_as_unfused(store, blurs)
+    assert_values_as_unfused(store, blurs)
 
 
-def test_views_draw_apart_and_share_what_came_before_them(photos):
+def test_views_draw_apart_and_share_what_came_before_them(larger_store):
     crop = T.RandomCrop(6)
 
     def views(image):
         shared = crop(image)
         return [T.PILToTensor()(one) for one in (shared, ImageOps.invert(shared), crop(image), crop(image))]
 
-    dataset = FastImageDataset(photos.select([0] * 16), transform=views)
+    dataset = FastImageDataset(larger_store.select([0] * 16), transform=views)
     for loader in (DataLoader(dataset, 8), Loader(dataset, 8)):
         batches = [images for _ in range(2) for images, _ in loader]
         assert all(torch.equal(images[0], 255 - images[1]) for images in batches)

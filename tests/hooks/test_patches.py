@@ -12,12 +12,12 @@ import torch
 from helpers import pixels, python
 from parity import Passing, counting_kernels, difference, fetched, from_seed
 from PIL import Image, ImageEnhance, ImageOps
+from sample_stores import labelled_store
 from torch.utils.data import DataLoader, IterableDataset
 from torchvision import transforms as T
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
-import fastimg
 from fastimg import FastImageDataset
 from fastimg.hooks import generators, loaders, patching, pillow
 
@@ -28,11 +28,9 @@ STEPS = T.Compose([T.RandomResizedCrop(16), T.ToTensor(), T.Normalize([0.4], [0.
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     """The libraries are patched by then."""
-    path = tmp_path_factory.mktemp("hooks") / "store"
-    images = [pixels(row, (24, 30, 3)) for row in range(ROWS)]
-    fastimg.convert({"image": images, "label": range(ROWS)}, path, progress=False)
-    fetched(Passing(FastImageDataset(path, transform=STEPS)))
-    return fastimg.open(path)
+    store = labelled_store(tmp_path_factory.mktemp("patches"), ROWS, (24, 30, 3))
+    fetched(Passing(FastImageDataset(store, transform=STEPS)))
+    return store
 
 
 def test_the_self_tests_pass_with_the_installed_libraries(store):

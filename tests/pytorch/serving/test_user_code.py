@@ -26,8 +26,8 @@ def store(converted):
     return converted({"image": images, "mask": images})
 
 
-def batches(dataset):
-    """Through both loaders, and twice, as the first batch may teach the dataset something."""
+def from_both_loaders(dataset):
+    """Each batch twice, as the first batch may teach the dataset something."""
     return [batch for kind in (DataLoader, Loader) for batch in kind(dataset, ROWS // 2)]
 
 
@@ -47,7 +47,7 @@ def test_calls_come_in_torchvisions_order(store):
             T.CenterCrop(4),
         ]
         options = {"transform": T.Compose(steps), "target_transform": noting("target"), "fuse": fuse}
-        return batches(FastImageDataset(store, **options)), calls
+        return from_both_loaders(FastImageDataset(store, **options)), calls
 
     (ours, our_calls), (theirs, their_calls) = run(True), run(False)
     assert our_calls == their_calls
@@ -66,7 +66,7 @@ def test_a_shared_draw_keeps_image_and_mask_together(store):
     paired = Paired()
     steps = {"transform": T.Compose([T.CenterCrop(8), paired.image, T.PILToTensor()])}
     steps["target_transform"] = T.Compose([T.CenterCrop(8), paired.mask, T.PILToTensor()])
-    assert all(torch.equal(*batch) for batch in batches(FastImageDataset(store, **steps)))
+    assert all(torch.equal(*batch) for batch in from_both_loaders(FastImageDataset(store, **steps)))
 
 
 def test_unfused_random_steps_keep_torchvisions_draws(store):
@@ -89,7 +89,7 @@ def test_a_step_may_fill_one_buffer_again_and_again(store, kind):
         return buffer
 
     dataset = FastImageDataset(store, transform=v2.Compose([fill, v2.ToImage(), v2.ToDtype(torch.float32)]))
-    assert all(torch.equal(images, masks.float()) for images, masks in batches(dataset))
+    assert all(torch.equal(images, masks.float()) for images, masks in from_both_loaders(dataset))
 
 
 def test_a_step_may_return_another_kind_of_image_each_time(store):
@@ -98,7 +98,8 @@ def test_a_step_may_return_another_kind_of_image_each_time(store):
 
     steps = v2.Compose([varying, v2.Grayscale(), v2.ToImage(), v2.CenterCrop(5)])
     ours, theirs = (
-        batches(FastImageDataset(store, transform=steps, target=None, fuse=fuse)) for fuse in (True, False)
+        from_both_loaders(FastImageDataset(store, transform=steps, target=None, fuse=fuse))
+        for fuse in (True, False)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
@@ -142,7 +143,7 @@ def test_replaying_the_generator_gives_a_mask_its_images_crop(store, note):
         target_transform=lambda mask: (restore.pop()(), crop(mask))[1],
     )
     for dataset in (Replaying(store, transform=crop), in_steps):
-        assert all(torch.equal(*batch) for batch in batches(dataset))
+        assert all(torch.equal(*batch) for batch in from_both_loaders(dataset))
         assert is_fused(dataset)
 
 

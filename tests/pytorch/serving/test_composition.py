@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
-from parity import is_fused
+from parity import assert_equal, is_fused
+from sample_stores import labelled_store
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
-from torch_cases import WithIndex
 from torchvision import transforms as T
 from torchvision.transforms import v2
+from user_code import WithIndex
 
 from fastimg import FastImageDataset, Loader
 
@@ -22,18 +23,14 @@ Pair = namedtuple("Pair", "image label")
 
 
 @pytest.fixture
-def store(converted):
-    return converted({"image": [pixels(row, (30, 30, 3)) for row in range(ROWS)], "label": range(ROWS)})
+def store(tmp_path):
+    return labelled_store(tmp_path, ROWS, (30, 30, 3))
 
 
 def one_by_one(dataset, order, size):
     return [
         default_collate([dataset[row] for row in order[at : at + size]]) for at in range(0, len(order), size)
     ]
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def random_member(rng, store, depth=0):
@@ -144,7 +141,7 @@ def subclass(body):
     return Own
 
 
-def editing(get, index, _):
+def doubling(get, index, _):
     image, label = get(index)
     return image.mul_(2), image, label
 
@@ -183,7 +180,7 @@ BODIES = {
     "other rows": lambda get, index, _: (*get(index * 7 % ROWS), *get(-1), *get(np.int64(index))),
     "never": lambda get, index, _: index,
     "new values": lambda get, index, _: (get(index)[0] + index, index),
-    "edits in place": editing,
+    "edits in place": doubling,
     "reshapes in place": reshaping,
 }
 

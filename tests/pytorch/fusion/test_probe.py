@@ -6,15 +6,14 @@ from types import FunctionType
 import numpy as np
 import pytest
 import torch
-from helpers import pixels
 from parity import Passing, difference, fetched, from_seed, generator_states, is_fused, largest_difference
 from PIL import Image, ImageOps
+from sample_stores import labelled_store
 from torchvision import transforms as T
 from torchvision import tv_tensors
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
-import fastimg
 from fastimg import FastImageDataset, augment
 from fastimg.torch.fusion import pillow_calls, pipeline, translator
 from fastimg.torch.fusion.segment import Segment
@@ -26,10 +25,7 @@ ROWS = 10
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("probe") / "store"
-    images = [pixels(row, (24, 30, 3)) for row in range(ROWS)]
-    fastimg.convert({"image": images, "label": range(ROWS)}, path, progress=False)
-    return fastimg.open(path)
+    return labelled_store(tmp_path_factory.mktemp("probe"), ROWS, (24, 30, 3))
 
 
 def around(step):

@@ -13,13 +13,13 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import REPO, mapped_slots, pixels
+from helpers import REPO, mapped_slots
+from sample_stores import labelled_store
 from torch.utils.data import DataLoader, default_collate
-from torch_cases import WithIndex, mapping_of, no_collate, stacking_collate, with_address
 from torchvision import transforms as T
 from torchvision.transforms import v2
+from user_code import WithIndex, mapping_of, no_collate, stacking_collate, with_address
 
-import fastimg
 from fastimg import FastImageDataset
 from fastimg.loading import memory
 
@@ -30,10 +30,7 @@ STEPS = T.Compose([T.Resize((40, 40)), T.ToTensor()])
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("workers") / "store"
-    columns = {"image": [pixels(row, (9, 7, 3)) for row in range(ROWS)], "label": range(ROWS)}
-    fastimg.convert(columns, path, progress=False)
-    return fastimg.open(path)
+    return labelled_store(tmp_path_factory.mktemp("workers"), ROWS, (9, 7, 3))
 
 
 @pytest.fixture
@@ -231,7 +228,7 @@ def test_a_64_mb_dev_shm_is_enough(store):
         pytest.skip("needs a mount namespace")
     code = f"""
 import fastimg, torch
-from torch_cases import *
+from user_code import *
 from torchvision import transforms as T
 steps = T.Compose([T.Resize((320, 320)), T.ToTensor()])
 plain, subclass = (kind({store.path!r}, transform=steps) for kind in (fastimg.FastImageDataset, WithIndex))

@@ -8,13 +8,14 @@ import torch
 from helpers import pixels
 from parity import Passing, counting_kernels, difference, from_seed, is_fused, largest_difference
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from sample_stores import store_of
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, default_collate, random_split
 from torchvision import transforms as T
 from torchvision import tv_tensors
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
+from user_code import Preset
 
-import fastimg
 from fastimg import FastImageDataset, Loader
 
 ROWS = 12
@@ -32,10 +33,9 @@ OBJECTS = [
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("same") / "store"
     source = {"image": IMAGES, "label": range(ROWS), "mask": MASKS, "objects": OBJECTS}
-    fastimg.convert(source, path, boxes="objects.bbox", box_format="xyxy", masks=["mask"], progress=False)
-    return fastimg.open(path)
+    folder = tmp_path_factory.mktemp("same")
+    return store_of(folder, source, boxes="objects.bbox", box_format="xyxy", masks=["mask"])
 
 
 def objects_of(row):
@@ -119,7 +119,7 @@ def steps_for(target):
     return v2.Compose([*moves, *[v2.SanitizeBoundingBoxes(3)] * (target == "boxes"), *floats])
 
 
-class WithIndex:
+class IndexWrapper:
     def __init__(self, dataset):
         self.dataset = dataset
 
@@ -147,14 +147,6 @@ class Applying(Passing):
         return self.steps(image, tv_tensors.Mask(target) if self.target == "mask" else target)
 
 
-class Preset:
-    def __init__(self, steps):
-        self.steps = steps
-
-    def __call__(self, *inputs):
-        return self.steps(*inputs)
-
-
 def twice(kind):
     class Twice(kind):
         def __getitem__(self, index):
@@ -171,7 +163,7 @@ def split(dataset):
 WRAPPERS = {
     "none": lambda make, target, steps: make(steps),
     "a subset": lambda make, target, steps: split(make(steps)),
-    "an index": lambda make, target, steps: WithIndex(make(steps)),
+    "an index": lambda make, target, steps: IndexWrapper(make(steps)),
     "a subclass": lambda make, target, steps: make(steps, twice),
     "a concatenation": lambda make, target, steps: ConcatDataset(
         [split(make(steps)), make(steps_for(target))]
@@ -347,7 +339,7 @@ def random_program(seed):
 @pytest.mark.parametrize("start", range(0, 240, 60))
 def test_random_programs_give_torchvisions_batches(store, start):
     for seed in range(start, start + 60):
-        wrap = [lambda dataset: dataset, WithIndex, lambda dataset: dataset + dataset][seed % 3]
+        wrap = [lambda dataset: dataset, IndexWrapper, lambda dataset: dataset + dataset][seed % 3]
         dataset = ours(store, "label", random_program(seed))
         expected, their_states = from_seed(
             seed,

@@ -19,6 +19,7 @@ from helpers import (
     write_parquet,
 )
 from idx_files import as_torchvision
+from parity import assert_equal
 from PIL import Image, ImageDraw
 from torch.utils.data import (
     ConcatDataset,
@@ -29,9 +30,9 @@ from torch.utils.data import (
     default_collate,
     random_split,
 )
-from torch_cases import WithIndex, no_collate, reversed_collate
 from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
+from user_code import WithIndex, no_collate, reversed_collate
 
 import fastimg
 from fastimg import FastImageDataset
@@ -57,10 +58,6 @@ def batches(dataset, epochs=1, **options):
 
 def one_batch(dataset, rows, **options):
     return next(iter(DataLoader(dataset, batch_sampler=[rows], **options)))
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=False)
 
 
 def test_items_are_torchvisions(store, mnist):

@@ -1,4 +1,4 @@
-"""What DataLoader workers have to import."""
+"""Subclasses, wrappers and collate functions as scripts write them, in a module that workers can import."""
 
 import torch
 
@@ -8,6 +8,18 @@ from fastimg import FastImageDataset
 class WithIndex(FastImageDataset):
     def __getitem__(self, index):
         return (*super().__getitem__(index), index)
+
+
+class Preset:
+    def __init__(self, steps):
+        self.steps = steps
+
+    def __call__(self, *inputs):
+        return self.steps(*inputs)
+
+
+def zipped(batch):
+    return tuple(zip(*batch, strict=True))
 
 
 def reversed_collate(batch):

@@ -27,13 +27,15 @@ RAW = {"pixels": "raw"}
 KINDS = fastimg.ImageFolder, torchvision.datasets.ImageFolder
 
 
-def photo(number):
+def small_jpeg(number):
     return encode(pixels(number, (6 + number % 3, 8, 3)), "JPEG")
 
 
 @pytest.fixture
 def root(tmp_path):
-    files = {f"{name}/{number}.jpg": photo(number) for number, name in enumerate(["dog", "cat", "ant"] * 4)}
+    files = {
+        f"{name}/{number}.jpg": small_jpeg(number) for number, name in enumerate(["dog", "cat", "ant"] * 4)
+    }
     return pack(tmp_path / "data", files, "folder")
 
 
@@ -41,7 +43,7 @@ def assert_same_items(ours, theirs):
     np.testing.assert_equal(*([(np.asarray(image), label) for image, label in own] for own in (ours, theirs)))
 
 
-def assert_alike(ours, theirs):
+def assert_same_dataset(ours, theirs):
     for name in ("samples", "imgs", "targets", "classes", "class_to_idx", "root", "extensions"):
         assert type(getattr(ours, name)) is type(getattr(theirs, name))
         assert repr(getattr(ours, name)) == repr(getattr(theirs, name))
@@ -65,8 +67,8 @@ def test_it_has_torchvisions_signature_and_is_one(root):
     assert ours.imgs is ours.samples
     assert repr(ours) == repr(theirs)
     assert [line.split()[0] for line in ours.explain().splitlines()[:-1]] == ["fused", "fused"]
-    assert_alike(ours, theirs)
-    assert_alike(pickle.loads(pickle.dumps(ours)), theirs)
+    assert_same_dataset(ours, theirs)
+    assert_same_dataset(pickle.loads(pickle.dumps(ours)), theirs)
     with pytest.raises(IndexError):
         ours[len(ours)]
 
@@ -85,11 +87,11 @@ def test_it_has_torchvisions_signature_and_is_one(root):
 )
 def test_no_layout_is_guessed(tmp_path, names):
     root = pack(tmp_path / "data", {name: number for number, name in enumerate(names)}, "folder")
-    assert_alike(*(kind(str(root)) for kind in KINDS))
+    assert_same_dataset(*(kind(str(root)) for kind in KINDS))
 
 
 @pytest.fixture
-def every_kind(tmp_path):
+def every_format(tmp_path):
     colour, turned = Image.fromarray(pixels(0, (6, 5, 3))), Image.Exif()
     turned[0x112] = 6
     files = {
@@ -114,28 +116,28 @@ def every_kind(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("options", [{}, RAW])
-def test_every_kind_of_file_has_pillows_pixels(every_kind, options):
-    assert_alike(fastimg.ImageFolder(every_kind, **options), KINDS[1](every_kind))
+def test_every_kind_of_file_has_pillows_pixels(every_format, options):
+    assert_same_dataset(fastimg.ImageFolder(every_format, **options), KINDS[1](every_format))
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("form", ["raw", "original"])
-def test_exif_turns_the_same_pixels(every_kind, form):
-    ours = fastimg.ImageFolder(every_kind, exif=True, pixels=form)
-    assert_same_items(ours, KINDS[1](every_kind, ImageOps.exif_transpose))
+def test_exif_turns_the_same_pixels(every_format, form):
+    ours = fastimg.ImageFolder(every_format, exif=True, pixels=form)
+    assert_same_items(ours, KINDS[1](every_format, ImageOps.exif_transpose))
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("form", ["raw", "original"])
-def test_torchvisions_as_a_source_keeps_its_pixels(every_kind, form):
-    theirs = KINDS[1](every_kind)
+def test_torchvisions_as_a_source_keeps_its_pixels(every_format, form):
+    theirs = KINDS[1](every_format)
     assert_same_items(fastimg.FastImageDataset(theirs, pixels=form), theirs)
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("options", [RAW, {"exif": True}, {"pixels": "original", "shuffle": 1}])
-def test_a_loaded_image_is_turned_upright_once(every_kind, options):
-    ours = pickle.loads(pickle.dumps(fastimg.ImageFolder(every_kind, **options)))
+def test_a_loaded_image_is_turned_upright_once(every_format, options):
+    ours = pickle.loads(pickle.dumps(fastimg.ImageFolder(every_format, **options)))
     for path, _ in ours.samples:
         image, theirs = ours.loader(path), pil_loader(path)
         assert_same(ImageOps.exif_transpose(image), ImageOps.exif_transpose(theirs))
@@ -145,9 +147,9 @@ def test_a_loaded_image_is_turned_upright_once(every_kind, options):
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")
-def test_a_transform_may_turn_its_image_upright(every_kind):
+def test_a_transform_may_turn_its_image_upright(every_format):
     steps = T.Compose([ImageOps.exif_transpose, T.Resize((6, 9)), T.ToTensor()])
-    ours, theirs = (kind(every_kind, steps) for kind in KINDS)
+    ours, theirs = (kind(every_format, steps) for kind in KINDS)
     assert difference(fetched(ours), list(theirs)) == 0
     assert "fused       ToTensor" in ours.explain()
 
@@ -180,7 +182,7 @@ def test_each_sample_has_its_files_orientation(tmp_path, options):
 @pytest.mark.parametrize("name", ["pngsuite", "exif"])
 def test_real_files(tmp_path, name):
     shutil.copytree(shared(name), tmp_path / "data" / "a")
-    assert_alike(*(kind(tmp_path / "data") for kind in KINDS))
+    assert_same_dataset(*(kind(tmp_path / "data") for kind in KINDS))
 
 
 def filtered(dataset):
@@ -215,13 +217,13 @@ def respelled(dataset):
 def test_samples_decides_what_is_served(root, edit):
     """A chunked shuffle makes a store, so this ends on one."""
     ours, theirs = (kind(root) for kind in KINDS)
-    assert_alike(ours, theirs)
+    assert_same_dataset(ours, theirs)
     untouched = copy.deepcopy(ours)
     edit(ours), edit(theirs)
-    assert_alike(ours, theirs)
-    assert_alike(untouched, KINDS[1](root))
+    assert_same_dataset(ours, theirs)
+    assert_same_dataset(untouched, KINDS[1](root))
     fastimg.ChunkShuffleSampler(untouched), edit(untouched)
-    assert_alike(untouched, theirs)
+    assert_same_dataset(untouched, theirs)
     for loader in (
         DataLoader(ours, 3, sampler=fastimg.ChunkShuffleSampler(ours)),
         fastimg.Loader(ours, 3, "chunks"),
@@ -233,12 +235,12 @@ def test_samples_decides_what_is_served(root, edit):
 
 
 def test_files_from_elsewhere_are_decoded_with_a_warning(root, tmp_path):
-    other = pack(tmp_path / "other", {"x/1.jpg": photo(50)}, "folder")
+    other = pack(tmp_path / "other", {"x/1.jpg": small_jpeg(50)}, "folder")
     ours, theirs = fastimg.ImageFolder(root, **RAW), KINDS[1](root)
     for dataset in (ours, theirs):
         dataset.samples += KINDS[1](other).samples
     with pytest.warns(fastimg.DataWarning, match=r"1\.jpg was not listed.*\+"):
-        assert_alike(ours, theirs)
+        assert_same_dataset(ours, theirs)
     ours.samples.append(("missing.jpg", 0))
     with pytest.raises(fastimg.Error, match=r"missing\.jpg"):
         ours[-1]
@@ -271,7 +273,7 @@ def test_subclasses_as_scripts_write_them(root):
         )
 
     for ours, theirs in zip(*map(subclasses, KINDS), strict=True):
-        assert_alike(ours, theirs)
+        assert_same_dataset(ours, theirs)
     ours, theirs = (Subset(kind(root, STEPS) + kind(root, STEPS), [1, 20, 5]) for kind in KINDS)
     torch.testing.assert_close(list(DataLoader(ours, 3)), list(DataLoader(theirs, 3)), rtol=0, atol=0)
 
@@ -356,8 +358,8 @@ def test_only_new_and_changed_files_are_decoded(root, tmp_path, own_cache, any_k
     assert (sources(root), sources(root)) == ({"added": 12}, {"hit": 12})
     moved = shutil.copytree(root, tmp_path / "moved")
     assert sources(moved) == {"hit": 12}
-    (moved / "cat" / "1.jpg").write_bytes(photo(99))
-    (moved / "cat" / "new.jpg").write_bytes(photo(98))
+    (moved / "cat" / "1.jpg").write_bytes(small_jpeg(99))
+    (moved / "cat" / "new.jpg").write_bytes(small_jpeg(98))
     (moved / "cat" / "4.jpg").rename(moved / "dog" / "4.jpg")
     (moved / "ant" / "2.jpg").unlink()
     assert sources(moved) == {"added": 2, "hit": 10}
@@ -366,7 +368,7 @@ def test_only_new_and_changed_files_are_decoded(root, tmp_path, own_cache, any_k
 
 def test_what_the_cache_has_no_room_for_comes_from_the_files(root, monkeypatch, caplog):
     monkeypatch.setenv("FASTIMG_CACHE_LIMIT", "1KB")
-    assert_alike(*(kind(root) for kind in KINDS))
+    assert_same_dataset(*(kind(root) for kind in KINDS))
     assert caplog.text.count("FASTIMG_CACHE_LIMIT") == 1
 
 
@@ -374,10 +376,10 @@ def test_a_store_is_made_once_and_again_when_a_file_changes(root, tmp_path, caps
     fastimg.ImageFolder(root, **RAW)
     assert "converting" in capsys.readouterr().err
     moved = shutil.copytree(root, tmp_path / "moved")
-    assert_alike(fastimg.ImageFolder(moved, **RAW), KINDS[1](moved))
+    assert_same_dataset(fastimg.ImageFolder(moved, **RAW), KINDS[1](moved))
     assert "converting" not in capsys.readouterr().err
-    (moved / "cat" / "1.jpg").write_bytes(photo(99))
-    assert_alike(fastimg.ImageFolder(moved, **RAW), KINDS[1](moved))
+    (moved / "cat" / "1.jpg").write_bytes(small_jpeg(99))
+    assert_same_dataset(fastimg.ImageFolder(moved, **RAW), KINDS[1](moved))
 
 
 def test_options(root):
@@ -412,11 +414,11 @@ def test_broken_files(root, monkeypatch):
             use(fastimg.ImageFolder(root, STEPS))
         assert "cut.jpg" in caught.value.__notes__[0]
     with pytest.warns(fastimg.DataWarning, match="skipped"):
-        assert_alike(fastimg.ImageFolder(root, on_error="skip"), whole)
+        assert_same_dataset(fastimg.ImageFolder(root, on_error="skip"), whole)
     with pytest.warns(fastimg.DataWarning, match="skipped"):
         assert len(fastimg.FastImageDataset(KINDS[1](root), on_error="skip")) == len(whole)
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    assert_alike(*(kind(root) for kind in KINDS))
+    assert_same_dataset(*(kind(root) for kind in KINDS))
     assert_same_items(fastimg.ImageFolder(root, exif=True), KINDS[1](root))
     assert_same_items(fastimg.FastImageDataset(KINDS[1](root), on_error="skip"), KINDS[1](root))
 
@@ -427,7 +429,7 @@ def test_empty_folders(tmp_path):
     (tmp_path / "a").mkdir()
     with pytest.raises(FileNotFoundError, match="no valid file"):
         fastimg.ImageFolder(tmp_path)
-    assert_alike(*(kind(tmp_path, allow_empty=True) for kind in KINDS))
+    assert_same_dataset(*(kind(tmp_path, allow_empty=True) for kind in KINDS))
 
 
 def halving(path):

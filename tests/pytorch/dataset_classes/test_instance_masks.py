@@ -6,14 +6,16 @@ import random
 import numpy as np
 import pytest
 import torch
+from detection_steps import random_detection_step
 from helpers import convert, pack, pixels, python, warns
-from parity import is_fused, pairs
+from parity import assert_alike, is_fused, pairs
 from PIL import Image
 from pycocotools import mask as coco_mask
-from test_detection import SIZES, assert_alike, geometry, zipped
+from sample_stores import COCO_SIZES, store_of
 from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, tv_tensors
 from torchvision.transforms import v2
+from user_code import zipped
 
 import fastimg
 from fastimg import FastImageDataset
@@ -39,7 +41,7 @@ def outline(rng, number, size):
 
 def document():
     rng, images, objects = np.random.default_rng(0), [], []
-    for row, size in enumerate(SIZES):
+    for row, size in enumerate(COCO_SIZES):
         images.append({"id": row, "file_name": f"{row}.png"})
         for number in range(2 * row):
             box = [*rng.uniform(0, 0.5, 2) * size[::-1], *rng.uniform(0.2, 0.5, 2) * size[::-1]]
@@ -60,7 +62,7 @@ def document():
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("instances")
-    for row, size in enumerate(SIZES):
+    for row, size in enumerate(COCO_SIZES):
         Image.fromarray(pixels(row, (*size, 3))).save(folder / f"{row}.png")
     (folder / "coco.json").write_text(json.dumps(document()))
     return folder
@@ -68,14 +70,13 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def store(folder, tmp_path_factory):
-    convert(folder, path := tmp_path_factory.mktemp("store") / "store", annotations="coco.json")
-    return fastimg.open(path)
+    return store_of(tmp_path_factory.mktemp("store"), folder, annotations="coco.json")
 
 
-def wrapped(folder, transforms=None, keys=KEYS):
+def torchvisions_coco(folder, transforms=None, keys=KEYS):
     """Without row 0, for which the wrapper gives no keys."""
     theirs = datasets.CocoDetection(folder, folder / "coco.json", transforms=transforms)
-    return Subset(datasets.wrap_dataset_for_transforms_v2(theirs, keys), range(1, len(SIZES)))
+    return Subset(datasets.wrap_dataset_for_transforms_v2(theirs, keys), range(1, len(COCO_SIZES)))
 
 
 def assert_same_targets(ours, theirs, atol=0):
@@ -87,7 +88,7 @@ def assert_same_targets(ours, theirs, atol=0):
 @pytest.mark.parametrize("resize", [None, 17, (100, 23), 300])
 def test_masks_are_the_wrappers(resize, folder, converted):
     dataset = FastImageDataset(converted(folder, annotations="coco.json", resize=resize), target_keys=KEYS)
-    for row, (_, theirs) in enumerate(wrapped(folder, resize and v2.Resize(resize)), 1):
+    for row, (_, theirs) in enumerate(torchvisions_coco(folder, resize and v2.Resize(resize)), 1):
         assert_same_targets(dataset[row][1], theirs, 1e-3)
     assert dataset[0][1]["masks"].shape == (0, *dataset[0][0].size[::-1])
 
@@ -97,19 +98,20 @@ def test_polygons_that_are_stored_as_float32(folder, converted):
     polygons = [list(map(np.float32, own["segmentation"])) for own in objects]
     table = {"bbox": [own["bbox"] for own in objects], "labels": [1] * len(objects), "segmentation": polygons}
     store = converted(
-        {"image": [pixels(0, SIZES[5])], "objects": [table]}, boxes="objects.bbox", box_format="xywh"
+        {"image": [pixels(0, COCO_SIZES[5])], "objects": [table]}, boxes="objects.bbox", box_format="xywh"
     )
     assert store[0]["objects"]["segmentation"] != [own["segmentation"] for own in objects]
     assert torch.equal(
-        FastImageDataset(store, target_keys="all")[0][1]["masks"], wrapped(folder)[4][1]["masks"][::3]
+        FastImageDataset(store, target_keys="all")[0][1]["masks"],
+        torchvisions_coco(folder)[4][1]["masks"][::3],
     )
 
 
 def test_rows_that_are_appended_with_a_resize(folder, tmp_path):
     for options in ({}, {"resize": 17, "append": True}):
         convert(folder, tmp_path / "store", annotations="coco.json", **options)
-    masks = FastImageDataset(tmp_path / "store", target_keys=KEYS)[len(SIZES) + 2][1]["masks"]
-    assert torch.equal(masks, wrapped(folder, v2.Resize(17))[1][1]["masks"])
+    masks = FastImageDataset(tmp_path / "store", target_keys=KEYS)[len(COCO_SIZES) + 2][1]["masks"]
+    assert torch.equal(masks, torchvisions_coco(folder, v2.Resize(17))[1][1]["masks"])
 
 
 def test_map_says_when_outlines_stay_behind(store):
@@ -136,7 +138,7 @@ def test_an_attribute_called_datasets_need_not_hold_any():
 
 def test_a_wrapped_dataset_keeps_its_keys(folder):
     for keys in (KEYS, ["boxes", "masks"], None):
-        theirs = wrapped(folder, keys=keys)
+        theirs = torchvisions_coco(folder, keys=keys)
         assert_same_targets(FastImageDataset(theirs, progress=False)[2][1], theirs[2][1], 1e-5)
 
 
@@ -148,7 +150,9 @@ def test_masks_follow_fused_steps_and_go_with_their_boxes(seed, store):
         v2.ToDtype({tv_tensors.Mask: rng.choice([torch.int64, None]), "others": None}),
     ]
     steps = [
-        step for step in (geometry(rng) for _ in range(4)) if not isinstance(step, v2.SanitizeBoundingBoxes)
+        step
+        for step in (random_detection_step(rng) for _ in range(4))
+        if not isinstance(step, v2.SanitizeBoundingBoxes)
     ]
     steps = v2.Compose([v2.ToImage(), *steps, *last, *[v2.ToPureTensor()] * (seed % 2)])
     dataset = FastImageDataset(store, transforms=steps, target_keys=KEYS)
@@ -163,7 +167,7 @@ def test_a_loaders_batches_are_torchvisions(workers, folder, store):
         [v2.ToImage(), v2.ScaleJitter((200, 200)), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes()]
     )
     dataset, batches = FastImageDataset(store.select(slice(1, None)), transforms=steps, target_keys=KEYS), []
-    for own in (dataset, wrapped(folder, steps)):
+    for own in (dataset, torchvisions_coco(folder, steps)):
         torch.manual_seed(0)
         batches.append(
             [
@@ -211,7 +215,7 @@ def test_albumentations_moves_and_drops_masks(store):
     )
     dataset, plain = (FastImageDataset(store, transforms=own, target_keys=KEYS) for own in (steps, None))
     assert np.array_equal(dataset[2][1]["masks"], plain[2][1]["masks"][:3].flip(2))
-    assert dataset[0][1]["masks"].shape == (0, *SIZES[0])
+    assert dataset[0][1]["masks"].shape == (0, *COCO_SIZES[0])
 
 
 def test_outlines_of_yolo_and_of_tables(tmp_path, converted):
@@ -240,8 +244,8 @@ def test_outlines_of_yolo_and_of_tables(tmp_path, converted):
     [
         ([], "no polygon and no run lengths"),
         ({"size": [5, 5], "counts": [25]}, r"for a size of \[5, 5\]"),
-        ({"size": list(SIZES[1]), "counts": [5, 5]}, "don't add up"),
-        ({"size": list(SIZES[1]), "counts": "oooooooooooooooo"}, "don't add up"),
+        ({"size": list(COCO_SIZES[1]), "counts": [5, 5]}, "don't add up"),
+        ({"size": list(COCO_SIZES[1]), "counts": "oooooooooooooooo"}, "don't add up"),
         ([[0, 0, 1e12, 0, 5, 5]], "far outside"),
     ],
 )
@@ -265,7 +269,7 @@ def test_only_masks_need_pycocotools(store):
 def samples(as_tv):
     """As torchvision's tutorial builds its targets."""
     rows = []
-    for row, size in enumerate(SIZES[:3]):
+    for row, size in enumerate(COCO_SIZES[:3]):
         masks, boxes = (
             torch.from_numpy(pixels(row, (row, *size)) % 2),
             torch.tensor([[1.5, 2, 20, 30]] * row).reshape(-1, 4),
