@@ -56,17 +56,6 @@ def ratio(times, slow, fast):
     return statistics.median(ratios), min(ratios), max(ratios)
 
 
-def print_times(title, times, items, against):
-    print(f"\n{title}")
-    print(f"  {'':44}{'median':>11}{'per image':>13}   speed against {against} (range)")
-    for name, seconds in times.items():
-        median = statistics.median(seconds)
-        middle, low, high = ratio(times, against, name)
-        print(
-            f"  {name:44}{median * 1e3:8.1f} ms{median / items * 1e6:10.3f} µs   {middle:7.2f}× ({low:.2f}-{high:.2f})"
-        )
-
-
 def print_target(what, measured, *, least=None, most=None, unit="×"):
     met = measured >= least if most is None else measured <= most
     goal = f"at least {least}" if most is None else f"at most {most}"
