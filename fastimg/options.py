@@ -1,4 +1,4 @@
-"""The options of a conversion, checked once."""
+"""The options of a conversion: their checks, the ones that a store records, and their type hints."""
 
 import codecs
 import inspect
@@ -24,8 +24,10 @@ _CHOICES = {
     "interpolation": INTERPOLATIONS,
     "box_format": BOX_FORMATS,
 }
-# Recorded only where they aren't the default, so that other stores and cache keys stay what they were.
-RECORDED_IF_GIVEN = ("pixels", "quality", "enlarge", "max_size", "interpolation")
+_RECORDED = (
+    *("pixels", "quality", "keep_encoded", "mode", "masks", "exif", "on_error", "shuffle"),
+    *("resize", "enlarge", "max_size", "interpolation"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,11 @@ class Options:
     max_size: int | None = None
     interpolation: str = "bilinear"
     classes: tuple[str, ...] | None = None
-    metadata: Any = None
+    metadata: object = None
     layout: tuple[tuple[str, str], ...] | None = None
-    """Each column, with its path pattern."""
+    """Pairs of a column and its path pattern."""
     annotations: tuple[tuple[str | None, str], ...] | None = None
-    """Each file, folder or pattern, after the split that the caller gave it."""
+    """Pairs of a split (None if the caller named none) and a file, folder or pattern."""
     boxes: str | None = None
     box_format: str | None = None
     encoding: str | None = None
@@ -63,47 +65,18 @@ class Options:
     max_metadata_bytes: int = 2 << 30
     workers: int = field(default_factory=usable_cores)
     progress: bool = True
+    given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """Not an option: the names of the options that the caller gave, even with their default values."""
 
     @classmethod
-    def parse(cls, given: dict[str, Any]) -> "Options":
-        known = [option.name for option in fields(cls)]
+    def parse(cls, given: Mapping[str, object]) -> "Options":
+        """Checks and normalises each option. One that is missing or None gets its default."""
+        known = [option.name for option in fields(cls) if option.name != "given"]
         if unknown := [name for name in given if name not in known]:
             raise UsageError(f"unknown option {listing(unknown)}; the options are {', '.join(known)}")
-        values = {name: value for name, value in given.items() if value is not None}
-        for name, value in values.items():
-            if name in ("columns", "masks", "classes"):
-                values[name] = _names(name, value)
-            elif name in ("workers", "limit", "quality") or name.startswith("max_"):
-                values[name] = require_int(name, value)
-            elif name == "resize":
-                is_pair = isinstance(value, list | tuple) and len(value) == 2
-                values[name] = (
-                    tuple(require_int(name, side) for side in value) if is_pair else require_int(name, value)
-                )
-            elif name == "metadata" and isinstance(value, Iterator):
-                values[name] = list(value)
-            elif name == "storage_options" and not isinstance(value, Mapping):
-                raise UsageError(f"storage_options must be a dict, not a {type(value).__name__}")
-            elif name == "layout":
-                values[name] = _patterns(value)
-            elif name == "annotations":
-                values[name] = _annotation_paths(value)
-            elif name == "box_format" and (text := str(getattr(value, "name", value)).lower()) in BOX_FORMATS:
-                values[name] = text  # torchvision's are an enum, in capitals
-            elif name == "encoding":
-                values[name] = _codec(value)
-            elif name == "shuffle":
-                values[name] = None if value is False else require_int("shuffle, a seed,", value, least=0)
-            elif name == "boxes" and isinstance(value, list | tuple):
-                values[name] = ",".join(_names(name, value))
-            elif name in ("split", "config", "revision", "boxes"):
-                if isinstance(value, bool) or callable(value):
-                    raise UsageError(f"{name} must be a name, not {value!r:.80}")
-                values[name] = str(value)
-            elif name in ("keep_encoded", "enlarge", "exif", "progress"):
-                values[name] = bool(value)
-            elif name in _CHOICES and value not in _CHOICES[name]:
-                raise UsageError(f"{name} must be one of {listing(_CHOICES[name])}, not {value!r}")
+        values: dict[str, Any] = {
+            name: _checked(name, value) for name, value in given.items() if value is not None
+        }
         if values.get("columns") == ():
             raise UsageError("columns must name at least one column")
         if ("boxes" in values) != ("box_format" in values):
@@ -115,7 +88,7 @@ class Options:
             raise UsageError(
                 "with boxes=, the table of boxes is given as metadata= or as annotations=, not both"
             )
-        return cls(**values)
+        return cls(**values, given=frozenset(values))
 
     @property
     def resizes(self) -> bool:
@@ -127,7 +100,7 @@ class Options:
         return self.keep_encoded and self.pixels != "original"
 
     def check_together(self) -> None:
-        """Checks the options against each other. Not in `parse`, as an append first takes some from its store."""
+        """Checks the options against each other. `parse` can't, as an append adds its store's options later."""
         if self.quality != Options.quality and (self.pixels != "jpeg" or self.quality > 100):
             raise UsageError(f'quality is for pixels="jpeg", and from 1 to 100; it is {self.quality}')
         if self.resizes and self.pixels == "original":
@@ -147,32 +120,69 @@ class Options:
         given = self.storage_options or {}
         return given if self.token is None else {**given, "hf": {"token": self.token, **given.get("hf", {})}}
 
-    def recorded(self) -> dict[str, Any]:
-        """The options that shape the stored values, which the store records."""
-        names = ("keep_encoded", "mode", "resize", "masks", "exif", "on_error", "shuffle")
-        given = [name for name in RECORDED_IF_GIVEN if getattr(self, name) != getattr(Options, name)]
-        return {name: getattr(self, name) for name in (*names, *given)}
+    def recorded(self) -> dict[str, object]:
+        """The options that affect the stored values. Every store records all of them in its manifest."""
+        return {name: getattr(self, name) for name in _RECORDED}
 
-    def identity(self) -> dict[str, Any]:
-        """The options that can change the result for one source."""
-        names = ["split", "columns", "config", "classes", "layout", "encoding", "limit"]
-        names += ["max_pixels", "max_member_bytes"] if self.on_error == "skip" else []  # they leave rows out
-        names += ["boxes", "box_format"] if self.boxes else []
-        chosen = {name: getattr(self, name) for name in names}
-        if self.annotations:  # their files count as part of the source
-            chosen["annotations"] = [split for split, _ in self.annotations]
-        return {**self.recorded(), **chosen, "metadata": _described(self.metadata)}
+    def identity(self) -> dict[str, object]:
+        """The options that can change the result for one source, as JSON for a cache key.
+
+        The content of metadata and annotation files is left out, because it counts as part of the source.
+        """
+        names = [*_RECORDED, "split", "columns", "config", "classes", "layout", "encoding", "limit"]
+        names += ["boxes", "box_format"]
+        if self.on_error == "skip":  # then these limits drop rows, instead of raising
+            names += ["max_pixels", "max_member_bytes"]
+        return {
+            **{name: getattr(self, name) for name in names},
+            "annotations": [split for split, _ in self.annotations or ()],
+            "metadata": _metadata_key(self.metadata),
+        }
 
 
-def _described(metadata: object) -> str | None:
-    """A file counts as part of the source, so here it is enough that there is one."""
+def _checked(name: str, value: object) -> object:
+    """One option's value, in the form that `Options` holds."""
+    if name in ("columns", "masks", "classes"):
+        return _names(name, value)
+    if name == "resize" and isinstance(value, list | tuple) and len(value) == 2:
+        return tuple(require_int(name, side) for side in value)
+    if name in ("resize", "workers", "limit", "quality") or name.startswith("max_"):
+        return require_int(name, value)
+    if name in ("keep_encoded", "enlarge", "exif", "progress"):
+        return bool(value)
+    if name == "metadata" and isinstance(value, Iterator):
+        return list(value)
+    if name == "storage_options" and not isinstance(value, Mapping):
+        raise UsageError(f"storage_options must be a dict, not a {type(value).__name__}")
+    if name == "layout":
+        return _patterns(value)
+    if name == "annotations":
+        return _annotation_paths(value)
+    if name == "encoding":
+        return _codec(value)
+    if name == "shuffle":
+        return None if value is False else require_int("shuffle, a seed,", value, least=0)
+    if name == "boxes" and isinstance(value, list | tuple):
+        return ",".join(_names(name, value))
+    if name in ("split", "config", "revision", "boxes"):
+        if isinstance(value, bool) or callable(value):
+            raise UsageError(f"{name} must be a name, not {value!r:.80}")
+        return str(value)
+    if name == "box_format" and (text := str(getattr(value, "name", value)).lower()) in BOX_FORMATS:
+        return text  # torchvision's formats are an enum with upper-case names
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise UsageError(f"{name} must be one of {listing(_CHOICES[name])}, not {value!r}")
+    return value
+
+
+def _metadata_key(metadata: object) -> str | None:
     if metadata is None or isinstance(metadata, str | os.PathLike):
         return None if metadata is None else "a file"
     return json.dumps(metadata, default=_as_json)
 
 
 def _as_json(value: object) -> object:
-    """Whole, where `str` would cut a long array or table short."""
+    """Converts every element, because `str` would abbreviate a long array or table."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "__arrow_c_stream__"):
@@ -236,9 +246,7 @@ def _names(option: str, value: Any) -> tuple[str, ...]:
     return names
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The options of a conversion as editors and `help()` see them. `fastimg.convert` says what each means.
-
+# ---- Type hints for `**options`, for editors and `help()` ----
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 PathLike = str | os.PathLike[str]
@@ -246,7 +254,7 @@ Paths = PathLike | Sequence[PathLike]
 
 
 class ImageOptions(TypedDict, total=False):
-    """Those that say nothing of the source's layout. For every option, None stands for the default."""
+    """The options that don't describe a source's layout. `fastimg.convert` explains each; None is the default."""
 
     pixels: Literal["raw", "original", "jpeg"] | None
     quality: int | None

@@ -1,8 +1,7 @@
 """The store that is appended to, and whether new rows fit it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,7 @@ from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.manifest import ROOT, ColumnSpec, Decoding, Manifest, SplitSpec, match_split
 from fastimg.format.writer import Head
-from fastimg.options import RECORDED_IF_GIVEN, Options
+from fastimg.options import Options
 from fastimg.sources.combining import relabelled, with_split_names
 from fastimg.sources.rows import Field, Source
 from fastimg.store.columns.arrow import ArrowColumn
@@ -24,7 +23,8 @@ from fastimg.store.files import LocalFiles, read_manifest
 from fastimg.system.units import listing
 
 _KIND_WORDS = {"image": "images", "images": "lists of images", "array": "arrays", "value": "plain values"}
-_RESIZE_OPTIONS = ("enlarge", "interpolation")
+# New images are decoded with the store's values of these options.
+_INHERITED_OPTIONS = ("mode", "resize", "exif", "pixels", "quality", "enlarge", "max_size", "interpolation")
 
 
 @dataclass
@@ -97,28 +97,25 @@ class ExistingStore:
     def misfit(self, column: str, cause: str) -> SourceError:
         return SourceError(f"can't append to {self.folder.root}: its column {column!r} {cause}")
 
-    def fit_options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """`given`, completed from the store's options, so that new images are treated as the stored ones were."""
-        options = {
-            name: self.manifest.options.get(name) for name in ("mode", "resize", "exif", *RECORDED_IF_GIVEN)
-        }
-        columns = [column for split in self.splits.values() for column in split.columns]
-        options["keep_encoded"] = any(column.encoded for column in columns) or options["pixels"] == "original"
-        stored, wanted = Options.parse(options), Options.parse(given)
-        for name in ("mode", "resize", "keep_encoded", *RECORDED_IF_GIVEN):
+    def fit_options(self, given: Mapping[str, object]) -> Options:
+        """Fills in `given` from the store's options, and raises if the two conflict."""
+        wanted = Options.parse(given)
+        if not self.splits:
+            return wanted
+        # An option that the store didn't record is None here, and so gets its default.
+        inherited = {name: self.manifest.options.get(name) for name in _INHERITED_OPTIONS}
+        has_originals = any(column.encoded for split in self.splits.values() for column in split.columns)
+        inherited["keep_encoded"] = has_originals or inherited["pixels"] == "original"
+        stored = Options.parse(inherited)
+        chosen = {name: given[name] for name in wanted.given if name != "keep_encoded" or wanted.keep_encoded}
+        may_differ = ("exif",) if stored.resizes else ("exif", "enlarge", "interpolation")
+        for name in inherited:
             old, new = getattr(stored, name), getattr(wanted, name)
-            is_given = given.get(name) is not None if name in RECORDED_IF_GIVEN else new
-            if (
-                self.splits
-                and is_given
-                and old not in (None, new)
-                and (stored.resizes or name not in _RESIZE_OPTIONS)
-            ):
+            if name in chosen and name not in may_differ and old not in (None, new):
                 raise UsageError(
                     f"{self.folder.root} has {name}={old!r}, so rows with {name}={new!r} don't fit it"
                 )
-        chosen = {name: value for name, value in given.items() if value is not None}
-        return {**options, **chosen, "keep_encoded": stored.keep_encoded or wanted.keep_encoded}
+        return Options.parse(inherited | chosen)
 
     def fit_source(self, source: Source, options: Options) -> Source:
         """The source with the store's names for splits, order of columns, and numbers for classes."""

@@ -11,7 +11,6 @@ from fastimg.conversion.append import ExistingStore
 from fastimg.conversion.dry_run import sampled_report
 from fastimg.conversion.job import Job
 from fastimg.conversion.report import Report
-from fastimg.conversion.sizes import parse_options
 from fastimg.errors import DataWarning, StoreError, UsageError
 from fastimg.format.publish import Build
 from fastimg.network.filesystems import StorageOptions, is_url
@@ -93,7 +92,7 @@ def convert(
         if dry_run:
             path = "" if destination is None else _build_at(destination, storage_options).destination
             if path and "://" not in path and _check_destination(path, overwrite or append) and append:
-                parsed = Options.parse(ExistingStore.at(path).fit_options(given))
+                parsed = ExistingStore.at(path).fit_options(given)
             report = sampled_report(source, parsed, path)
         else:
             report = _write(
@@ -114,7 +113,7 @@ def _write(
     with writing(path), build.locked(wait=False):
         exists = build.is_local and _check_destination(path, overwrite or append)
         existing = (ExistingStore.at(path) if exists else ExistingStore()) if append else None
-        parsed = parse_options(existing.fit_options(options) if existing else options)
+        parsed = existing.fit_options(options) if existing else Options.parse(options)
         opened = open_source(source, parsed)
         for source_path in map(os.path.realpath, opened.paths if overwrite else ()):
             if source_path.startswith(path + os.sep) and os.path.exists(source_path):

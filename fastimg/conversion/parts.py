@@ -102,9 +102,7 @@ class Summary:
         plain = json.loads(text)
         plain["runs"] = {name: np.array(runs, np.int64) for name, runs in plain["runs"].items()}
         plain["list_lengths"] = {column: np.array(sizes, np.int64) for column, sizes in plain["list_lengths"]}
-        plain["file_checks"] = {
-            column: np.array(lines, np.int64) for column, lines in plain.get("file_checks", ())
-        }
+        plain["file_checks"] = {column: np.array(lines, np.int64) for column, lines in plain["file_checks"]}
         plain["values"] = {column: ValueSlice(**piece) for column, piece in plain["values"]}
         plain["positions"] = None if plain["positions"] is None else np.array(plain["positions"], np.int64)
         plain["array_forms"] = {column: tuple(form) for column, form in plain["array_forms"]}

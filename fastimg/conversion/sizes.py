@@ -24,17 +24,9 @@ _LARGE_BYTES = 256 << 20
 _MANY_TIMES = 4
 
 
-class _WithChosenForm(Options):
-    """The caller gave `pixels=`. Its value doesn't show that, where it is the default."""
-
-
-def parse_options(given: dict[str, Any]) -> Options:
-    return (Options if given.get("pixels") is None else _WithChosenForm).parse(given)
-
-
 def growth_notice(how: str, size: int, growth: float, options: Options) -> str | None:
     """For a large store that is many times its source, unless the caller has thought about its size."""
-    if size < _LARGE_BYTES or growth < _MANY_TIMES or options.resizes or isinstance(options, _WithChosenForm):
+    if size < _LARGE_BYTES or growth < _MANY_TIMES or options.resizes or "pixels" in options.given:
         return None
     return (
         f"the store will take {how} {format_bytes(size)}, {growth:,.0f} times as much as its image files. For a "

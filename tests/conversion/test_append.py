@@ -137,6 +137,16 @@ def test_new_images_are_treated_as_the_old(tmp_path):
             convert({"image": [varied(3)]}, tmp_path / "s", append=True, **options)
 
 
+def test_a_store_that_resizes_keeps_its_filter(tmp_path):
+    convert({"image": [varied(1)]}, tmp_path / "s", resize=(4, 4))
+    for name, value in (("interpolation", "bicubic"), ("enlarge", False), ("keep_encoded", True)):
+        with pytest.raises(fastimg.UsageError, match=f"rows with {name}="):
+            convert({"image": [varied(2)]}, tmp_path / "s", append=True, **{name: value})
+    convert({"image": [pixels(1, (4, 4, 3))]}, tmp_path / "plain")
+    convert({"image": [varied(2)]}, tmp_path / "plain", append=True, resize=(4, 4), interpolation="bicubic")
+    assert len(fastimg.open(tmp_path / "plain")) == 2
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -1,5 +1,6 @@
 """Other programs read a store with no help from fastimg."""
 
+import json
 import re
 
 import numpy as np
@@ -67,6 +68,24 @@ def test_the_reader_in_the_format_doc_reads_every_column(store):
     exec(code, reader)
     for row in range(ROWS):
         np.testing.assert_equal(reader["read_row"](store.path, "train", row), store[row])
+
+
+def test_options_are_recorded_even_at_their_defaults(converted):
+    with open(f"{converted({'image': [pixels(0)]}).path}/zarr.json") as root:
+        assert json.load(root)["attributes"]["fastimg"]["options"] == {
+            "pixels": "raw",
+            "quality": 95,
+            "keep_encoded": False,
+            "mode": None,
+            "masks": [],
+            "exif": True,
+            "on_error": "raise",
+            "shuffle": None,
+            "resize": None,
+            "enlarge": True,
+            "max_size": None,
+            "interpolation": "bilinear",
+        }
 
 
 def test_unsafe_names_stay_inside_the_store(tmp_path):

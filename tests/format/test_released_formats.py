@@ -23,11 +23,20 @@ def plain(value):
     return list(map(plain, value)) if isinstance(value, list) else value
 
 
-@pytest.mark.parametrize("version", [*range(1, FORMAT_VERSION + 1), "2-original", "2-jpeg"])
-def test_it_opens_whole_and_can_be_appended_to(tmp_path, version):
+@pytest.fixture(params=[*range(1, FORMAT_VERSION + 1), "2-original", "2-jpeg"])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def path(tmp_path, version):
     with zipfile.ZipFile(REPO / "tests" / "data" / f"format-{version}.zip") as archive:
         archive.extractall(tmp_path)
-    path, expected = tmp_path / "store", json.loads((tmp_path / "expected.json").read_text())
+    return tmp_path / "store"
+
+
+def test_it_opens_whole_and_can_be_appended_to(tmp_path, path, version):
+    expected = json.loads((tmp_path / "expected.json").read_text())
     for copies in (1, 2):
         assert find_damage(*connect(path)) == []
         for split, own in expected.items():
@@ -46,6 +55,21 @@ def test_it_opens_whole_and_can_be_appended_to(tmp_path, version):
             break
         if copies == 1:
             convert(path, path, append=True)
+
+
+def test_an_option_that_it_did_not_record_has_its_default(path):
+    recorded = connect(path)[1].options
+    assert not recorded.keys() & {"quality", "enlarge", "max_size", "interpolation"}
+    form, rows = recorded.get("pixels", "raw"), len(fastimg.open(path, "train"))
+    for options, message in (
+        ({"pixels": "raw" if form == "jpeg" else "jpeg"}, f"has pixels='{form}'"),
+        ({"quality": 50}, "has quality=95"),
+    ):
+        with pytest.raises(fastimg.UsageError, match=message):
+            convert(path, path, append=True, **options)
+    convert(path, path, append=True, pixels=form, quality=95, enlarge=True, interpolation="bilinear")
+    assert find_damage(*connect(path)) == []
+    assert len(fastimg.open(path, "train")) == 2 * rows
 
 
 def test_saved_loader_states_go_on_with_the_same_rows(converted):

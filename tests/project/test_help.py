@@ -101,7 +101,7 @@ def test_the_example_runs(name, workplace, monkeypatch):
 
 
 def test_every_option_is_in_the_signatures_and_is_a_flag():
-    options = {field.name for field in dataclasses.fields(Options)}
+    options = {field.name for field in dataclasses.fields(Options)} - {"given"}
     assert set(ConvertOptions.__annotations__) | {"storage_options"} == options
     for name in ("convert", "load", "FastImageDataset"):
         assert options <= set(arguments(name))
