@@ -1,5 +1,5 @@
 """Every patch of another library, and every use of its private state.
 
-A patch is made once and stays. It hands on whatever isn't fastimg's, so code that doesn't use fastimg runs as it did.
-Each file tests what it relies on, and does without the patch if that fails: the results are the same, only slower.
+A patch is installed once and never removed. It forwards every call that isn't for fastimg, so other code is unaffected.
+Each file self-tests what it relies on. If a test fails, that patch is skipped: the results are the same, only slower.
 """

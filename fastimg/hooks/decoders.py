@@ -1,4 +1,4 @@
-"""Patches of OpenCV's and torchvision's decoders, which serve what they once returned from the file cache."""
+"""Patches of OpenCV's and torchvision's decoders, so that a file is decoded once and then read from the file cache."""
 
 import os
 import sys
@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from fastimg.cache.image_files import ImageFile
 from fastimg.hooks.patching import Function, is_foreign, patch_function
 from fastimg.system import this_run
 
-_TORCHVISIONS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decode_gif")
+_TORCHVISION_DECODERS = ("decode_image", "decode_jpeg", "decode_png", "decode_webp", "decode_gif")
+T = TypeVar("T")
 
 
 class _Scope(threading.local):
@@ -24,7 +26,7 @@ class _Scope(threading.local):
     is_lazy = False
     """This thread is on the batch path, and takes lazy images."""
     is_decoding = False
-    """A decoder is at work, and may call another."""
+    """A decoder is running. Any other decoder that it calls must bypass the cache."""
 
 
 scope = _Scope()
@@ -36,7 +38,7 @@ def is_serving(is_marked: bool = False) -> bool:
     )
 
 
-def uncached(decode: Callable[[], Any]) -> Any:
+def uncached(decode: Callable[[], T]) -> T:
     before, scope.is_decoding = scope.is_decoding, True
     try:
         return decode()
@@ -46,11 +48,11 @@ def uncached(decode: Callable[[], Any]) -> Any:
 
 def _through_cache(
     file: ImageFile | None,
-    decode: Callable[[], Any],
-    take_apart: Callable[[Any], tuple[np.ndarray, list[Any]] | None],
-    rebuild: Callable[[ImageFile, Entry], Any],
-) -> Any:
-    """`take_apart` gives a result's pixels and details, or None. A failure isn't kept, so it is the decoder's own."""
+    decode: Callable[[], object],
+    take_apart: Callable[[object], tuple[np.ndarray, list[Any]] | None],
+    rebuild: Callable[[ImageFile, Entry], object],
+) -> object:
+    """`take_apart` returns a result's pixels and details, or None. Errors aren't cached: the decoder raises them."""
     try:
         entry = file and file.find()
     except OSError:
@@ -78,15 +80,16 @@ def _array_of(file: ImageFile, entry: Entry) -> np.ndarray | None:
 
 
 def _in_memory(decoder: bytes, content: object) -> ImageFile | None:
-    is_plain = isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.flags.c_contiguous
-    return ImageFile(decoder, lambda: content.data) if is_plain else None  # type: ignore[attr-defined]
+    if isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.flags.c_contiguous:
+        return ImageFile(decoder, lambda: content.data)
+    return None
 
 
-def patch_opencv(cv2: Any) -> None:
+def patch_opencv(cv2: ModuleType) -> None:
     for name, first, identify in (("imread", "filename", ImageFile.at), ("imdecode", "buf", _in_memory)):
         original = getattr(cv2, name, None)
         if original is not None and not hasattr(original, "__wrapped__") and not is_foreign(original):
-            # Its variables switch codecs on and limit sizes. Builds of one version differ in their codecs.
+            # OpenCV's environment variables enable codecs and limit sizes, and builds of one version differ in codecs.
             variables = sorted(item for item in os.environ.items() if item[0].startswith("OPENCV_IO"))
             build = f"{name} {cv2.__version__} {cv2.__file__} {variables}"
             function = wraps(original)(_opencv_decoder(original, first, identify, build))
@@ -103,7 +106,7 @@ def _opencv_decoder(
         source, *flags = arguments or (options.get(first),)
         flags += [value for name, value in options.items() if name != first or arguments]
         is_plain = options.keys() <= {first, "flags"} and list(map(type, flags)) in ([], [int])
-        # Only some versions take a `Path`, so its type is part of the question.
+        # Only some versions accept a `Path`, so the argument's type is part of the cache key.
         decoder = (
             f"{build} {flags} {type(source).__name__ if is_file else np.shape(source)[1:]} {list(options)}"
         )
@@ -113,9 +116,9 @@ def _opencv_decoder(
     return decode
 
 
-def patch_torchvision(module: Any) -> None:
-    """`read_image` ends in `decode_image`."""
-    for name in _TORCHVISIONS:
+def patch_torchvision(module: ModuleType) -> None:
+    """`read_image` needs no patch, as it calls `decode_image`."""
+    for name in _TORCHVISION_DECODERS:
         patch_function(getattr(module, name, None), partial(_torchvision_decoder, name))
 
 

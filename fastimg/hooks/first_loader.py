@@ -1,4 +1,4 @@
-"""Notices a process's first `DataLoader`. It runs as `import torch` ends, so it imports nothing else."""
+"""Detects a process's first `DataLoader`. It is imported as `import torch` ends, so it must stay light."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from fastimg.hooks.patching import Function, patch_method
 
 
 def before_first_loader(action: Callable[[], object]) -> None:
-    """`action` is called again and again. A spawned worker makes no loader, only its fetcher."""
+    """Calls `action` before every loader and fetcher is made. A spawned worker makes only a fetcher."""
 
     def acting(original: Function) -> Function:
         def method(self: object, *arguments: object, **options: object) -> object:

@@ -1,7 +1,7 @@
-"""The states of the global generators of torch, `random` and NumPy, for the planner to draw from.
+"""Copies the RNG states of torch, `random` and NumPy, so that the planner draws the numbers that they would.
 
-Where a state isn't laid out as expected, the planner gets a blank one. Its draws then differ from the library's,
-so the probe leaves every step that uses that generator to its library.
+If a state has an unexpected layout, the planner gets a blank one. Its draws then differ from the library's, so the
+probe fails, and every step that uses that generator runs unfused.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ _TORCH_BYTES, _TWISTER_BYTES = 5056, 4 * (plan.TWISTER_WORDS + 1)
 _get_state, _set_state = torch.default_generator.get_state, torch.default_generator.set_state
 _python: random.Random = vars(random)["_inst"]
 numpy_bits = np.random.get_bit_generator  # type: ignore[attr-defined]
-_GIVERS = [Struct(f"{count}d").pack_into for count in range(plan.SLOTS + 1)]
+_PACK_DOUBLES = [Struct(f"{count}d").pack_into for count in range(plan.SLOTS + 1)]
 
 
 def _memory_at(address: int) -> memoryview:
@@ -35,7 +35,7 @@ def _blank() -> memoryview:
 
 
 def _python_state() -> memoryview:
-    """In place, as `getstate` and `setstate` would take longer than all the rest of a sample's Python."""
+    """A view of `random`'s state. `getstate` and `setstate` would be slower than the rest of a sample's Python."""
     memory = _memory_at(id(_python) + object.__basicsize__)
 
     def test() -> bool:
@@ -59,7 +59,7 @@ _KNOWS_TORCH = passes(lambda: _get_state().nbytes == _TORCH_BYTES)
 
 
 class GlobalGenerators:
-    """The planner works on copies, so nothing moves unless `store` is called."""
+    """The planner draws from copies of the states, so the real generators advance only when `store` is called."""
 
     def __init__(self) -> None:
         self.record = plan.new_record()
@@ -90,9 +90,9 @@ class GlobalGenerators:
             with (bits := numpy_bits()).lock:
                 _numpy_state(bits)[:] = self._numpy
 
-    def give(self, amounts: tuple[float, ...]) -> None:
-        """Fills the first slots, for a program whose amounts are a call's arguments."""
-        _GIVERS[len(amounts)](self._words, 8 * plan.FIRST_SLOT, *amounts)
+    def set_arguments(self, values: tuple[float, ...]) -> None:
+        """Sets the runtime inputs of a program that stands for a Pillow call, such as its angle or crop box."""
+        _PACK_DOUBLES[len(values)](self._words, 8 * plan.FIRST_SLOT, *values)
 
 
 class _Local(threading.local):

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import _utils, dataloader
+from torch.utils.data import DataLoader, Dataset, _utils, dataloader
 
 from fastimg.hooks.patching import Function, passes, patch_method
 
 Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
-"""`torch.stack`, or None to leave that to torch."""
+"""Does what `torch.stack` does, or returns None to leave the call to torch."""
+Wrapper = Callable[[Any, Function], object]
+"""Replaces a method that has no arguments. It receives the object and the original method."""
 
 
 def patch_loader(
-    start_epoch: Callable[[Any, int, bool], None],
-    fetch_batch: Callable[[Any, Sequence[Any], Function], object],
-    fetch_otherwise: Callable[[Any, Callable[[], object]], object],
+    start_epoch: Callable[[Dataset[object], int, bool], None],
+    fetch_batch: Callable[[Dataset[object], Sequence[Any], Function], object],
+    fetch_otherwise: Callable[[Dataset[object], Callable[[], object]], object],
 ) -> None:
     """`start_epoch` gets the dataset, the number of workers and whether they persist, before those start.
 
@@ -29,9 +31,7 @@ def patch_loader(
     """
 
     def starting(original: Function) -> Function:
-        def __init__(
-            self: object, loader: dataloader.DataLoader[Any], *rest: object, **options: object
-        ) -> None:
+        def __init__(self: object, loader: DataLoader[object], *rest: object, **options: object) -> None:
             start_epoch(loader.dataset, loader.num_workers, loader.persistent_workers)
             original(self, loader, *rest, **options)
 
@@ -51,17 +51,17 @@ def patch_loader(
         patch_method(_utils.fetch._IterableDatasetFetcher, "fetch", partial(fetching, False))
 
 
-def patch_loops(start: Callable[[Any, Function], Any], step: Callable[[Any, Function], Any]) -> None:
-    """They stand in for `iter(loader)` and `next(iterator)`, and get that object and torch's own method."""
+def patch_loops(start: Wrapper, step: Wrapper) -> None:
+    """Wraps `iter(loader)` in `start`, and `next(iterator)` in `step`."""
 
-    def through(own: Callable[[Any, Function], Any], original: Function) -> Function:
-        return lambda self: own(self, original)
+    def through(wrapper: Wrapper, original: Function) -> Function:
+        return lambda self: wrapper(self, original)
 
-    patch_method(dataloader.DataLoader, "__iter__", partial(through, start))
+    patch_method(DataLoader, "__iter__", partial(through, start))
     patch_method(dataloader._BaseDataLoaderIter, "__next__", partial(through, step))
 
 
-def with_one_forked_worker(loader: Any) -> Any:
+def with_one_forked_worker(loader: DataLoader[object]) -> DataLoader[object]:
     """A copy that makes batches as the loader's first worker would, or as the loader itself does if it has none."""
     other = copy.copy(loader)
     vars(other).update(_iterator=None, persistent_workers=False, pin_memory=False)
@@ -88,7 +88,7 @@ def fetches_as_expected() -> bool:
 
 
 def patch_collation(stack: Stack, to_tensor: Callable[[Image.Image], torch.Tensor]) -> None:
-    """Through the table that torch documents for this. It also teaches `default_collate` to stack PIL images."""
+    """Uses torch's documented `default_collate_fn_map`. It also lets `default_collate` stack PIL images."""
     functions = _utils.collate.default_collate_fn_map
     original = functions[torch.Tensor]
 
@@ -106,7 +106,7 @@ def patch_collation(stack: Stack, to_tensor: Callable[[Image.Image], torch.Tenso
 
 
 class Stacking(TorchFunctionMode):
-    """Within it, this thread's plain calls of `torch.stack` go to `stack`."""
+    """A context in which this thread's plain calls of `torch.stack` go to `stack`."""
 
     def __init__(self, stack: Stack) -> None:
         super().__init__()
@@ -129,4 +129,4 @@ def keeps_tv_types() -> bool:
 
 
 without_subclasses = torch._C.DisableTorchFunctionSubclass
-"""Within it, a `tv_tensor` acts as a plain tensor, and answers ten times as quickly."""
+"""A context in which a `tv_tensor` acts as a plain tensor, which makes its methods ten times as fast."""

@@ -1,4 +1,4 @@
-"""Patching a library's methods and functions, and telling whether somebody else has patched them."""
+"""Tools to patch a library, now or when it is imported, and to detect patches that other code has made."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 Function = Callable[..., Any]
 Patch = Callable[[Function], Function]
-"""From a function to the one that takes its place."""
+"""Takes the original function, and returns its replacement."""
 
 _TRUSTED = {"torch", "torchvision", "timm", "PIL", "numpy", "transformers", "typing_extensions", "fastimg"}
 _TRUSTED |= sys.stdlib_module_names - {"unittest"}
@@ -17,7 +17,7 @@ _patched: set[tuple[object, str]] = set()
 
 
 def passes(test: Callable[[], object]) -> bool:
-    """Runs a self-test. Another version of a library may fail it in any way."""
+    """Runs a self-test. Any exception counts as failure, as another version of a library may raise anything."""
     try:
         return bool(test())
     except Exception:
@@ -37,7 +37,7 @@ def patch_method(kind: type, name: str, patch: Patch) -> None:
 
 
 def patch_function(function: object, patch: Patch) -> None:
-    """Replaces the function's code, and so keeps it the same object for all who hold, compare or pickle it."""
+    """Replaces the function's code in place, so that existing references, comparisons and pickles still work."""
     if isinstance(function, FunctionType) and (function, "") not in _patched and _can_replace_code():
         _patched.add((function, ""))
         if not function.__closure__ and not is_foreign(function):
@@ -90,16 +90,16 @@ def code_in(owners: Iterable[object]) -> list[object]:
     ]
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Patching a library when it is imported. Importing it earlier would defeat a script that first sets variables.
+# ---- Import hooks ----
+# Patches wait for the script's own import. An earlier import would miss environment variables that the script sets.
 
 
-Action = Callable[[Any], None]
+Action = Callable[[ModuleType], None]
 _waiting: dict[str, list[Action]] = {}
 
 
 def when_imported(name: str, action: Action) -> None:
-    """`action` gets the module, at once if it is there."""
+    """Calls `action` with the module once it has been imported, or now if it already has."""
     if (module := sys.modules.get(name)) is not None:
         return action(module)
     _waiting.setdefault(name, []).append(action)

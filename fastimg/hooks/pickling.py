@@ -35,9 +35,9 @@ def local_resources() -> Resources:
     return _in_main_process if worker is None else _in_worker(worker.num_workers)
 
 
-def tell_parent(news: Callable[[], None]) -> None:
-    """In a worker: `news` travels with the next tensor, and is called in the process that receives that."""
-    _outbox.append(news)
+def tell_parent(callback: Callable[[], None]) -> None:
+    """In a worker: sends `callback` with the next tensor. The process that receives the tensor calls it."""
+    _outbox.append(callback)
 
 
 @cache
@@ -81,10 +81,10 @@ def _with_news(reduce: Callable[[torch.Tensor], Reduced], tensor: torch.Tensor) 
 
 
 def _deliver(
-    news: list[Callable[[], None]], rebuild: Callable[..., object], arguments: tuple[object, ...]
+    callbacks: list[Callable[[], None]], rebuild: Callable[..., object], arguments: tuple[object, ...]
 ) -> object:
-    for item in news:
-        item()
+    for callback in callbacks:
+        callback()
     return rebuild(*arguments)
 
 
@@ -112,7 +112,7 @@ def _reduce(sender: Sender, tensor: torch.Tensor) -> Reduced:
 
 
 def _reduce_subclass(tensor: torch.Tensor) -> tuple[Callable[..., torch.Tensor], tuple[object, ...]]:
-    """As a plain tensor, which goes by handle. A subclass's own pickling sends its storage through /dev/shm."""
+    """Sends it as a plain tensor, by handle. A subclass's own pickling would send its storage through /dev/shm."""
     plain = tensor.as_subclass(torch.Tensor).detach().requires_grad_(tensor.requires_grad)
     return _rebuild_subclass, (plain, type(tensor), vars(tensor))
 

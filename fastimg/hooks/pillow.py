@@ -1,7 +1,7 @@
-"""Lazy PIL images. One is of Pillow's own class, or an opened file's, and holds a plan in place of its pixels.
+"""Lazy PIL images: instances of Pillow's own classes that hold a plan of pending ops instead of pixels.
 
-Pillow keeps the pixels in `_im`, which a lazy image lacks. Reading that runs the plan, so any method gives the right
-result, and the few that are patched here only put that moment off.
+Pillow keeps the pixels in `_im`, which a lazy image lacks. Reading `_im` runs the plan, so every method gives the
+right result. The few methods that are patched here extend the plan instead of running it.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from fastimg.hooks.generators import this_thread
 from fastimg.hooks.patching import Function, passes, patch_function, patch_method
 
 PlanCall = Callable[[str, Function, Image.Image, tuple[Any, ...], dict[str, Any]], Image.Image | None]
-"""Takes a call's name, Pillow's function, a lazy image and the other arguments. Gives a lazy result, or None."""
+"""Takes a call's name, Pillow's function, a lazy image and the other arguments. Returns a lazy result, or None."""
 
 Info = dict[str | tuple[int, int], Any]
 """The type of a PIL image's `info`."""
@@ -28,9 +28,7 @@ MODES = ("L", "LA", "RGB", "RGBA")
 _METHODS = ("convert", "copy", "crop", "filter", "resize", "rotate", "transform", "transpose")
 _FUNCTIONS = ("autocontrast", "equalize", "exif_transpose", "expand", "invert", "posterize", "solarize")
 _ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness)
-_MAX_PLAN_BYTES = (
-    64 * ENTRY_BYTES
-)  # an image that is transformed again and again must not redo it all each time
+_MAX_PLAN_BYTES = 64 * ENTRY_BYTES  # a longer plan is run now, or each later read would redo all of it
 _BLANK = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
 _RGB = ImageFormat("uint8", 3, False)
 _GREY, _BYTE = Image.new("L", (0, 0)), np.dtype(np.uint8)
@@ -61,7 +59,7 @@ def to_pil(pixels: np.ndarray) -> Image.Image:
 
 
 def pixels_of(planned: PlannedImage) -> np.ndarray:
-    """They must not be written to."""
+    """Runs the plan. The result may be the stored pixels themselves, so it must not be written to."""
     return this_thread.planner.array(planned) if planned.entries else planned.source_pixels()
 
 
@@ -76,7 +74,7 @@ def lazy_image(
     palette: ImagePalette.ImagePalette | None = None,
     info: Info | None = None,
 ) -> Image.Image:
-    """Where this Pillow can't have lazy images, it is real."""
+    """Returns an ordinary image instead if the plan is long, or this version of Pillow can't have lazy ones."""
     if not _Patched.works or len(planned.entries) > _MAX_PLAN_BYTES:
         image = _real(planned)
         if palette is not None:
@@ -97,21 +95,21 @@ def lazy_image(
 
 
 def plan_of(image: object) -> PlannedImage | None:
-    """None unless it is a lazy image."""
+    """The plan of a lazy image, or None for anything else."""
     if isinstance(image, Image.Image) and "_im" not in (attributes := image.__dict__):
         return None if attributes.get("tile") else attributes.get("_plan")  # a tile is another frame
     return None
 
 
 def loaded_plan_of(image: object) -> PlannedImage | None:
-    """For a caller that needs the pixels. A file that has only been opened may turn lazy when it is loaded."""
+    """`plan_of`, after loading a file that has only been opened, because loading may make it lazy."""
     if isinstance(image, Image.Image) and image.__dict__.get("_im", image) is None:
         image.load()
     return plan_of(image)
 
 
 def make_lazy(image: Image.Image, planned: PlannedImage) -> object:
-    """For an opened file. Returns what its `load` should, or None if this Pillow can't have lazy images."""
+    """Makes an opened file lazy. Returns the result for its `load`, or None if this Pillow can't do that."""
     if not _Patched.works:
         return None
     attributes, made = image.__dict__, []  # type: ignore[var-annotated]
@@ -121,7 +119,7 @@ def make_lazy(image: Image.Image, planned: PlannedImage) -> object:
 
 
 class _PixelAccess:
-    """Stands in for the result of `load`, which nearly every caller drops."""
+    """A lazy proxy for the result of `load`, which nearly every caller discards."""
 
     __slots__ = ("_image", "_made", "_planned", "_real")
 
@@ -143,7 +141,7 @@ class _PixelAccess:
 
 
 class _Pixels:
-    """`Image._im`, for an image that has none of its own. Real images never get here."""
+    """The descriptor for `Image._im`, which runs a lazy image's plan. An ordinary image's own `_im` hides it."""
 
     def __init__(self, on_pixels: Callable[[Image.Image], None]) -> None:
         self._on_pixels = on_pixels
@@ -172,9 +170,9 @@ class _Patched:
 def patch_pillow(
     plan_call: PlanCall, on_pixels: Callable[[Image.Image], None], is_fusing: Callable[[], bool]
 ) -> None:
-    """`on_pixels` is told when a lazy image has to become real."""
+    """`on_pixels` is called when a lazy image's plan has to run."""
     Image.Image._im = _Pixels(on_pixels)  # type: ignore[assignment]
-    _Patched.works = True  # for the test
+    _Patched.works = True  # so that the self-test makes a lazy image
     _Patched.works = passes(lazy_images_work)
     for name in _METHODS:
         patch_method(Image.Image, name, partial(planning, plan_call, name))
@@ -196,7 +194,7 @@ def lazy_images_work() -> bool:
 
 
 def planning(plan_call: PlanCall, name: str, original: Function) -> Function:
-    """For a function whose first argument is an image."""
+    """Patches a function whose first argument is an image, so that a lazy image gives a lazy result."""
 
     def function(*arguments: Any, **options: Any) -> object:
         if arguments and loaded_plan_of(arguments[0]):
@@ -209,7 +207,7 @@ def planning(plan_call: PlanCall, name: str, original: Function) -> Function:
 
 
 def _lazy_from_array(is_fusing: Callable[[], bool], original: Function) -> Function:
-    """For RGB, which Pillow copies too. It would pad each pixel to four bytes, and a kernel would need that undone."""
+    """Only for RGB. Pillow would copy that too, padding each pixel to four bytes, which a kernel must then undo."""
 
     def fromarray(*arguments: Any, **options: object) -> object:
         array = arguments[0] if len(arguments) == 1 and not options else None
@@ -233,7 +231,7 @@ def _bytes_of_plan(on_pixels: Callable[[Image.Image], None], original: Function)
     return tobytes
 
 
-def _enhanced(plan_call: PlanCall, kind: Any, image: Image.Image, factor: float) -> Image.Image | None:
+def _enhanced(plan_call: PlanCall, kind: type, image: Image.Image, factor: float) -> Image.Image | None:
     def with_pillow(real: Image.Image, *_: object) -> Image.Image:
         return kind(real).enhance(factor)
 
@@ -241,13 +239,15 @@ def _enhanced(plan_call: PlanCall, kind: Any, image: Image.Image, factor: float)
 
 
 def _lazy_enhancer(plan_call: PlanCall, kind: type, original: Function) -> Function:
-    """An enhancer blends its image with a dull one, which is its result for a factor of 0."""
+    """An enhancer blends its image with a "degenerate" one, which equals its result for a factor of 0."""
 
     def __init__(self: Any, image: Image.Image) -> None:
-        dull = _enhanced(plan_call, kind, image, 0) if type(self) is kind and loaded_plan_of(image) else None
-        if dull is None:
+        degenerate = (
+            _enhanced(plan_call, kind, image, 0) if type(self) is kind and loaded_plan_of(image) else None
+        )
+        if degenerate is None:
             return original(self, image)
-        self.image, self.degenerate, self._plans = image, dull, (plan_of(image), plan_of(dull))
+        self.image, self.degenerate, self._plans = image, degenerate, (plan_of(image), plan_of(degenerate))
         if kind is ImageEnhance.Color:
             self.intermediate_mode = "L"
 
@@ -256,8 +256,8 @@ def _lazy_enhancer(plan_call: PlanCall, kind: type, original: Function) -> Funct
 
 def _lazy_enhancing(plan_call: PlanCall, kind: type, original: Function) -> Function:
     def enhance(self: Any, factor: float) -> Image.Image:
-        image, dull = vars(self).get("_plans", (None, None))
-        is_untouched = image and plan_of(self.image) is image and plan_of(self.degenerate) is dull
+        image, degenerate = vars(self).get("_plans", (None, None))
+        is_untouched = image and plan_of(self.image) is image and plan_of(self.degenerate) is degenerate
         planned = _enhanced(plan_call, kind, self.image, factor) if is_untouched else None
         return original(self, factor) if planned is None else planned
 

@@ -1,7 +1,9 @@
 """Patches of Pillow's `open` and `load`, which take a file's pixels from the file cache.
 
-The image's class, metadata and errors are Pillow's own: it reads the header, or for a JPEG has read it before.
-Whether the pixels were cached or have just been decoded, they enter the script's image in the same way.
+The image's class, metadata and errors are Pillow's own: Pillow parses the header, unless it is a JPEG's that is cached.
+The pixels enter the script's image in the same way on a cache hit and on a miss.
+
+A cache entry's `details` are the mode, the size, a summary of the tiles, what `_finish` needs, and the JPEG header.
 """
 
 import io
@@ -26,12 +28,12 @@ from fastimg.hooks.decoders import is_serving, uncached
 from fastimg.hooks.patching import Function, patch_function, patch_method, when_imported
 from fastimg.system import this_run
 
-# ------------------------------------------------------------------------------------------------------------
-# What Pillow has read from a JPEG's header, as JSON. Pillow takes a fifth of a sample's time to read it again.
+# ---- Cached JPEG headers ----
+# What Pillow has parsed is kept as JSON, because parsing a header again would take a fifth of a sample's time.
 
 
 Header = tuple[int, str]
-"""Where it ends in the file, and the image's attributes. These leave out its size, so that most files share them."""
+"""The header's end in the file, and the image's attributes. These omit the size, so that most files share them."""
 
 _MAX_LENGTH = 16 << 10
 _LEFT_OUT = ("fp", "filename", "_exclusive_fp", "_size", "tile")
@@ -39,7 +41,7 @@ _PLUGIN = "PIL.JpegImagePlugin"
 _PLAIN = {type(None), bool, int, float, str}
 # JSON lacks these types, so each is an object whose only key is a tag.
 _TAGS: dict[type, str] = {tuple: "()", bytes: "b", dict: "{}"}
-_MAKERS: dict[str, Any] = {"()": tuple, "b": bytes.fromhex, "{}": dict}
+_MAKERS: dict[str, Function] = {"()": tuple, "b": bytes.fromhex, "{}": dict}
 
 
 class _Last:
@@ -48,7 +50,7 @@ class _Last:
 
 
 def header_of(image: Any) -> Header | None:
-    """For an image that has just been opened. None unless it is an ordinary JPEG, which opens without a warning."""
+    """The header of a newly opened image. None unless it is an ordinary JPEG, which opens without a warning."""
     if image.format != "JPEG" or "mp" in image.info or image.tile != _tiles(image.size, image.tile[0][3]):
         return None
     attributes = {name: value for name, value in vars(image).items() if name not in _LEFT_OUT}
@@ -66,8 +68,8 @@ def is_pillows_own() -> bool:
     return _PLUGIN in sys.modules and Image.OPEN["JPEG"][0] is sys.modules[_PLUGIN].jpeg_factory
 
 
-def opened(header: Header, size: tuple[int, int], stream: BinaryIO, filename: str) -> Any:
-    """What `Image.open` gives. It owns the stream if it has a filename."""
+def _open_from_header(header: Header, size: tuple[int, int], stream: BinaryIO, filename: str) -> Image.Image:
+    """Builds what `Image.open` would return. The image owns the stream if it has a filename."""
     Image._decompression_bomb_check(size)
     stream.seek(header[0])
     shared, containers, arguments = _parsed(header[1])
@@ -81,17 +83,17 @@ def opened(header: Header, size: tuple[int, int], stream: BinaryIO, filename: st
     return image
 
 
-def info_of(header: Header) -> dict[Any, Any]:
-    """It is shared, and must not be changed."""
+def info_of(header: Header) -> dict[str | tuple[int, int], object]:
+    """The image's `info`. Many images share this dict, so it must not be changed."""
     return _parsed(header[1])[0]["info"]
 
 
-def _tiles(size: tuple[int, int], arguments: Any) -> list[Any]:
+def _tiles(size: tuple[int, int], arguments: tuple[object, ...]) -> list[object]:
     return [pillow._Tile("jpeg", (0, 0, *size), 0, arguments)]
 
 
 def _tagged(value: Any) -> object:
-    """For a container, or bytes. Raises `KeyError` if it has other than plain data."""
+    """A container or bytes in a form that JSON can hold. Raises `KeyError` for anything but plain data."""
     kind = type(value)
     if kind is list:
         return [item if type(item) in _PLAIN else _tagged(item) for item in value]
@@ -100,7 +102,7 @@ def _tagged(value: Any) -> object:
 
 
 @lru_cache(256)
-def _parsed(text: str) -> tuple[dict[str, Any], list[str], object]:
+def _parsed(text: str) -> tuple[dict[str, Any], list[str], tuple[object, ...]]:
     """The attributes, the names of those that a script can edit in place, and the decoder's arguments."""
     attributes, arguments = json.loads(
         text, object_pairs_hook=lambda pairs: _MAKERS[pairs[0][0]](pairs[0][1])
@@ -109,8 +111,7 @@ def _parsed(text: str) -> tuple[dict[str, Any], list[str], object]:
     return attributes, [name for name, value in attributes.items() if type(value) in (list, dict)], arguments
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Patches of Pillow's `open` and `load`, which take a file's pixels from the file cache.
+# ---- Opening and loading ----
 
 
 # The classes whose `load` is known, with the format that opens them.
@@ -121,13 +122,11 @@ _FORMATS = {
 _UNREAD, _WEBP_FRAME = "_PngImageFile__idat", "_WebPImageFile__loaded"
 _DRAFT = ("_mode", "_size", "tile", "decoderconfig")
 _ORIENTATION = 0x112
-_MAX_SMALL_PIXELS = (
-    128 * 128
-)  # up to this, an image is kept at once, as a second entry costs more than it can save
+_MAX_SMALL_PIXELS = 128 * 128  # smaller images are cached whole at once, as a second entry would cost more
 _JPEG_ENDINGS = (".jpg", ".jpeg", ".JPG", ".JPEG")
 _FOUND = "_found"  # the attribute in which `open` leaves `load` the entry that it has found
 MARK = "_is_cached"
-"""The attribute of an image that uses the cache in any run, as it came from a `fastimg.ImageFolder`."""
+"""Marks an image that came from a `fastimg.ImageFolder`, and so uses the cache even outside `fastimg run`."""
 
 MakeLazy = Callable[[Image.Image, "Decoded"], object]
 lazy_makers: list[MakeLazy] = []
@@ -135,19 +134,19 @@ lazy_makers: list[MakeLazy] = []
 
 
 class Decoded:
-    """The pixels of a file that is known to decode. It no longer needs the file, which a script may now change.
+    """The pixels of a file that is known to decode. They stay available even if the script now changes the file.
 
-    They are fetched, and kept, only when they are asked for. A pipeline may need only a smaller copy.
+    They are decoded and cached only on demand, because a pipeline may need only a resized copy.
     """
 
     def __init__(self, file: ImageFile, details: list[Any], decode: Callable[[], Image.Image]) -> None:
         self.file, self.details, self._decode = file, details, decode
         self.image: Image.Image | None = None
-        """As Pillow has just decoded it."""
+        """Pillow's result, while it has been decoded and not yet cached."""
         self._pixels: np.ndarray | None = None
 
     def take(self, entry: Entry) -> bool:
-        """False if the file has to be decoded after all."""
+        """Maps the entry's pixels, or else reads the file for later. False if the entry can't be used."""
         cache = self.file.cache
         if not entry.size:  # its pixels may have been added since, under another name
             entry = cache.get(entry.key) or entry
@@ -171,7 +170,7 @@ class Decoded:
         return pixels
 
     def real(self) -> Image.Image:
-        """An image of the caller's own."""
+        """A new, ordinary image, which the caller may change."""
         if self._pixels is not None:
             return Image.frombytes(self.details[0], tuple(self.details[1]), self._pixels)  # type: ignore[arg-type]
         image = self._decoded()
@@ -217,7 +216,7 @@ def _opening(original: Function) -> Function:
 
 
 def _cached_jpeg(source: Any) -> object:
-    """None leaves the file to Pillow, with whatever is wrong with it."""
+    """Opens a JPEG from its cached header. None leaves the file, and any error in it, to Pillow."""
     name, stream, image = os.fspath(source) if isinstance(source, (str, PurePath)) else "", source, None
     try:
         if not (_looks_like_jpeg(source, name) and is_pillows_own()):
@@ -226,7 +225,7 @@ def _cached_jpeg(source: Any) -> object:
             stream = open(name, "rb", io.DEFAULT_BUFFER_SIZE)  # noqa: SIM115
         file = _file_of(stream, decoder_name())
         if (entry := file.find(may_read=False)) and (header := entry.details[4]):
-            image = opened(header, tuple(entry.details[1]), stream, name)
+            image = _open_from_header(header, tuple(entry.details[1]), stream, name)
             vars(image)[_FOUND] = file, entry, _what_loads(image)
     except (OSError, ValueError):
         pass
@@ -237,7 +236,7 @@ def _cached_jpeg(source: Any) -> object:
 
 
 def cached_rgb_jpeg(path: str) -> Decoded | None:
-    """Without Pillow. None wherever opening and converting the file might do more."""
+    """Looks a file up without calling Pillow. None if opening it and converting it to RGB might do more."""
     file = ImageFile.at(decoder_name(), path)
     if not (
         file
@@ -251,11 +250,11 @@ def cached_rgb_jpeg(path: str) -> Decoded | None:
 
 
 def is_plain_rgb(details: list[Any]) -> bool:
-    """Pillow warns of a very large image, or refuses it."""
+    """Whether a cache entry is RGB, and small enough that Pillow would neither warn of it nor refuse it."""
     return details[0] == "RGB" and details[1][0] * details[1][1] <= (Image.MAX_IMAGE_PIXELS or np.inf)
 
 
-def _looks_like_jpeg(source: Any, name: str) -> bool:
+def _looks_like_jpeg(source: object, name: str) -> bool:
     if name:
         return name.endswith(_JPEG_ENDINGS) and os.path.isfile(name)  # opening a pipe would disturb it
     if type(source) is io.BytesIO:
@@ -264,7 +263,7 @@ def _looks_like_jpeg(source: Any, name: str) -> bool:
 
 
 def _what_loads(image: Any) -> tuple[object, ...]:
-    """A script may change any of this between `open` and `load`."""
+    """Everything that decides what `load` decodes. A script may change any of it after `open`."""
     source = image.fp.getvalue() if type(image.fp) is io.BytesIO else image.fp
     return source, image._mode, image._size, *image.tile, image.decoderconfig, pillow.LOAD_TRUNCATED_IMAGES
 
@@ -335,8 +334,8 @@ def _is_plain(image: Any, format: str) -> bool:
     return format == "WEBP" or image.tile[0][0] != "raw" or image.mode not in Image._MAPMODES
 
 
-def _header(image: Any) -> list[Any]:
-    """A script may have edited these, and a file may have changed since it was opened."""
+def _header(image: pillow.ImageFile) -> list[object]:
+    """The mode, size and tiles, to compare: a script may edit them, and a file may change after `open`."""
     tiles = image.tile
     return [image.mode, list(image.size), repr((len(tiles), *(tuple(tile) for tile in tiles[:1])))[:200]]
 
@@ -366,10 +365,12 @@ def _file_of(stream: Any, decoder: bytes) -> ImageFile:
     return ImageFile(decoder, lambda: os.pread(raw.fileno(), status().st_size, 0), status, path)
 
 
-def _decode(format: str, file: ImageFile, draft: dict[str, Any], header: list[Any], later: list[Any]) -> Any:
-    """A twin of the script's image, decoded from the very bytes that name its entry.
+def _decode(
+    format: str, file: ImageFile, draft: dict[str, Any], header: list[object], later: list[object]
+) -> Image.Image:
+    """Decodes a second copy of the script's image, from the very bytes that the cache key is a hash of.
 
-    `later` gets what `_finish` needs, and then what `open` does.
+    Appends the last two `details` to `later`: what `_finish` needs, and the JPEG header.
     """
     twin: Any = Image.OPEN[format][0](stream := io.BytesIO(file.content()), "")
     jpeg_header = header_of(twin) if file.cache.is_adding else None
@@ -396,7 +397,7 @@ def _decode(format: str, file: ImageFile, draft: dict[str, Any], header: list[An
 
 
 def _finish(image: Any, later: Any) -> None:
-    """All that `load` does besides decoding."""
+    """Does everything that `load` does besides decoding."""
     if image.format != "JPEG":
         uncached(partial(_finish_in_plugin, image, later))
     image.tile, image.readonly, image.map = [], 0, None
@@ -407,7 +408,7 @@ def _finish(image: Any, later: Any) -> None:
 
 
 def _finish_in_plugin(image: Any, later: Any) -> None:
-    """Its own code does most of it, on a stand-in for the pixels."""
+    """Runs the plugin's own `load_prepare` and `load_end`, on a 1×1 stand-in for the pixels."""
     image.im = Image.core.new(image.mode, (1, 1))
     if image.format == "WEBP":
         vars(image)[_WEBP_FRAME] = 0

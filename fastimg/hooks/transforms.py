@@ -1,4 +1,4 @@
-"""Patches of torchvision, timm and transformers, through which a fetch hears of the calls to their steps."""
+"""Patches of torchvision, timm and transformers, which route calls of their steps to the batch being fetched."""
 
 import os
 import random
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
@@ -18,6 +18,7 @@ from fastimg.hooks.pillow import PlanCall, planning
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 PROCESSORS = "transformers.image_processing_utils"
+T = TypeVar("T")
 # Each function that makes or changes a tensor, with the step that takes the same arguments.
 # The other functions end in calls to Pillow, or to one of these.
 _FUNCTIONS = {
@@ -43,11 +44,15 @@ _HELPER_MODULES = (
 
 
 class Listener(Protocol):
-    is_fusing: bool
-    """If not, calls go to the library unheard."""
+    """The fetch of one batch, as far as patches need to know it. `Fetch` in the sample path implements it."""
 
-    def call_step(self, step: Any, original: Function, inputs: tuple[Any, ...]) -> object:
-        """`original(step, *inputs)` is the library's way."""
+    is_fusing: bool
+    """If False, calls go straight to the library."""
+    opened: dict[object, Image.Image | None]
+    """Lazy images that were opened ahead, by path, for torchvision's loader to take."""
+
+    def call_step(self, step: Function, original: Function, inputs: tuple[Any, ...]) -> object:
+        """Returns the step's result. `original(step, *inputs)` runs it unfused."""
 
     def call_function(
         self, step: tuple[str, str], arguments: tuple[Any, ...], options: dict[str, Any]
@@ -61,13 +66,17 @@ class Listener(Protocol):
 
 
 listeners: dict[int, Any] = {}
-"""By thread, the `Listener` that is fetching a batch."""
+"""The `Listener` of each thread that is fetching a batch. Its class is defined in a higher layer."""
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=listeners.clear)
 
 
+def current_listener() -> Listener | None:
+    return listeners.get(get_ident())
+
+
 def patch_transforms(classes: Iterable[type], plan_call: PlanCall) -> None:
-    """Of the libraries that have been imported."""
+    """Patches only the libraries that have been imported."""
     for kind in classes:
         patch_method(kind, "__call__", _hearing_step)
     for library, functions in _FUNCTIONS.items():
@@ -113,8 +122,8 @@ def _hearing_processor(original: Function) -> Function:
     return preprocess
 
 
-def without_listener(work: Callable[[], Any]) -> Any:
-    """Runs it as if no batch were being fetched."""
+def without_listener(work: Callable[[], T]) -> T:
+    """Runs `work` as if no batch were being fetched."""
     listener = listeners.pop(get_ident(), None)
     try:
         return work()
@@ -130,7 +139,7 @@ def _helpers() -> list[object]:
 
 
 def interference() -> str | None:
-    """Why any step may do anything: somebody else's code stands where steps may call it."""
+    """Describes a third party's patch or hook that steps may run into, and that rules out fusion. None if none."""
     drawing = [(torch, name, getattr(torch, name)) for name in _DRAWING]
     helpers = [(owner, *item) for owner in _helpers() for item in list(vars(owner).items())]
     for owner, name, value in [*drawing, *helpers]:
@@ -144,7 +153,7 @@ def _has_global_hooks() -> bool:
 
 
 def library_state(classes: Iterable[type]) -> list[object]:
-    """What a translation was checked against. It is equal to an earlier one unless something has been patched."""
+    """A snapshot of the libraries' code. It equals an earlier one unless something has been patched since."""
     owners = [*_helpers(), *dict.fromkeys(parent for kind in classes for parent in kind.__mro__[:-1])]
     drawing = [getattr(torch, name) for name in _DRAWING]
     return [*code_in(owners), *drawing, numpy_bits(), _has_global_hooks(), keeps_tv_types()]

@@ -1,4 +1,4 @@
-"""`fastimg run` and `fastimg.accelerate()`: serve the data code of a script that isn't edited.
+"""`fastimg run` and `fastimg.accelerate()`: speed up the data loading of an unedited script.
 
 This is imported before the script's first line, so each library is patched only once the script imports it.
 """
@@ -46,7 +46,7 @@ def accelerate() -> Summary:
 
 
 def run(arguments: list[str], check: bool) -> NoReturn:
-    """Becomes `python ARGUMENTS`, so that the script's signals, tracebacks and exit status are Python's own."""
+    """Execs `python ARGUMENTS`, so that the script's signals, tracebacks and exit status are Python's own."""
     options = sys.orig_argv[1 : sys.orig_argv.index("-m")] if "-m" in sys.orig_argv[: -len(sys.argv)] else []
     if options and (sys.flags.ignore_environment or sys.flags.no_site):
         raise UsageError("fastimg run starts through PYTHONPATH, which Python's -E, -I and -S turn off")
@@ -54,7 +54,7 @@ def run(arguments: list[str], check: bool) -> NoReturn:
 
 
 def _environment(check: bool) -> dict[str, str]:
-    """Every Python imports the `sitecustomize` in `_STARTUP`, spawned workers and relaunched ranks too."""
+    """The variables that make every child Python, such as a spawned worker or a rank, join the run at startup."""
     cache_limit()  # a bad value is refused now, and not in a worker
     others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != _STARTUP]
     return {
@@ -75,7 +75,7 @@ def join_run() -> None:
 
 
 def _call(module: str, function: str, *arguments: object) -> None:
-    """Does nothing if that module's own import has led here. It then patches the library when it has loaded."""
+    """Does nothing if that module is still being imported. It then applies the patch itself, as its import ends."""
     if found := getattr(import_module(f"fastimg.{module}"), function, None):
         found(*arguments)
 

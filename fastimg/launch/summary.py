@@ -1,4 +1,4 @@
-"""The few lines that tell what an accelerated run got."""
+"""The summary that `fastimg run` prints at exit."""
 
 import os
 import sys
@@ -20,14 +20,14 @@ class Summary:
         return "\n".join(map(printable, _lines())) or "fastimg: no image has been decoded or fused yet."
 
     def show(self, first_process: int) -> None:
-        """At exit. Workers and the other ranks of a machine stay silent, and so does a launcher."""
+        """Called at exit. Prints nothing in workers, in a machine's other ranks, or in a launcher such as torchrun."""
         loops = sys.modules.get(_LOOPS)
-        speaks = (loops is not None and loops.has_looped()) or os.getpid() == first_process
+        is_script = (loops is not None and loops.has_looped()) or os.getpid() == first_process
         is_worker = (
             "multiprocessing" in sys.modules and sys.modules["multiprocessing"].current_process().daemon
         )
         if (
-            speaks
+            is_script
             and this_run.is_accelerated
             and not is_worker
             and this_run.is_first_rank()

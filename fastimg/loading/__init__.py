@@ -1,1 +1,1 @@
-"""The batch maker and its memory, row orders, read-ahead, and the threaded loop. No torch."""
+"""Making batches without torch: their memory, the order of rows, read-ahead, and the threaded loop."""

@@ -1,4 +1,4 @@
-"""The batch maker, which stands behind `DataLoader`, `Loader` and the NumPy path: plan, read, execute."""
+"""`BatchMaker`, which makes every batch of the batch path: it plans the ops, reads the rows and runs the kernels."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ Values = np.ndarray | list[Any]
 
 
 class SizeMismatch(CannotPlan):
-    """A mask can't follow its image's plan."""
+    """A mask doesn't match its image or its boxes, so they can't be transformed together."""
 
 
 class PlannedBatch(NamedTuple):

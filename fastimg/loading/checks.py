@@ -1,4 +1,4 @@
-"""Warnings for a pipeline that doesn't suit its store."""
+"""Warnings for a transform that doesn't suit the store that it is applied to."""
 
 import warnings
 from typing import TYPE_CHECKING
@@ -15,14 +15,11 @@ if TYPE_CHECKING:
     from fastimg.augment.ops.resize import Resizing
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Warns of a pipeline that needs more of an image than conversion left, so that its results differ from the files'.
-
-
 _SAMPLE_ROWS = 16
 
 
 def warn_if_enlarged(column: Column, program: Program) -> None:
+    """Warns if a step needs a larger image than conversion kept, so that results differ from the originals'."""
     options = column.files.options if column.files else {}
     resize, max_size = options.get("resize"), options.get("max_size")
     if not (resize or max_size) or options.get("shrunk") is False:
@@ -46,9 +43,9 @@ def warn_if_enlarged(column: Column, program: Program) -> None:
 
 
 def _problem(program: Program, height: int, width: int) -> tuple[str, str] | None:
-    """What the first step that chooses a size does to an image that is too small for it, and the result.
+    """What the first step that sets a size does to an image too small for it, and the consequence. None if it fits.
 
-    Only a fixed size counts. A random one enlarges on purpose.
+    Only a fixed size counts, because a random one enlarges on purpose.
     """
     from fastimg.augment.ops.crop import CenterWindow, RandomWindow  # these import Numba
     from fastimg.augment.ops.flip import Flip
@@ -79,12 +76,8 @@ def _enlarges(op: "Resizing", height: int, width: int) -> bool:
     return min((limit - side for limit, side in limits if limit), default=0) > 0
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The warning for boxes that nobody has marked, and that therefore don't follow their image.
-
-
 def warn_of_boxes(step: str, column: Column) -> None:
-    """If the column looks like boxes. `step` names what moves the image."""
+    """Warns if the column looks like boxes but isn't marked as such, so that `step` moves only the image."""
     if column.spec.objects is None and (name := looks_like_boxes(column)):
         warnings.warn(
             f"{step} moves the image, but not {name!r}, which looks like boxes. To move both, convert with "

@@ -49,14 +49,14 @@ class ChunkWindow:
         memory: int | str | None,
         may_join: bool = True,
     ) -> "ChunkWindow":
-        """`last` if it is a window on the same rows, and otherwise a new one."""
+        """Returns `last` if it is a window on the same rows, and otherwise a new window."""
         is_alike = last is not None and (last._columns, last.store.path) == (columns, store.path)
         if last is not None and is_alike and (last.store is store or last.fingerprint == fingerprint(store)):
             return last
         return cls(store, columns, size, memory, may_join)
 
     def resuming(self, state: object) -> "ChunkWindow":
-        """This window, or one on unjoined chunks if `state` was saved with those."""
+        """This window, or one on unjoined chunks if `state` was saved with those, so that the order is the same."""
         if (
             self.chunks.joined > 1
             and isinstance(state, dict)
@@ -79,6 +79,8 @@ class ChunkWindow:
 
 
 class WindowOrder:
+    """One epoch's order of rows under the chunked shuffle. It pages chunks in and out as it goes."""
+
     def __init__(self, window: ChunkWindow, seed: int | None, lanes: int, lag: int) -> None:
         """The order is cut into `lanes`, one for each rank, and each lane has a window of its own.
 
@@ -97,7 +99,7 @@ class WindowOrder:
         self._starts = np.concatenate([[0], np.cumsum(np.diff(chunks.bounds)[self._sequence])])
 
     def rows(self, places: range) -> Generator[np.ndarray, None, None]:
-        """`places` lie within one lane."""
+        """Yields the rows at those positions of the epoch, which must lie within one lane."""
         lane = ((places.start + 1) * self._lanes - 1) // self._chunks.rows
         start, stop = share_bounds(self._chunks.rows, lane, self._lanes)
         first, last = (np.searchsorted(self._starts, [start, stop - 1], "right") - 1).tolist()

@@ -1,4 +1,4 @@
-"""One rank's way through the epochs, as a few integers that a checkpoint can hold."""
+"""Where a rank is in its epochs, in a form that a checkpoint can hold, and cutting an epoch into tasks."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -43,7 +43,7 @@ class Position:
         return self.earlier[0][0] if self.earlier else self.world_size
 
     def on(self, world_size: int) -> "Position":
-        """This position, for ranks of `world_size` to go on from."""
+        """This position, for a job that continues with `world_size` ranks."""
         if world_size == self.world_size:
             return Position(self.epoch, world_size, self.taken, list(self.earlier))
         return Position(
@@ -125,12 +125,11 @@ def _count(value: object, minimum: int) -> int:
     return value
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Cuts an epoch into tasks of one or more batches, from an order of rows or from the user's sampler.
+# ---- Cutting an epoch into tasks ----
 
 
 BatchesPerTask = Callable[[int], int]
-"""Takes the batch size. It is asked for each task, as the dataset's transform may change."""
+"""From the batch size to the batches in a task. It is called for each task, as the transform may change."""
 
 
 def from_order(
@@ -151,7 +150,7 @@ def from_sampler(
     drop_last: bool,
     per_task: BatchesPerTask,
 ) -> Iterator[Task]:
-    """Goes on after `taken` rows."""
+    """Skips the first `taken` rows."""
     indices = itertools.islice(sampler, taken, None)
     batches = iter(lambda: list(itertools.islice(indices, batch_size)), [])
     kept = (batch for batch in batches if len(batch) == batch_size or not drop_last)
@@ -161,7 +160,7 @@ def from_sampler(
 def from_batch_sampler(
     sampler: Iterable[Iterable[object]], taken: int, seed: int, per_task: BatchesPerTask
 ) -> Iterator[Task]:
-    """Goes on after `taken` batches."""
+    """Skips the first `taken` batches."""
     batches = _sampled(sampler, seed)
     yield from _grouped(batches, sum(map(len, itertools.islice(batches, taken))), seed, per_task)
 

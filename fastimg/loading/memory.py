@@ -17,8 +17,8 @@ import numpy as np
 from fastimg.system.finalizers import lend
 from fastimg.system.memory_maps import HUGE_PAGE, advise, map_range
 
-# ------------------------------------------------------------------------------------------------------------
-# Memory for batches. Fresh pages cost more to touch than a kernel costs to run, so it is reused.
+# ---- Within a process ----
+# Touching fresh pages costs more than running a kernel, so memory is reused.
 
 
 _MIN_RECYCLED_BYTES = 1 << 20  # malloc reuses smaller blocks well enough
@@ -57,8 +57,8 @@ class Buffers:
         return None
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Recycled memory that a worker process fills and its parent reads, with only a handle sent between them.
+# ---- Between processes ----
+# A worker fills a slot of shared memory and its parent reads it. Only a handle is sent between them.
 #
 # A slot is a memfd: it needs no room in /dev/shm, and it is gone with its last mapping, however the processes end.
 # The receiver opens it through /proc. Its first page has a byte that retires it, and a byte for each handle that is
@@ -75,7 +75,7 @@ _SYS_PIDFD_OPEN = 434  # glibc has a function for it only from 2.36
 
 
 class Handle(NamedTuple):
-    """Good for one `receive`, while its sender lives."""
+    """Locates bytes in a slot. It is valid for one `receive`, and only while its sender is alive."""
 
     pid: int
     sender: str
@@ -261,7 +261,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def receive(handle: Handle) -> np.ndarray:
-    """The bytes, which the sender leaves alone for as long as any view of them is left."""
+    """Maps the handle's bytes. The sender doesn't reuse them while any view of them is alive."""
     try:
         return _receiver.receive(handle)
     except FileNotFoundError:

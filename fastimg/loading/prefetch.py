@@ -17,7 +17,7 @@ _MAX_PREFETCHED_BYTES = 1 << 30
 
 CollateFn = Callable[[list[Any]], object]
 BatchJob = Callable[[], list[Callable[[], object]]]
-"""Runs on a thread. For each batch, it returns what is left to do on the caller's thread."""
+"""Runs on a thread, and returns a function for each batch, which finishes it on the caller's thread."""
 
 
 class Task(NamedTuple):
@@ -29,7 +29,7 @@ class Task(NamedTuple):
 
 
 class BatchSource(Protocol):
-    """Both methods are called on the caller's thread, for each task, and go by the dataset as it is then."""
+    """Where a `Loader` gets batches. The caller's thread calls both methods for each task, so edits take effect."""
 
     buffers: Buffers
 
@@ -39,7 +39,7 @@ class BatchSource(Protocol):
 
 
 class Ready:
-    """A batch with nothing left to do."""
+    """Stands in for the finishing function of a batch that is already complete."""
 
     __slots__ = ("batch",)
 

@@ -1,4 +1,4 @@
-"""The global random generators of `random`, NumPy and torch, which user code draws from."""
+"""Seeding and restoring the global generators of `random`, NumPy and torch, which user code draws from."""
 
 import random
 import sys
@@ -25,7 +25,7 @@ def seed_all(seed: int) -> None:
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """After the block, the generators are as they were before it."""
+    """Restores the generators' states after the block."""
     torch_generator = getattr(sys.modules.get("torch"), "default_generator", None)
     saved = random.getstate(), np.random.get_state(False), torch_generator and torch_generator.get_state()
     try:

@@ -16,17 +16,13 @@ from fastimg.augment.program import Program, Resources, kernels
 from fastimg.errors import import_extra
 from fastimg.format.columns import MASKS, POLYGONS, RUN_LENGTHS, SOURCE_SIZE
 
-# ------------------------------------------------------------------------------------------------------------
-# Detection targets on their way through a plan: each is a dict with `boxes`, and perhaps `keypoints` and `masks`.
-
-
 BOXES, KEYPOINTS = "boxes", "keypoints"
 Target = Mapping[str, Any]
-"""Its boxes and keypoints are NumPy arrays."""
+"""A dict with `boxes`, and perhaps `keypoints` and `masks`, all as NumPy arrays."""
 
 
 class TargetColumn(NamedTuple):
-    """The column whose targets follow a batch's plan."""
+    """A column of detection targets, which are moved together with the batch's images."""
 
     name: str
     dropped_with_boxes: frozenset[str]
@@ -64,8 +60,7 @@ def geometry_of(targets: Sequence[Target]) -> Geometry:
     return Geometry.of([target[BOXES] for target in targets], points)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# A mask for each object of an image, from the outlines that a store holds.
+# ---- Instance masks, drawn from the outlines that a store holds ----
 
 
 Size = tuple[int, int]

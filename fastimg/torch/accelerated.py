@@ -1,4 +1,7 @@
-"""The loops of an accelerated run. Importing this starts to time them, and to check their loaders if that is asked."""
+"""What `fastimg run` adds to a `DataLoader` loop: tuning its workers, timing it for the summary, and `--check`.
+
+Importing this module patches the loop.
+"""
 
 import ctypes
 import gc
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from fastimg.errors import printable
 from fastimg.hooks.loaders import patch_loops, with_one_forked_worker
@@ -27,11 +30,9 @@ from fastimg.torch.report import FUSED, UNFUSED, quoted, run_report
 from fastimg.torch.serving.dispatch import start_epoch
 from fastimg.torch.serving.timing import Loops, line_shares
 
-# ------------------------------------------------------------------------------------------------------------
-# `fastimg run --check`: makes a loader's first batches as `python` would and as fastimg does, and compares them.
-#
-# Each way runs in a forked process. So all start from the same state of every generator, dataset and sampler, and the
-# script's own state doesn't move.
+# ---- fastimg run --check ----
+# It makes a loader's first batches with and without fastimg, and compares them. Each trial runs in a forked process, so
+# all start from the same state of every generator, dataset and sampler, and the script's own state doesn't change.
 
 
 _COMPARED, _FIRST_TIMED, _BATCHES = 3, 5, 10  # those before the timed ones fill a queue and load kernels
@@ -48,7 +49,7 @@ class Trial(NamedTuple):
     batches_a_second: float
 
 
-def check(loader: Any, start: Function) -> None:
+def check(loader: DataLoader[object], start: Function) -> None:
     """`start` is torch's own `iter`. Ends the script if the batches differ."""
     if id(loader.dataset) in checked or multiprocessing.current_process().daemon:
         return
@@ -82,8 +83,8 @@ def _say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def _trial(loader: Any, start: Function, is_accelerated: bool) -> Trial | str:
-    """Or what went wrong."""
+def _trial(loader: DataLoader[object], start: Function, is_accelerated: bool) -> Trial | str:
+    """Returns the trial's result, or a description of what went wrong."""
     forking = multiprocessing.get_context("fork")
     ours, theirs = forking.Pipe(False)
     child = forking.Process(target=_make, args=(loader, start, is_accelerated, random.getstate(), theirs))
@@ -98,7 +99,13 @@ def _trial(loader: Any, start: Function, is_accelerated: bool) -> Trial | str:
         child.join()
 
 
-def _make(loader: Any, start: Function, is_accelerated: bool, state: Any, pipe: Connection) -> None:
+def _make(
+    loader: DataLoader[object],
+    start: Function,
+    is_accelerated: bool,
+    state: tuple[object, ...],
+    pipe: Connection,
+) -> None:
     random.setstate(state)  # Python reseeds it after a fork
     torch.set_num_threads(1)  # as in a worker: torch's threads don't survive a fork
     this_run.is_accelerated = is_accelerated
@@ -114,7 +121,7 @@ def _make(loader: Any, start: Function, is_accelerated: bool, state: Any, pipe: 
     pipe.send(Trial(values, (len(timed) - 1) / max(timed[-1] - timed[0], 1e-9)))
 
 
-def _values_in(value: Any, place: str, depth: int) -> Iterator[tuple[str, object]]:
+def _values_in(value: object, place: str, depth: int) -> Iterator[tuple[str, object]]:
     kind = f"{place} ({type(value).__name__})"
     if isinstance(value, torch.Tensor):
         dense = value.detach().cpu().as_subclass(torch.Tensor).to_dense()
@@ -141,7 +148,7 @@ def _values_in(value: Any, place: str, depth: int) -> Iterator[tuple[str, object
 
 
 def _difference(first: Values, second: Values) -> tuple[float, str]:
-    """The largest, and its place. Values of another shape or type differ infinitely."""
+    """The largest difference, and where it is. Values of another shape or type differ infinitely."""
     gaps = [(0.0 if len(first) == len(second) else math.inf, "the number of values")]
     for (place, one), (other_place, other) in zip(first, second, strict=False):
         if place != other_place or np.shape(one) != np.shape(other):  # type: ignore[call-overload]
@@ -155,8 +162,7 @@ def _difference(first: Values, second: Values) -> tuple[float, str]:
     return max(gaps)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The loops of an accelerated run. Importing this starts to time them, and to check their loaders if that is asked.
+# ---- Tuning and timing ----
 
 
 _MIN_SHARE = 0.15
@@ -174,7 +180,7 @@ def tune_worker() -> None:
             mallopt(option, size)
 
 
-def _start(loader: Any, start: Function) -> object:
+def _start(loader: DataLoader[object], start: Function) -> object:
     if this_run.is_checked and this_run.is_accelerated:
         check(loader, start)
     return Loops.timed(loader, start)
@@ -185,7 +191,7 @@ def has_looped() -> bool:
 
 
 def lines(most: int, has_files: bool) -> Iterator[str]:
-    """For the summary."""
+    """The summary's lines about the loop, with at most `most` of each kind."""
     counts = Counter(run_report.counts)
     if not has_files:
         yield "fastimg: no batch came from image files."

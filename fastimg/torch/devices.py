@@ -75,7 +75,7 @@ class _Transfer:
         return self._sent[-1]
 
     def finish(self) -> Any:
-        """Keeps nothing, so that the batch is freed as soon as the caller drops it."""
+        """Returns the batch and drops every reference to it, so that it is freed as soon as the caller drops it."""
         self._copied.synchronize()  # only now may the pinned memory be reused
         for tensor in self._sent:  # else the copying stream could reuse it while the model still reads it
             tensor.record_stream(torch.cuda.current_stream(self._device))

@@ -1,4 +1,4 @@
-"""What `Loader` needs of a torch dataset: its batches, and the store behind it."""
+"""The torch side of `Loader`: making batches from a torch dataset, and finding the store behind one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -65,7 +65,7 @@ class DatasetSource:
         return [partial(_with_seed, task.request, collate)]
 
     def _by_samples(self, task: Task, resources: Resources) -> list[Callable[[], object]]:
-        """All the work is left to the caller's thread, as user code may expect to run there."""
+        """Leaves all the work to the caller's thread, as user code may expect to run there."""
         rest = self._collate_fn, dispatch.history_of(self._dataset), lambda: resources
         return [
             partial(
@@ -85,7 +85,7 @@ def draw_seed() -> int:
 
 
 def scripts_seed() -> int | None:
-    """What the script gave `torch.manual_seed`. A seed that nobody has set is 64 random bits."""
+    """The seed that the script gave `torch.manual_seed`, or None. torch's default seed is 64 random bits."""
     seed = torch.initial_seed()
     return seed if seed < 2**48 else None
 

@@ -16,11 +16,11 @@ from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, dtype_name
 
 XYXY = "XYXY"
 IMAGE, MASK, BOXES, KEYPOINTS, VALUES = "Image", "Mask", "BoundingBoxes", "KeyPoints", "Tensor"
-"""The roles of a sample's leaves, named by their classes. No step moves `VALUES`, but they may go with a box."""
+"""The roles of a sample's leaves, named after their classes. No step moves `VALUES`, but one may filter them."""
 
 
 class Parts(NamedTuple):
-    """What a step receives or returns, as far as its translation depends on that."""
+    """The types of what a step receives or returns, as far as its translation depends on them."""
 
     container: str
     image: ImageFormat
@@ -44,7 +44,7 @@ PIL_PARTS = {mode: Parts(PIL, ImageFormat("uint8", len(mode), False)) for mode i
 
 
 class Sample(NamedTuple):
-    """What a step has been called with, taken apart."""
+    """A step's input, flattened into its image and its other values."""
 
     parts: Parts
     image: Any
@@ -54,7 +54,7 @@ class Sample(NamedTuple):
     spec: TreeSpec | None = None
 
     def planned(self) -> PlannedImage:
-        """A real PIL image is copied. A tensor or an array isn't, so its plan has to run before it can change."""
+        """The image with an empty plan, unless it is lazy. A tensor or array isn't copied, so run the plan soon."""
         image, format = self.image, self.parts.image
         if (planned := plan_of(image)) is not None:
             return planned
@@ -65,8 +65,8 @@ class Sample(NamedTuple):
         return PlannedImage.of(np.asarray(image), format)
 
 
-def take_apart(value: Any) -> Sample | str:
-    """Or why kernels can't read it."""
+def take_apart(value: object) -> Sample | str:
+    """Flattens a step's input, or returns the reason why kernels can't read it."""
     if type(value) is Image.Image or isinstance(value, Image.Image | torch.Tensor | np.ndarray):
         parts = _parts_of_image(value)
         return parts if isinstance(parts, str) else Sample(parts, value)
@@ -93,7 +93,7 @@ def take_apart(value: Any) -> Sample | str:
 
 
 def _role(leaf: object) -> str | None:
-    """None for what no step touches, and "" for what only the library can deal with."""
+    """The leaf's role. None if no step touches it, and "" if only the library can handle it."""
     kind = type(leaf)
     if not isinstance(leaf, torch.Tensor):
         return IMAGE if isinstance(leaf, Image.Image | np.ndarray) else None
@@ -107,7 +107,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_nested)
 
 
-def _parts_of_image(image: Any) -> Parts | str:
+def _parts_of_image(image: object) -> Parts | str:
     if isinstance(image, Image.Image):
         loaded_plan_of(image)  # loading a file may change its mode
         return PIL_PARTS.get(image.mode) or f"no kernel takes a PIL image of mode {image.mode}"

@@ -1,4 +1,4 @@
-"""What a dataset's batches really did, for `explain()`, and the one message to a script that loses fusion."""
+"""Counts which steps really ran fused, for `explain()` and the summary, and warns once when a step didn't."""
 
 import itertools
 import linecache
@@ -10,7 +10,7 @@ import sysconfig
 import traceback
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from types import FrameType
 
@@ -19,7 +19,6 @@ from torch.utils.data import get_worker_info
 from fastimg.hooks import patching
 from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.system import this_run
-from fastimg.torch.fusion.steps import Transform, enclosed, identify, label
 
 FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))
 BATCH_PATH, SAMPLE_PATH = "the batch path", "the sample path"
@@ -42,13 +41,13 @@ class Explanation(str):
 
 
 class Report:
-    """A worker's copy sends its counts to the one in the main process."""
+    """The counts of one dataset. A worker's copy sends its counts to the one in the main process."""
 
     def __init__(self, name: tuple[int, int] | None = None, is_trial: bool = False) -> None:
         self.counts: dict[str, int] = defaultdict(int)
-        """The samples on each path, and how often each text of one or more lines came true."""
+        """The number of samples on each path, and how often each entry, of one or more lines, has applied."""
         self.loss: str | None = None
-        """The first cause of lost fusion."""
+        """Why the first unfused step wasn't fused."""
         self._name = name or (os.getpid(), next(_numbers))
         self._is_trial = self._is_told = is_trial
         self._had_workers = False
@@ -69,7 +68,7 @@ class Report:
             tell_parent(partial(_receive, self._name, dict(self.counts), self.loss))
             self.counts.clear()
             if this_run.images:
-                local_resources()  # which makes tensors carry news
+                local_resources()  # which installs the pickling that carries callbacks
                 tell_parent(partial(_receive_files, dict(this_run.images), this_run.notices.copy()))
                 this_run.images.clear()
         elif self.loss is not None and not self._is_told:
@@ -93,7 +92,7 @@ class Report:
         for text, count in counts.items():
             for step in text.split("\0"):
                 steps[step] += count
-        # A random step may be lost on only some samples, and its two lines belong together.
+        # A random step may be unfused on only some samples. Its two lines are then kept together.
         names = [step[len(FUSED) :].partition(": ")[0] for step in steps]
         for _, (step, count) in sorted(zip(map(names.index, names), steps.items(), strict=True)):
             first, *inner = step.split("\n")
@@ -106,7 +105,7 @@ class Report:
 
 
 run_report = Report((0, 0), is_trial=True)
-"""For the datasets of an accelerated run. It shows at the end, and so sends no message of its own."""
+"""Shared by the datasets of an accelerated run. The summary shows it, so it logs no warning of its own."""
 
 
 def _receive_files(images: dict[str, int], notices: dict[str, str]) -> None:
@@ -137,21 +136,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_counts)
 
 
-def fused_steps(steps: Iterable[Transform]) -> str:
-    """One text for `Report.counts`, so that a segment costs one count."""
-    return "\0".join(FUSED + f"\n{' ' * len(FUSED)}".join(_outline(step)) for step in steps)
-
-
-def _outline(step: Transform) -> list[str]:
-    """The step, and below it those that it encloses."""
-    if not (inner := enclosed(step)):
-        return [label(step)]
-    chance = "" if getattr(step, "p", None) is None else f"(p={step.p})"  # type: ignore[attr-defined]
-    return [identify(step)[1] + chance, *(f"  {line}" for child in inner for line in _outline(child))]
-
-
 def user_line() -> str:
-    """The innermost line of user code within this fetch, for a message. Empty if only libraries have run."""
+    """The innermost line of user code on this fetch's stack, for a message. Empty if there is none."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "fastimg.torch.serving.dispatch":
             break
@@ -161,7 +147,7 @@ def user_line() -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    """Whether it runs code that isn't installed, or that is in the package which `python -m` has started."""
+    """Whether the frame's code isn't installed, or is in the package that `python -m` has started."""
     module = str(frame.f_globals.get("__name__"))
     # A patched function runs fastimg's code with its library's globals.
     if (package := module.partition(".")[0]) == "fastimg" or frame.f_code.co_filename == patching.__file__:

@@ -149,7 +149,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
 
 
 class _Pass:
-    """Loaders make iterators that they never use, so an epoch counts as begun only at its first row."""
+    """One epoch's iterator. Loaders make some that they never use, so the epoch begins only at the first row."""
 
     def __init__(self, sampler: ChunkShuffleSampler, position: Position) -> None:
         self._sampler = sampler

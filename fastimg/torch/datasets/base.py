@@ -1,4 +1,4 @@
-"""Says when a transform moves an image without its masks or boxes, or drops boxes without their other values."""
+"""`StoreDataset`, the base class of `FastImageDataset` and `ImageFolder`, and its warnings about their transforms."""
 
 import logging
 import warnings
@@ -17,7 +17,6 @@ from fastimg.augment.program import Program
 from fastimg.augment.tree import leaves
 from fastimg.errors import DataWarning, RowError, UsageError
 from fastimg.hooks.patching import is_foreign
-from fastimg.hooks.transforms import listeners
 from fastimg.loading.checks import warn_if_enlarged, warn_of_boxes
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
 from fastimg.loading.seeding import seeded
@@ -33,10 +32,14 @@ from fastimg.torch.samples.description import Description
 from fastimg.torch.samples.targets import StoredTargets
 from fastimg.torch.serving.batch_path import Batcher, Served, batcher_for
 from fastimg.torch.serving.dispatch import fetch_batch, start_epoch
+from fastimg.torch.serving.sample_path import fetches
 
 
 def warn_of_what_stays(description: Description, steps: list[Transform], is_subclass: bool) -> None:
-    """A `target_transform` or a `batch_transform` may move things itself, as a subclass may a mask."""
+    """Warns if a step moves the image but not its masks or boxes.
+
+    It stays silent where user code may move them: a `target_transform`, a `batch_transform`, or a subclass.
+    """
     image, is_joint = description.image, description.transforms is not None
     if not steps or description.batch_transform is not None or image is None:
         return
@@ -79,7 +82,7 @@ def _moving_steps(steps: list[Transform]) -> Iterator[str]:
 
 
 def _note_unsanitized(targets: StoredTargets, steps: list[Transform]) -> None:
-    """Logs the values that stay when their box is dropped, as they do in torchvision, which says nothing."""
+    """Logs the per-box values that `SanitizeBoundingBoxes` doesn't drop. torchvision leaves them too, silently."""
     for step in _library_steps(steps):
         getter = (
             getattr(step, "_labels_getter", None) if identify(step) == (V2, "SanitizeBoundingBoxes") else None
@@ -100,10 +103,6 @@ def _note(keys: tuple[str, ...]) -> None:
     )
 
 
-# ------------------------------------------------------------------------------------------------------------
-# What `FastImageDataset` and `ImageFolder` share: describing themselves, and making their samples.
-
-
 # The attributes that are worked out from the settings, and so are neither pickled nor kept when those change.
 _DERIVED = tuple(
     f"_StoreDataset__{name}" for name in ("description", "settings", "pipeline", "batcher", "is_too_large")
@@ -112,7 +111,7 @@ _TRIAL_ROWS = 8
 
 
 class StoreDataset(Served, Dataset[Any]):
-    """Its own attributes have mangled names, so that they can't clash with those of a user's subclass."""
+    """Describes itself, and makes its samples. Private names are mangled, so as not to clash with a subclass's."""
 
     batched = True
     """False makes a loader fetch one item at a time, unfused."""
@@ -145,7 +144,7 @@ class StoreDataset(Served, Dataset[Any]):
             if (description := self._description()) is None:
                 return super().__getitem__(index)
         row = index if type(index) is int else _row(index, len(description))
-        fetch = listeners.get(get_ident()) if listeners else None
+        fetch = fetches.get(get_ident()) if fetches else None
         if fetch is None or not (description.fuse and self.batched):
             return description.sample(row)
         if not self.__has_warned:
@@ -160,7 +159,7 @@ class StoreDataset(Served, Dataset[Any]):
         super().__setattr__(name, value)
         if name in self._DESCRIBED:
             self._forget_description()
-        if name in self._DESCRIBED and ("_report" not in vars(self) or get_ident() not in listeners):
+        if name in self._DESCRIBED and ("_report" not in vars(self) or get_ident() not in fetches):
             self._report = Report()
 
     def _forget_description(self) -> None:
@@ -199,10 +198,8 @@ class StoreDataset(Served, Dataset[Any]):
             self.__warn(description)
             columns = (served.column for served in description.columns.values())
             self.__is_too_large = not self.__is_read_by_chunks and exceeds_memory(columns)
-            self.__batcher, self.__pipeline = (
-                batcher_for(description, pipeline) if self.__is_plain() else None,
-                pipeline,
-            )
+            self.__batcher = batcher_for(description, pipeline) if self.__is_plain() else None
+            self.__pipeline = pipeline
         return self.__batcher if self.batched and self.__is_plain() else None
 
     def __warn(self, description: Description) -> None:
@@ -220,7 +217,7 @@ class StoreDataset(Served, Dataset[Any]):
                 warn_if_enlarged(description.image.column, program)
 
     def __is_plain(self) -> bool:
-        """A property may give each sample another transform."""
+        """Whether fetching is not overridden, and no setting is a property, which could differ for each sample."""
         is_own = type(self).__getitem__ is _GET_ITEM and not hasattr(self, "__getitems__")
         return is_own and not self.__has_properties
 
@@ -229,7 +226,7 @@ class StoreDataset(Served, Dataset[Any]):
             self.__is_too_large = False
             warn_of_full_shuffle(description.path)
 
-    def _samples_together(self, indices: Sequence[Any]) -> list[Any] | None:
+    def _samples_together(self, indices: Sequence[Any]) -> Sequence[object] | None:
         description = self._description()
         if description is None or not (self.batched and self.__is_plain() and len(indices)):
             return None
@@ -238,7 +235,7 @@ class StoreDataset(Served, Dataset[Any]):
         self._note_rows(rows := checked_rows(index_array(list(indices)), len(description)))
         if description.batch_transform is None:
             return None
-        fetch = listeners[get_ident()]
+        fetch = fetches[get_ident()]
         if description.fuse:
             fetch.join(self._report, description.channels_last, len(rows))
         return description.samples(rows.tolist(), description.fuse)
@@ -250,7 +247,7 @@ class StoreDataset(Served, Dataset[Any]):
         return self._description()
 
     def _description(self) -> Description | None:
-        """Assigning a setting drops the description. This also notices a property, or a change through `vars`."""
+        """The current description. It is rebuilt if a setting has changed, even through a property or `vars`."""
         settings = None
         try:
             is_current = (settings := type(self).__read_settings(self)) == self.__settings

@@ -1,6 +1,7 @@
 """`FastImageDataset`: a store as a torchvision dataset."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self, Unpack
@@ -21,9 +22,10 @@ from fastimg.store.splits import split_names
 from fastimg.system.units import listing
 from fastimg.torch.datasets.base import StoreDataset
 from fastimg.torch.fusion.steps import Transform, takes_tv_tensors
-from fastimg.torch.images import IMAGE_TYPES, NUMPY, TENSOR, PixelArray
+from fastimg.torch.images import IMAGE_TYPES, NUMPY, TENSOR
+from fastimg.torch.samples.albumentations import is_albumentations
 from fastimg.torch.samples.columns import EditedColumn, SampleColumn
-from fastimg.torch.samples.description import Description, is_albumentations
+from fastimg.torch.samples.description import Description
 from fastimg.torch.samples.targets import StoredTargets, TensorDicts
 
 _FIND = "<find>"  # the default of `target`, where None means no target
@@ -195,7 +197,7 @@ class FastImageDataset(StoreDataset):
         self._edited_targets = _editable_copy(values)
         self._forget_description()
 
-    def select(self, rows: Any) -> Self:
+    def select(self, rows: object) -> Self:
         """An independent dataset of the given rows, with the same transforms. No pixel is copied.
 
         Args:
@@ -293,7 +295,7 @@ def _are_equal(first: np.ndarray | list[Any], second: np.ndarray | list[Any]) ->
 
 
 def _refuse_torchvision_arguments(split: object, options: Mapping[str, object]) -> None:
-    """Says what becomes of the arguments that stay behind when only the class's name is changed."""
+    """Explains what to do with torchvision's arguments, which are left over if only the class's name is changed."""
     advice = []
     if callable(split):
         advice.append("the second argument is the split, so pass a transform as transform=")
@@ -353,3 +355,57 @@ def _editable_copy(values: Any) -> np.ndarray | list[Any]:
             np.promote_types(array.dtype, np.float32) if array.dtype.kind == "f" else np.int64
         )
     return array
+
+
+# ---- dataset.data ----
+
+
+class _Size(int):
+    """NumPy's `size`, which can also be called as torch's is."""
+
+    _shape: torch.Size
+
+    def __new__(cls, shape: tuple[int, ...]) -> Self:
+        size = super().__new__(cls, math.prod(shape))
+        size._shape = torch.Size(shape)
+        return size
+
+    def __call__(self, dim: int | None = None) -> torch.Size | int:
+        return self._shape if dim is None else self._shape[dim]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return int, (int(self),)
+
+
+def _is_shape(args: tuple[object, ...]) -> bool:
+    return bool(args) and all(
+        isinstance(side, int) for side in (args[0] if isinstance(args[0], tuple | list) else args)
+    )
+
+
+class PixelArray(np.ndarray):
+    """`dataset.data`. Scripts for MNIST treat that as a tensor, so tensor methods work, on a copy."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name.endswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"dataset.data is a read-only NumPy array, and has no attribute {name!r}")
+        return getattr(self._tensor(), name)
+
+    def _tensor(self) -> torch.Tensor:
+        return torch.from_numpy(np.array(self))
+
+    # NumPy has these methods too. Its versions take no integers, so integers choose torch's.
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        method: Any = self._tensor().view if _is_shape(args) else super().view
+        return method(*args, **kwargs)
+
+    def flatten(self, *args: Any, **kwargs: Any) -> Any:
+        method: Any = self._tensor().flatten if _is_shape(args) or "start_dim" in kwargs else super().flatten
+        return method(*args, **kwargs)
+
+    @property
+    def size(self) -> int:
+        return _Size(self.shape)
+
+    def __array_wrap__(self, array: np.ndarray, context: object = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(PixelArray)

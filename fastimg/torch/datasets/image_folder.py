@@ -1,4 +1,4 @@
-"""`ImageFolder`'s two loaders, and a store seen through `samples`, a list that scripts edit at any time."""
+"""`fastimg.ImageFolder`: torchvision's class, with its pixels served from the file cache or from a store."""
 
 import os
 import warnings
@@ -40,7 +40,7 @@ from fastimg.torch.serving.torchvision_datasets import is_pil_loader
 
 
 class CachingLoader:
-    """Any loader, with the file cache behind the decoders that it calls."""
+    """Wraps any loader, so that the decoders that it calls use the file cache."""
 
     def __init__(self, loader: Callable[[Any], Any]) -> None:
         self.__wrapped__ = loader
@@ -70,7 +70,7 @@ class CachingLoader:
 
 
 class StoreLoader:
-    """Takes the place of torchvision's `loader`: from a path to its PIL image, without decoding."""
+    """Replaces torchvision's `loader`: returns a path's PIL image from a store, without decoding."""
 
     def __init__(self, root: str, paths: list[str], options: dict[str, Any]) -> None:
         self.root = root
@@ -99,7 +99,7 @@ class StoreLoader:
         return self._decode_unlisted(os.fspath(path)) if row is None else self.images.item(row)
 
     def info(self, path: str | os.PathLike[str]) -> Info:
-        """A fresh `info` for the file's PIL image: of all its metadata, only an orientation that is left to apply."""
+        """A new `info` for the file's PIL image. Its only metadata is an orientation that has yet to be applied."""
         if (row := self.row_of(path)) is not None:
             orientation = self._orientations[row]
         else:
@@ -138,6 +138,8 @@ def _exif_with(orientation: int) -> bytes:
 
 
 class ListedImages(Column):
+    """A store's images in the order of `samples`, a list that a script may edit at any time."""
+
     def __init__(self, loader: StoreLoader, samples: PathsAndLabels) -> None:
         super().__init__(loader.images.files, loader.images.spec, len(samples))
         self.base, self.samples, self._loader = loader.images, samples, loader
@@ -180,10 +182,6 @@ class ListedImages(Column):
         samples, row_of = self.samples, self._loader.row_of
         stored = [row_of(samples[row][0]) for row in rows.tolist()]
         return None if None in stored else np.array(stored, np.int64)
-
-
-# ------------------------------------------------------------------------------------------------------------
-# `fastimg.ImageFolder`: torchvision's class, with its pixels served from the file cache or from a store.
 
 
 _TRANSFORMS = ("transform", "target_transform")
@@ -282,7 +280,7 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
             self.samples[:] = [sample for sample in self.samples if os.fspath(sample[0]) in self.loader.rows]
             self.targets = [sample[1] for sample in self.samples]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "loader" and callable(value) and not isinstance(value, StoreLoader | CachingLoader):
             if isinstance(current := vars(self).get("loader"), StoreLoader):
                 _check_loader(value)
@@ -291,7 +289,7 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
         super().__setattr__(name, value)
 
     def _describe_for_loading(self, by_chunks: bool) -> Description | None:
-        """A chunked shuffle reads a store in order, so it makes one."""
+        """A chunked shuffle needs a store, so this converts the folder if it is still served from the file cache."""
         if by_chunks and self._description() is not None and isinstance(self.loader, CachingLoader):
             _check_loader(self.loader.__wrapped__)
             self.__convert()

@@ -1,1 +1,1 @@
-"""From the transforms of torchvision, timm, Pillow and transformers to checked programs of kernels."""
+"""Fusion: translates the transforms of torchvision, timm, Pillow and transformers into checked kernel programs."""

@@ -1,4 +1,8 @@
-"""The calls to Pillow that have kernels. Each function takes a call's arguments, and gives what to plan, or None."""
+"""The Pillow calls that have kernels.
+
+The sample path finds a function here by the call's name. It takes the call's arguments, and returns the `Call` to
+plan, or None to leave the call to Pillow.
+"""
 
 import math
 import sys
@@ -16,11 +20,12 @@ from fastimg import augment
 from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import MAX_SIDE
+from fastimg.torch.fusion.pipeline import Recipe
 from fastimg.torch.fusion.steps import V1, V2
 from fastimg.torch.fusion.translator import filter_name
 
-Call = tuple[str, tuple[float, ...], tuple[Any, ...]] | None
-"""Its name, the arguments that vary from sample to sample, and a function with the arguments that make its step."""
+Call = tuple[str, tuple[float, ...], Recipe] | None
+"""The call's name, its runtime inputs (the arguments that vary between samples), and the recipe for its step."""
 
 WITH_PALETTE = ("crop", "pad", "resize", "transpose")
 """The calls that also take mode P. The others take only L and RGB."""
@@ -32,8 +37,9 @@ _AFFINE_ENTRIES = (None, "shear_x", "shift_x", "shear_y", None, "shift_y")
 
 
 def _with_amount(name: str, make: Callable[..., Step], amount: object, *arguments: object) -> Call:
-    is_plain = isinstance(amount, int | float) and abs(amount) < _MAX_AMOUNT
-    return (name, (amount,), (make, *arguments)) if is_plain else None  # type: ignore[return-value]
+    if isinstance(amount, int | float) and abs(amount) < _MAX_AMOUNT:
+        return name, (amount,), (make, *arguments)
+    return None
 
 
 def _with_sides(name: str, sides: tuple[Any, ...], *recipe: object) -> Call:
@@ -43,8 +49,8 @@ def _with_sides(name: str, sides: tuple[Any, ...], *recipe: object) -> Call:
     return (name, sides, (_step, *recipe)) if are_plain else None
 
 
-def _step(file: str, name: str, *arguments: object) -> Any:
-    """The ops' files import Numba, so they are loaded on first use."""
+def _step(file: str, name: str, *arguments: object) -> Step:
+    """Makes an op's step by name. The ops' modules import Numba, so they are loaded on first use."""
     return getattr(import_module(f"fastimg.augment.ops.{file}"), name)(*arguments)
 
 
@@ -97,21 +103,21 @@ def crop(image: Image.Image, box: object) -> Call:
     return _with_sides("crop", (top, left, bottom - top, right - left), "crop", "GivenCrop")
 
 
-def resize(image: Image.Image, size: Any, resample: int | None = None) -> Call:
+def resize(image: Image.Image, size: object, resample: int | None = None) -> Call:
     if not (isinstance(size, tuple | list) and len(size) == 2 and isinstance(resample, int | None)):
         return None
     name = "nearest" if image.mode == "P" else "bicubic" if resample is None else filter_name(resample)
     return _with_sides("resize", (size[1], size[0]), "resize", "GivenResize", name)
 
 
-def _padded(name: str, padding: Any, fill: object, mode: str) -> Call:
+def _padded(name: str, padding: object, fill: object, mode: str) -> Call:
     sides = tuple(padding) if isinstance(padding, tuple | list) else (padding,)
     is_plain = len(sides) in (1, 2, 4) and mode in ("constant", "edge", "reflect", "symmetric")
     return _with_sides(name, (sides * 4)[:4], "pad", "GivenPad", fill or 0, mode) if is_plain else None
 
 
-def pad(image: Image.Image, padding: Any, fill: Any = 0, padding_mode: str = "constant") -> Call:
-    """torchvision's, which fills every channel with a lone number."""
+def pad(image: Image.Image, padding: object, fill: object = 0, padding_mode: str = "constant") -> Call:
+    """torchvision's `pad`. Unlike Pillow, it fills every channel with a lone number."""
     fill = tuple(fill) if isinstance(fill, list) else fill
     is_plain = type(fill) is int or (image.mode != "P" and _is_colour(image, fill))
     return _padded("pad", padding, fill, padding_mode) if is_plain else None
@@ -144,7 +150,7 @@ def transform(
     *,
     fillcolor: object = None,
 ) -> Call:
-    """A shear or a shift along one axis, as copies of RandAugment make them."""
+    """Handles only a shear or a shift along one axis, which is what copies of RandAugment ask for."""
     is_affine = method == Image.Transform.AFFINE and isinstance(data, tuple | list) and len(data) == 6
     if not (
         is_affine and tuple(size) == image.size and _is_colour(image, fillcolor) and isinstance(resample, int)
@@ -193,16 +199,16 @@ class _Weights(int):
     tensor: torch.Tensor
 
 
-def gaussian_blur(image: Image.Image, kernel_size: Any, sigma: Any = None) -> Call:
+def gaussian_blur(image: Image.Image, kernel_size: object, sigma: object = None) -> Call:
     return _blurred(f"{V1}._functional_tensor", "gaussian_blur", image, kernel_size, sigma)
 
 
-def gaussian_blur_v2(image: Image.Image, kernel_size: Any, sigma: Any = None) -> Call:
+def gaussian_blur_v2(image: Image.Image, kernel_size: object, sigma: object = None) -> Call:
     return _blurred(f"{V2}.functional._misc", "gaussian_blur_image", image, kernel_size, sigma)
 
 
 def _blurred(module: str, function: str, image: Image.Image, sizes: Any, sigmas: Any) -> Call:
-    """torch convolves a grey image in another order."""
+    """Only for RGB, because torch sums a grey image's convolution in another order."""
     sizes, sigmas = (
         tuple(given) if isinstance(given, list | tuple) else (given,) * 2 for given in (sizes, sigmas)
     )

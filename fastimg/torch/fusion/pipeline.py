@@ -1,8 +1,8 @@
-"""Translations that have passed their probe, and the caches that hold them: for transforms, and for calls to Pillow."""
+"""Translates transforms and Pillow calls into programs, checks each with a probe, and caches those that pass."""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
@@ -22,7 +22,6 @@ from fastimg.hooks.pickling import local_resources, tell_parent
 from fastimg.hooks.pillow import MODES
 from fastimg.hooks.transforms import interference, library_state
 from fastimg.system import this_run
-from fastimg.torch import report
 from fastimg.torch.fusion import probe, timm_steps, torchvision_steps  # noqa: F401, to list their translations
 from fastimg.torch.fusion.segment import Segment
 from fastimg.torch.fusion.steps import (
@@ -39,6 +38,10 @@ from fastimg.torch.fusion.steps import (
 from fastimg.torch.fusion.translator import Translator, has_translation, translated_classes
 from fastimg.torch.images import PIL
 from fastimg.torch.parts import Parts
+from fastimg.torch.report import FUSED
+
+Recipe = tuple[Any, ...]
+"""A function that makes a step, followed by its arguments. It is hashable, and so also serves as a cache key."""
 
 _MAX_CACHED = 256
 _lock = threading.RLock()  # a probe uses the global generators
@@ -47,7 +50,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Kind(Enum):
-    """What a step is, where it isn't fused."""
+    """What kind of step an unfused one is: a library's, a library's container, or user code."""
 
     LIBRARY = auto()
     ENCLOSING = auto()
@@ -67,7 +70,7 @@ class Pipeline:
         self.may_fuse = [all(map(has_translation, with_enclosed(step))) for step in self.steps.flat]
         self.segments: dict[tuple[int, Parts], Segment | str] = {}
         self.for_lazy: list[dict[str, Segment]] = [{} for _ in self.steps.flat]
-        """Those of the segments that take a lone PIL image, by position and mode, which is quicker to look up."""
+        """The segments that take a lone PIL image, by position and mode. This is quicker to look up than `segments`."""
         self.kinds = list(map(_kind, self.steps.flat))
         self._generation = _Libraries.generation
         self._labels: dict[int, str] = {}
@@ -93,21 +96,34 @@ class Pipeline:
         if reason := interference():
             return reason
         translators, reason = translate(self.steps.flat[start:], parts)
-        while translators:  # if they disagree, the steps before the culprit still agree
+        while translators:  # if the probe fails, try again without the last step
             steps = self.steps.flat[start : start + len(translators)]
             try:
                 segment = _segment(translators.pop(), start + len(steps))
                 require(_is_close_enough(segment.program), "its kernel rounds differently")
                 segment = probe.checked(segment, steps, parts)
                 _share(None, segment.program)
-                return replace(segment, lines=report.fused_steps(steps))
+                return replace(segment, lines=_report_entry(steps))
             except Exception as error:
                 reason = _reason(error)
         return reason
 
 
+def _report_entry(steps: Iterable[Transform]) -> str:
+    """All the steps as one key of `Report.counts`, so that counting a segment is one increment."""
+    return "\0".join(FUSED + f"\n{' ' * len(FUSED)}".join(_outline(step)) for step in steps)
+
+
+def _outline(step: Transform) -> list[str]:
+    """A line for the step, and indented lines for the steps that it encloses."""
+    if not (inner := enclosed(step)):
+        return [label(step)]
+    chance = "" if (p := getattr(step, "p", None)) is None else f"(p={p})"
+    return [identify(step)[1] + chance, *(f"  {line}" for child in inner for line in _outline(child))]
+
+
 def translate(steps: list[Transform], parts: Parts) -> tuple[list[Translator], str]:
-    """Unchecked: the state after each step that has a translation, and why the next has none."""
+    """Translates without a probe. Returns the state after each translated step, and why the next one fails."""
     translators = [Translator.start(parts)]
     for step in steps:
         try:
@@ -120,19 +136,19 @@ def translate(steps: list[Transform], parts: Parts) -> tuple[list[Translator], s
 
 
 def _is_close_enough(program: Program) -> bool:
-    """A script that nobody has edited must get the very same batches."""
+    """Under `fastimg run` every op must be exact, as an unedited script must get the very same batches."""
     ops = (op for leaf in leaves(program.tree) for op in (leaf.op, leaf.mask_op) if op)
     return not this_run.is_accelerated or all(op.is_exact() for op in ops)
 
 
-def _share(key: tuple[Any, ...] | None, program: Program) -> None:
+def _share(key: Hashable | None, program: Program) -> None:
     """Has the parent load a worker's kernels, so that the workers which it forks for later epochs have them."""
     if Workers.are_forked_again and get_worker_info() is not None:
         local_resources()
         tell_parent(partial(_load, key, program))
 
 
-def _load(key: tuple[Any, ...] | None, program: Program) -> None:
+def _load(key: Hashable | None, program: Program) -> None:
     with _lock:
         if program.table and key is not None and len(_programs) < _MAX_CACHED:
             _programs.setdefault(key, program)
@@ -140,7 +156,7 @@ def _load(key: tuple[Any, ...] | None, program: Program) -> None:
 
 class Workers:
     are_forked_again = False
-    """Set before they start, so that only forked ones see it."""
+    """Whether each epoch starts new workers. It is set before they start, so only forked ones see it."""
 
 
 def _reason(error: Exception) -> str:
@@ -155,7 +171,7 @@ def _segment(translator: Translator, stop: int) -> Segment:
 
 pipelines: dict[int, Pipeline] = {}
 """By the transform's id. A pipeline holds its transform, so that id can't be reused."""
-_programs: dict[tuple[Any, ...], Program | None] = {}
+_programs: dict[Hashable, Program | None] = {}
 
 
 def pipeline_of(transform: Transform | None) -> Pipeline:
@@ -167,8 +183,8 @@ def pipeline_of(transform: Transform | None) -> Pipeline:
     return pipeline
 
 
-def cached_program(key: tuple[Any, ...], make: Callable[[], Program | None]) -> Program | None:
-    """None where the library has to do the work, as it does once too many different calls have been made."""
+def cached_program(key: tuple[object, ...], make: Callable[[], Program | None]) -> Program | None:
+    """Returns None if the library has to do the work, which is also the case once the cache is full."""
     if key not in _programs and len(_programs) < _MAX_CACHED:
         program = None if interference() else make()
         _programs[key] = program if program and _is_close_enough(program) else None
@@ -176,13 +192,16 @@ def cached_program(key: tuple[Any, ...], make: Callable[[], Program | None]) -> 
 
 
 def program_for_pillow(
-    recipe: tuple[Any, ...], amounts: tuple[float, ...], image: Image.Image, with_pillow: Callable[..., Any]
+    recipe: Recipe,
+    amounts: tuple[float, ...],
+    image: Image.Image,
+    with_pillow: Callable[[Image.Image], Image.Image],
 ) -> Program | None:
-    """`recipe` is a function with the arguments that make the step. The first call of each kind is the probe."""
+    """The program for a Pillow call, or None. The first call of each kind is probed against `with_pillow`."""
     key = image.mode, *recipe
 
     def make() -> Program | None:
-        with suppress(Exception):  # whatever it is, Pillow will then say so
+        with suppress(Exception):  # Pillow then runs the call, and raises its own error
             format, step = ImageFormat("uint8", len(image.mode), False), recipe[0](*recipe[1:])
             program = Builder(format).after(Configured(step, "", Backend.PILLOW)).build(planar=False)
             if (agrees := probe.agrees_with_pillow(program, amounts, image, with_pillow)) is not False:
@@ -203,7 +222,7 @@ def program_for_pillow(
 
 
 def preload(step: Transform, parts: Parts) -> None:
-    """Translates what a call of the step would. It guesses that other code returns what it was given."""
+    """Translates ahead what a call of the step would need, assuming that unfused steps keep the image's type."""
     pipeline, position = pipeline_of(step), 0
     while position < len(steps := pipeline.steps.flat):
         segment = pipeline.segment(position, parts) if pipeline.may_fuse[position] else ""

@@ -1,6 +1,6 @@
-"""Checks a translation by comparison: the library and the kernels run on a made-up sample, from one random state.
+"""The probe, which checks a translation: the library and the kernels transform a synthetic sample from one RNG state.
 
-That covers other versions of a library, and changes to its generator, which no list of attributes could.
+Comparing results catches other versions of a library, and changes to its generator, which no list of attributes could.
 """
 
 import random
@@ -31,14 +31,14 @@ from fastimg.torch.parts import Parts, Sample, as_boxes, as_keypoints, as_mask, 
 _SIZE = 45, 58
 _MAX_SIDE = 4096
 _SEEDS = 48
-"""So many are planned, which is cheap, to find a few that run every op between them."""
+"""How many seeds are planned, which is cheap, to find a few that run every op between them."""
 _MAX_PIXELS = 1 << 21
-"""No trial starts after the earlier ones have made so many."""
+"""No further trial starts once the trials have made this many pixels."""
 _BOXES = np.array([[0.1, 0.2, 0.7, 0.9], [0.45, 0.3, 1.05, 0.6], [0.2, 0.2, 0.201, 0.5]])
 
 
 def checked(segment: Segment, steps: Sequence[Transform], parts: Parts) -> Segment:
-    """The segment, with the library's order of memory for its result. Raises `Unsupported` if the two disagree."""
+    """Returns the segment with the library's memory order for its result. Raises `Unsupported` on a mismatch."""
     with preserved(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compare = partial(_trials, replace(segment, may_alias=False), steps, parts)
@@ -111,13 +111,13 @@ def _seeds(program: Program, sample: Sample) -> Iterator[tuple[int, list[Leaf]]]
 
 
 def _next_draws() -> tuple[float, ...]:
-    """They are equal only after equal states, the spare normal values included."""
+    """The next draws of every generator. Comparing them compares the RNG states, with any cached normal value."""
     normal = torch.randn(1, device="cpu").item()
     return normal, torch.rand(1, device="cpu").item(), random.gauss(), random.random(), np.random.rand()
 
 
 def noise(size: tuple[int, int], channels: int) -> np.ndarray:
-    """It lacks the darkest and brightest levels, so that autocontrast has work to do."""
+    """Random pixels without the darkest and brightest levels, so that autocontrast has work to do."""
     return np.random.default_rng(0).integers(9, 240, (*size, channels), np.uint8)
 
 
@@ -125,8 +125,8 @@ def _boxes(size: tuple[int, int]) -> np.ndarray:
     return (_BOXES * (size[::-1] * 2)).astype(np.float32)
 
 
-def _made_up(parts: Parts, pixels: np.ndarray) -> Any:
-    """The image comes first among its leaves."""
+def _made_up(parts: Parts, pixels: np.ndarray) -> object:
+    """A sample of the types that `parts` describes. The image is its first leaf."""
     size, format, image = pixels.shape[:2], parts.image, pixels.copy()
     if parts.container == PIL:
         (image := to_pil(pixels)).info["comment"] = b"probe"  # type: ignore[assignment, attr-defined]
@@ -148,7 +148,7 @@ def _made_up(parts: Parts, pixels: np.ndarray) -> Any:
 
 
 def _follows_alike(ops: Sequence[Leaf], ours: torch.Tensor, theirs: torch.Tensor) -> bool:
-    """Boxes and keypoints are rounded in another order by a warp."""
+    """Compares a mask, boxes or keypoints. Coordinates need only be close, as a warp rounds them in another order."""
     is_alike = (type(ours), ours.dtype, ours.shape, vars(ours)) == (
         type(theirs),
         theirs.dtype,
@@ -161,7 +161,7 @@ def _follows_alike(ops: Sequence[Leaf], ours: torch.Tensor, theirs: torch.Tensor
 
 
 def agree(ops: Sequence[Leaf], ours: Any, theirs: Any) -> bool:
-    """Exactly, unless one of the ops that ran is only close to its library's."""
+    """Whether two results are equal, or close if one of the ops that ran isn't exact."""
     if type(ours) is not type(theirs):
         return False
     if isinstance(ours, Image.Image):
@@ -182,11 +182,14 @@ def agree(ops: Sequence[Leaf], ours: Any, theirs: Any) -> bool:
 
 
 def agrees_with_pillow(
-    program: Program, amounts: tuple[float, ...], like: Image.Image, call: Callable[..., Any]
+    program: Program,
+    amounts: tuple[float, ...],
+    like: Image.Image,
+    call: Callable[[Image.Image], Image.Image],
 ) -> bool | None:
-    """For a call to Pillow, on noise of that image's size and mode. None if its arguments don't fit that size."""
+    """Probes a Pillow call on noise of the size and mode of `like`. None if its arguments don't fit that size."""
     pixels = noise(like.size[::-1], program.source.channels)
-    this_thread.generators.give(amounts)
+    this_thread.generators.set_arguments(amounts)
     if (planned := this_thread.planner.plan(PlannedImage.of(pixels, program.source), program)) is None:
         return None
     image, ours = to_pil(pixels), to_pil(this_thread.planner.array(planned))

@@ -1,6 +1,5 @@
 """The standard image processors of `transformers`: resize, crop, rescale and normalise a list of images."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from fastimg.augment.builder import Builder, Configured, Step
 from fastimg.augment.formats import Backend, ImageFormat
 from fastimg.augment.op import require
 from fastimg.augment.program import Program
+from fastimg.hooks.patching import Function
 from fastimg.torch.fusion.translator import filter_name
 
 _BACKENDS = {"TorchvisionBackend": Backend.TORCH_V2, "PilBackend": Backend.PILLOW}
@@ -28,8 +28,8 @@ def _backend(processor: object) -> Backend | None:
     return _BACKENDS.get(type(processor).__mro__[1].__name__)
 
 
-def checked_program(processor: object, channels: int, original: Callable[..., Any]) -> Program | None:
-    """Processors change from version to version, so each is tried against its translation before that is used."""
+def checked_program(processor: object, channels: int, original: Function) -> Program | None:
+    """The processor's program, or None. Processors change between versions, so it is compared with `original`."""
     try:
         step = Configured(_translated(processor, channels), type(processor).__name__, _backend(processor))  # type: ignore[arg-type]
         program = Builder(ImageFormat("uint8", channels, False)).after(step).build(planar=True)
@@ -45,7 +45,7 @@ def checked_program(processor: object, channels: int, original: Callable[..., An
             gaps = np.abs(np.asarray(expected) - actual)
             require(gaps.max() <= 2 * level and np.median(gaps) < 1e-5, "other pixels")
         return program
-    except Exception:  # whatever it is, the processor itself will then say so
+    except Exception:  # the processor then runs unfused, and raises its own error
         return None
 
 

@@ -1,9 +1,8 @@
-"""A run of library steps as one program, and applying that to one sample."""
+"""`Segment`: consecutive library steps fused into one program, and applying that program to one sample."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,19 +44,19 @@ class Segment:
     stop: int
     """The position of the first step that isn't in it."""
     program: Program
-    """A tensor comes out of it in the order of memory that the library gives it."""
+    """Its tensors have the same memory order as the library's."""
     outputs: Parts
     may_alias: bool
     """The library's result may be its input, or a view of that."""
     find_labels: Transform | None
     """If it drops boxes, torchvision's function that finds the values which go with them."""
     lines: str = ""
-    """What a report says of it."""
+    """Its entry in `Report.counts`."""
     knows_info: bool = True
     """False if the library doesn't pass on a PIL image's `info` as `lazy_result` does."""
 
-    def apply(self, sample: Sample, write: Write, resources: Callable[[], Resources] = Resources) -> Any:
-        """What the steps return, with their draws made. None, with nothing drawn, if the library has to run them."""
+    def apply(self, sample: Sample, write: Write, resources: Callable[[], Resources] = Resources) -> object:
+        """Returns the steps' result and advances the RNGs; or None, with no draw, if the library must run them."""
         program, container, image = self.program, self.outputs.container, sample.image
         if container == PIL and image.info and not self.knows_info:
             return None
@@ -91,7 +90,7 @@ class Segment:
         return any(leaf.op.access()[1] in (Writes.IMAGE, Writes.PART, Writes.OVER) for leaf in ops)
 
     def _labels(self, sample: Sample) -> tuple[torch.Tensor, ...] | None:
-        """None where the library will raise an error."""
+        """The tensors to filter along with dropped boxes. None where the library will raise an error."""
         assert self.find_labels and sample.leaves and sample.roles and sample.spec
         try:
             labels = self.find_labels(tree_unflatten(sample.leaves, sample.spec))
@@ -114,7 +113,7 @@ class Segment:
         geometry: Geometry | None,
         labels: tuple[torch.Tensor, ...],
         resources: Callable[[], Resources],
-    ) -> Any:
+    ) -> object:
         assert sample.leaves and sample.roles and sample.spec
         size, parts, results = (after.height, after.width), self.outputs, []
         kept = geometry.is_kept if geometry and not geometry.is_kept.all() else None
@@ -129,7 +128,7 @@ class Segment:
             elif role == MASK:
                 ids = _array(leaf)
                 planes = ids if ids.ndim == 3 else ids[None]
-                # torchvision takes a mask for one of each object whenever its length allows.
+                # torchvision treats a mask as one plane per object whenever its length matches the boxes.
                 flags = (
                     kept if kept is not None and ids.shape[:-2] == kept.shape else np.ones(len(planes), bool)
                 )

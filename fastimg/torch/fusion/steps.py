@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from fastimg.hooks.patching import code_in, is_foreign
+from fastimg.hooks.transforms import V1, V2
 
 Transform = Callable[..., Any]
-V1, V2, PRESETS = "torchvision.transforms", "torchvision.transforms.v2", "torchvision.transforms._presets"
+PRESETS = f"{V1}._presets"
 TIMM, TIMM_POLICIES, TIMM_ERASING = (
     "timm.data.transforms",
     "timm.data.auto_augment",
@@ -126,7 +127,7 @@ def with_enclosed(step: Transform) -> Iterator[Transform]:
 
 
 def reachable(root: object, is_wanted: Callable[[object], bool]) -> Iterator[Any]:
-    """The wanted objects that `root` holds or that its code names. It runs no code of theirs, and may miss some."""
+    """The wanted objects that `root` holds or that its code names. It runs no user code, so it may miss some."""
     queue, seen = [root], {id(root)}
     for value in islice(queue, _MAX_SEARCHED):
         if is_wanted(value):
@@ -169,20 +170,20 @@ def steps_within(holder: object) -> Iterator[Transform]:
 
 
 def _snapshot(name: str, value: object) -> object:
-    """A copy to compare with later. A module's tables that don't affect its result are kept, and so compare fast."""
+    """A copy to compare with later. A module's tables that can't affect its result aren't copied, so compare fast."""
     if isinstance(value, dict) and (not name.startswith("_") or name in _WATCHED_TABLES):
         return dict(value)
     return value.copy() if isinstance(value, list) else value
 
 
 class Steps:
-    """A transform as a flat list, with a cheap way to see that it has been edited, as schedules do."""
+    """A transform as a flat list of steps, with a cheap check for later edits, such as a schedule makes."""
 
     def __init__(self, transform: Transform | None) -> None:
         self.transform = transform
         self.flat: list[Transform] = []
         self.takes_one_input = False
-        """It has a container that passes on only one argument, as all but v2's do."""
+        """True if one of its containers passes on only one argument, as all but v2's do."""
         self._default_dtype = torch.get_default_dtype()  # which ToTensor reads
         self._live: list[dict[str, object]] = []
         """The `vars` of each watched step. `_seen` has copies of them, to compare with."""
@@ -216,7 +217,7 @@ class Steps:
             self._add(member)
 
     def _watch(self, step: object) -> None:
-        """Notes a library's step, and those that it encloses."""
+        """Starts watching a library's step for edits, and the steps that it encloses."""
         library, name = identify(step)
         if isinstance(step, list | tuple):
             inner = list(step)

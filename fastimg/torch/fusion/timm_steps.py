@@ -98,7 +98,7 @@ def _by_chance(steps: list[Step], chance: float) -> Step:
 
 
 def _name_of(function: object) -> str:
-    """Empty unless it is timm's own."""
+    """The function's name, or "" if it isn't timm's own."""
     return getattr(function, "__name__", "") if getattr(function, "__module__", "") == TIMM_POLICIES else ""
 
 

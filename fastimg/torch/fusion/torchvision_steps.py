@@ -20,6 +20,7 @@ from fastimg.torch.images import NUMPY, PIL, TENSOR, TV_IMAGE, dtype_name
 from fastimg.torch.parts import XYXY
 
 if TYPE_CHECKING:
+    from torchvision import transforms as v1
     from torchvision.transforms import v2
 
 
@@ -82,29 +83,36 @@ def _to_dtype(step: Any, to: Translator) -> None:
 
 
 @translates("Normalize")
-def _normalize(step: Any, to: Translator) -> None:
+def _normalize(step: "v1.Normalize | v2.Normalize", to: Translator) -> None:
     to.require_tensor()
     to.add(augment.Normalize(step.mean, step.std))
     to.is_held = False
 
 
-@translates("RandomHorizontalFlip", "RandomVerticalFlip")
-def _flip(step: Any, to: Translator) -> None:
+@translates(
+    "RandomHorizontalFlip",
+    "RandomVerticalFlip",
+    "RandomGrayscale",
+    "RandomInvert",
+    "RandomAutocontrast",
+    "RandomEqualize",
+)
+def _by_chance(step: Any, to: Translator) -> None:
     to.add(getattr(augment, identify(step)[1])(step.p))
 
 
 @translates("Pad")
-def _pad(step: Any, to: Translator) -> None:
+def _pad(step: "v1.Pad | v2.Pad", to: Translator) -> None:
     to.add(augment.Pad(step.padding, to.fill(), step.padding_mode))
 
 
 @translates("CenterCrop")
-def _center_crop(step: Any, to: Translator) -> None:
+def _center_crop(step: "v1.CenterCrop | v2.CenterCrop", to: Translator) -> None:
     to.add(augment.CenterCrop(step.size))
 
 
 @translates("RandomCrop")
-def _random_crop(step: Any, to: Translator) -> None:
+def _random_crop(step: "v1.RandomCrop | v2.RandomCrop", to: Translator) -> None:
     padding = step.padding
     if padding and to.is_v2:
         left, right, top, bottom = padding
@@ -116,12 +124,12 @@ def _random_crop(step: Any, to: Translator) -> None:
 
 
 @translates("Resize")
-def _resize(step: Any, to: Translator) -> None:
+def _resize(step: "v1.Resize | v2.Resize", to: Translator) -> None:
     to.add(augment.Resize(step.size, chosen_filter(step, to), step.max_size, step.antialias))
 
 
 @translates("RandomResizedCrop")
-def _random_resized_crop(step: Any, to: Translator) -> None:
+def _random_resized_crop(step: "v1.RandomResizedCrop | v2.RandomResizedCrop", to: Translator) -> None:
     from fastimg.augment.ops.crop import AreaCrop
 
     resize = augment.Resize(height_and_width(step.size), chosen_filter(step, to), antialias=step.antialias)
@@ -135,12 +143,12 @@ def _timm_crop(step: Any, to: Translator) -> None:
 
 
 @translates("Grayscale")
-def _grayscale(step: Any, to: Translator) -> None:
+def _grayscale(step: "v1.Grayscale | v2.Grayscale", to: Translator) -> None:
     to.add(augment.Grayscale(step.num_output_channels))
 
 
 @translates("RandomErasing")
-def _random_erasing(step: Any, to: Translator) -> None:
+def _random_erasing(step: "v1.RandomErasing | v2.RandomErasing", to: Translator) -> None:
     from fastimg.augment.ops.choices import When
     from fastimg.augment.ops.erase import EraseBox
 
@@ -149,38 +157,33 @@ def _random_erasing(step: Any, to: Translator) -> None:
     to.add(When([EraseBox(step.scale, _log_ratio(step, to), value)], torch_chance(step.p), TORCH))
 
 
-@translates("RandomGrayscale", "RandomInvert", "RandomAutocontrast", "RandomEqualize")
-def _by_chance(step: Any, to: Translator) -> None:
-    to.add(getattr(augment, identify(step)[1])(step.p))
-
-
 @translates("RandomSolarize")
-def _solarize(step: Any, to: Translator) -> None:
+def _solarize(step: "v1.RandomSolarize | v2.RandomSolarize", to: Translator) -> None:
     to.add(augment.RandomSolarize(step.threshold, step.p))
 
 
 @translates("RandomPosterize")
-def _posterize(step: Any, to: Translator) -> None:
+def _posterize(step: "v1.RandomPosterize | v2.RandomPosterize", to: Translator) -> None:
     to.add(augment.RandomPosterize(step.bits, step.p))
 
 
 @translates("RandomAdjustSharpness")
-def _sharpness(step: Any, to: Translator) -> None:
+def _sharpness(step: "v1.RandomAdjustSharpness | v2.RandomAdjustSharpness", to: Translator) -> None:
     to.add(augment.RandomAdjustSharpness(step.sharpness_factor, step.p))
 
 
 @translates("ColorJitter")
-def _color_jitter(step: Any, to: Translator) -> None:
+def _color_jitter(step: "v1.ColorJitter | v2.ColorJitter", to: Translator) -> None:
     to.add(augment.ColorJitter(step.brightness, step.contrast, step.saturation, step.hue))
 
 
 @translates("GaussianBlur")
-def _gaussian_blur(step: Any, to: Translator) -> None:
+def _gaussian_blur(step: "v1.GaussianBlur | v2.GaussianBlur", to: Translator) -> None:
     to.add(augment.GaussianBlur(step.kernel_size, step.sigma))
 
 
 @translates("RandomRotation")
-def _rotation(step: Any, to: Translator) -> None:
+def _rotation(step: "v1.RandomRotation | v2.RandomRotation", to: Translator) -> None:
     require(
         not (to.parts.has_geometry and step.expand), "torchvision expands an image and its boxes differently"
     )
@@ -192,7 +195,7 @@ def _rotation(step: Any, to: Translator) -> None:
 
 
 @translates("RandomAffine")
-def _affine(step: Any, to: Translator) -> None:
+def _affine(step: "v1.RandomAffine | v2.RandomAffine", to: Translator) -> None:
     ranges = step.degrees, step.translate, step.scale, step.shear
     to.add(augment.RandomAffine(*ranges, chosen_filter(step, to), to.warp_fill(), step.center))
 
@@ -203,12 +206,12 @@ def _identity(step: object, to: Translator) -> None:
 
 
 @translates("RandomOrder")
-def _in_any_order(step: Any, to: Translator) -> None:
+def _in_any_order(step: "v1.RandomOrder | v2.RandomOrder", to: Translator) -> None:
     to.add(augment.RandomOrder(to.enclosed(step.transforms)))
 
 
 @translates("Compose")
-def _compose(step: Any, to: Translator) -> None:
+def _compose(step: "v1.Compose | v2.Compose", to: Translator) -> None:
     to.add_in_turn(step.transforms)
 
 
@@ -223,19 +226,19 @@ def _apply_or_choice(step: Any, to: Translator) -> None:
 
 
 @translates("RandAugment")
-def _rand_augment(step: Any, to: Translator) -> None:
+def _rand_augment(step: "v1.RandAugment | v2.RandAugment", to: Translator) -> None:
     bins = step.num_magnitude_bins
     to.add(augment.RandAugment(step.num_ops, step.magnitude, bins, *_policy_options(step, to, bins)))
 
 
 @translates("TrivialAugmentWide")
-def _trivial_augment(step: Any, to: Translator) -> None:
+def _trivial_augment(step: "v1.TrivialAugmentWide | v2.TrivialAugmentWide", to: Translator) -> None:
     bins = step.num_magnitude_bins
     to.add(augment.TrivialAugmentWide(bins, *_policy_options(step, to, bins, is_relative=False)))
 
 
 @translates("AutoAugment")
-def _auto_augment(step: Any, to: Translator) -> None:
+def _auto_augment(step: "v1.AutoAugment | v2.AutoAugment", to: Translator) -> None:
     to.add(augment.AutoAugment(step._policies if to.is_v2 else step.policies, *_policy_options(step, to, 10)))
 
 
@@ -284,12 +287,11 @@ def chosen_filter(step: Any, to: Translator) -> Any:
 
 
 def _log_ratio(step: Any, to: Translator) -> list[float]:
-    """v2 works it out once, when the step is made."""
+    """The logarithms of `ratio`. v2 computes them once, when the step is made, and v1 on each call."""
     return (step._log_ratio if to.is_v2 else torch.tensor(step.ratio, device="cpu").log()).tolist()
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Translations of torchvision v2's steps for detection. `torchvision_steps.py` says what a translation does.
+# ---- v2's steps for detection ----
 
 
 @translates("RandomZoomOut", libraries=(V2,))

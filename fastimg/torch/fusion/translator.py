@@ -1,4 +1,4 @@
-"""Follows an image through a library's steps, because those treat PIL images and tensors differently."""
+"""`Translator`: builds a program step by step, tracking the image's type, which changes what a step computes."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -62,7 +62,7 @@ def why_no_translation(step: object) -> str:
 
 
 def filter_name(interpolation: Any) -> Any:
-    """From any library's way to name a filter, or a list of them."""
+    """The name of a resampling filter, from any library's way to specify one. A list gives a tuple of names."""
     if isinstance(interpolation, list | tuple):
         return tuple(map(filter_name, interpolation))
     chosen = getattr(interpolation, "value", interpolation)
@@ -76,9 +76,9 @@ class Translator:
     builder: Builder
     parts: Parts
     is_held: bool
-    """The image may still be the tensor that the caller holds, or a view of it."""
+    """The image may still be the caller's tensor, or a view of it, so a step must not edit it in place."""
     find_labels: Transform | None = None
-    """Once boxes may have been dropped, what finds the values that are dropped with them."""
+    """Once a step may have dropped boxes, its function that finds the values to drop with them."""
     step: Any = None
     """The step that is being translated."""
     collected: list[Step] | None = None
@@ -122,7 +122,7 @@ class Translator:
             self.container = TENSOR
 
     def after(self, step: object) -> "Translator":
-        """This one with `step` added. Raises `Unsupported` if that can't be fused."""
+        """A new translator with `step` added. Raises `Unsupported` if that can't be fused."""
         if not has_translation(step):
             raise Unsupported(why_no_translation(step))
         after = replace(self, step=step)
@@ -137,19 +137,17 @@ class Translator:
         return after
 
     def enclosed(self, steps: Iterable[object]) -> list[Step]:
-        """The translations of steps that only some images will meet."""
+        """Translates steps that apply to only some images, and that therefore must not change an image's type."""
         translated: list[Step] = []
         for step in steps:
             after = self._collecting(step)
-            self.find_labels = (
-                after.find_labels
-            )  # which values go with a box doesn't depend on whether one does
+            self.find_labels = after.find_labels  # it is the same whether or not this step runs
             require(after.parts == self.parts, f"{label(step)} changes the type of only some images")
             translated.append(augment.Compose(after.collected or []))
         return translated
 
     def add_in_turn(self, steps: Iterable[object]) -> None:
-        """Steps that every image meets, and that may therefore change its type."""
+        """Adds steps that apply to every image, and that may therefore change its type."""
         after, translated = replace(self), []
         for step in steps:
             after = after._collecting(step)

@@ -1,4 +1,4 @@
-"""A store's column as a dataset serves it: its value in a sample, and those values as a tensor."""
+"""`SampleColumn`: turns a stored column's rows into a sample's values, or into a batch's tensor."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,7 @@ COLLATED_DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64,
 
 
 class EditedColumn(Column):
-    """Values in memory that stand in for a stored column's."""
+    """A column whose values the user has replaced, as with `dataset.targets = ...`."""
 
     def __init__(self, stored: Column, values: np.ndarray | list[Any]) -> None:
         super().__init__(stored.files, stored.spec, len(values))
@@ -65,7 +65,7 @@ class SampleColumn:
         self.info: Callable[[int], dict[str, bytes]] | None = getattr(column, "info", None)
         """Gives a row's `Image.info`, where the column has any."""
         spec, self.mode = column.spec, None
-        """That of its PIL images, if those can be lazy."""
+        """The mode of its PIL images, if those can be lazy."""
         if self.is_pixels and image_type == PIL and spec.dtype == "uint8" and not self.is_list:
             self.mode = MODES[spec.channels - 1] if spec.palette is None else "P"
             self._format = ImageFormat("uint8", spec.channels, planar=False)
@@ -98,7 +98,7 @@ class SampleColumn:
         return value
 
     def can_follow(self, image: "SampleColumn") -> bool:
-        """Whether it holds masks, or that image's objects."""
+        """Whether it should be transformed together with that image: it holds masks, or the image's objects."""
         objects = self.column.spec.objects
         return self.is_mask if objects is None else objects.image == image.name
 

@@ -1,92 +1,22 @@
-"""Calls an Albumentations `Compose` for a dataset, with the masks and boxes that belong to the image."""
+"""`Description`: a snapshot of a dataset's columns and transforms, which also makes its samples."""
 
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastimg.access.store import Store
 from fastimg.errors import UsageError
-from fastimg.format.columns import MASKS
 from fastimg.loading.batches import stored_format
-from fastimg.loading.targets import BOXES, KEYPOINTS
 from fastimg.store.indexing import out_of_range
 from fastimg.torch.fusion.steps import Transform, is_v2, takes_tv_tensors, with_enclosed
 from fastimg.torch.images import NUMPY, TENSOR
 from fastimg.torch.parts import XYXY, Parts
+from fastimg.torch.samples.albumentations import apply_albumentations, is_albumentations
 from fastimg.torch.samples.columns import SampleColumn
-from fastimg.torch.samples.targets import StoredTargets, as_tensors
-
-_OWN_CALL = 'Or call it in a function of your own, given as transforms=, with image_type="numpy".'
-
-
-def is_albumentations(transform: object) -> bool:
-    library = sys.modules.get("albumentations")
-    return library is not None and isinstance(transform, (library.BaseCompose, library.BasicTransform))
-
-
-def augment(steps: Any, image: Any, followers: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """`followers` has, by column, a mask, a list of masks, or a target with boxes."""
-    if isinstance(image, list) and not followers:
-        return [steps(image=one)["image"] for one in image], {}
-    targets = {name: value for name, value in followers.items() if isinstance(value, dict)}
-    masks = {name: value for name, value in followers.items() if name not in targets}
-    flat = [one for value in masks.values() for one in (value if isinstance(value, list) else [value])]
-    flat += [one for target in targets.values() for one in target.get(MASKS, ())]
-    inputs = {"mask": flat[0]} if len(flat) == 1 else {"masks": flat} if flat else {}
-    made = steps(image=image, **inputs, **_box_inputs(steps, list(targets.values())))
-    moved = iter([made["mask"]] if len(flat) == 1 else made.get("masks", ()))
-    results = {
-        name: [next(moved) for _ in value] if isinstance(value, list) else next(moved)
-        for name, value in masks.items()
-    }
-    return made["image"], results | {
-        name: _kept(target, made, list(moved)) for name, target in targets.items()
-    }
-
-
-def _box_inputs(steps: Any, targets: list[dict[str, Any]]) -> dict[str, Any]:
-    """Each box carries its number, which tells afterwards whose labels are left."""
-    settings = getattr(getattr(steps, "processors", {}).get("bboxes"), "params", None)
-    if not targets:
-        return {}
-    if len(targets) > 1 or KEYPOINTS in targets[0]:
-        raise UsageError(
-            "an Albumentations transform is given one column of boxes, without keypoints. "
-            f"Leave the rest out with columns= or target_keys=. {_OWN_CALL}"
-        )
-    if settings is None or settings.format != "pascal_voc":
-        raise UsageError(
-            "this dataset's boxes are XYXY in pixels, so Albumentations moves them only in a Compose with "
-            f'bbox_params=A.BboxParams("pascal_voc"). {_OWN_CALL}'
-        )
-    numbers = np.arange(len(boxes := targets[0][BOXES]), dtype=np.float32)
-    labels = {name: [0] * len(boxes) for name in settings.label_fields or ()}
-    return {"bboxes": np.column_stack([boxes, numbers]), **labels}
-
-
-def _kept(target: dict[str, Any], made: dict[str, Any], masks: list[Any]) -> dict[str, Any]:
-    image, count = made["image"], len(target[BOXES])
-    size = image.shape[-2:] if isinstance(image, torch.Tensor) else image.shape[:2]
-    if MASKS in target:
-        target[MASKS] = np.array(list(map(np.asarray, masks)), target[MASKS].dtype).reshape(-1, *size)
-    boxes = np.asarray(made["bboxes"], np.float32)
-    boxes = boxes if len(boxes) else np.zeros((0, 5), np.float32)
-    numbers = boxes[:, 4].astype(np.int64)
-    for key, value in target.items():
-        if (isinstance(value, list) and len(value) == count) or getattr(value, "shape", ())[:1] == (count,):
-            target[key] = value[numbers] if isinstance(value, np.ndarray) else [value[own] for own in numbers]
-    target[BOXES] = np.ascontiguousarray(boxes[:, :4])
-    return as_tensors(target, (size[0], size[1])) if isinstance(image, torch.Tensor) else target
-
-
-# ------------------------------------------------------------------------------------------------------------
-# A dataset as it is at one moment: all that serving needs to know, and how it makes a sample.
-
+from fastimg.torch.samples.targets import StoredTargets
 
 # What Pillow's images, tensors and arrays raise when they are used as a dict of columns.
 _USED_AS_A_BATCH = re.compile(
@@ -144,7 +74,7 @@ class Description:
         return self.transform if self.transforms is None else self.transforms
 
     def stored_parts(self, alone: bool = False) -> Parts | None:
-        """What the first step receives, if kernels can read that from the store. `alone` leaves out the target."""
+        """What the first step receives, or None if kernels can't read that. `alone` leaves out the target."""
         image, target = self.image, self.target
         if image is None or (format := stored_format(image.column)) is None:
             return None
@@ -213,7 +143,7 @@ class Description:
         return [{name: values[place] for name, values in batch.items()} for place in range(len(rows))]
 
     def _transformed(self, row: int, image: Any, target: Any, sample: dict[str, Any]) -> tuple[Any, Any]:
-        """`sample` takes the other columns that follow the image."""
+        """Returns the transformed image and target. Other columns that move with the image go into `sample`."""
         images, targets = self.image, self.target
         assert images is not None
         if images.image_type == NUMPY:
@@ -243,7 +173,7 @@ class Description:
         assert self.transforms is not None
         if is_albumentations(self.transforms):
             given = {column.name: column.writable(column.stored[row]) for column in self.followers}
-            image, moved = augment(self.transforms, image, given)
+            image, moved = apply_albumentations(self.transforms, image, given)
             sample.update(moved)
             return image, moved.get(self.target.name, target) if self.target else target
         others = {}

@@ -1,4 +1,4 @@
-"""Columns for the batch path whose rows aren't in a store: listed files, and arrays and lists in memory."""
+"""Columns for data that isn't in a store: the files of an `ImageFolder`, and arrays and lists in memory."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,7 @@ _RGB = PIL_PARTS["RGB"].image
 
 
 class Unstored(Column):
-    """Its rows are read when they are wanted, as scripts edit them at any time."""
+    """It holds the dataset's own list or array, and no copy, because a script may edit that at any time."""
 
     def __init__(self, rows: Any, image_shape: tuple[int | None, ...] = ()) -> None:
         name, kind, dtype = ("image", "image", "uint8") if image_shape else ("label", "array", "int64")
@@ -72,9 +72,8 @@ class WholeLabels(Unstored):
 class ArrayImages(Unstored):
     def __init__(self, images: np.ndarray) -> None:
         super().__init__(images, images.shape[1:])
-        self.is_planar = (
-            images.ndim == 4 and images.transpose(0, 3, 1, 2).flags.c_contiguous
-        )  # as CIFAR's are
+        # CIFAR's array is a channels-last view of planar memory.
+        self.is_planar = images.ndim == 4 and images.transpose(0, 3, 1, 2).flags.c_contiguous
         self._in_order = images.transpose(0, 3, 1, 2) if self.is_planar else images
         self._sizes = np.array([images.shape[1:3]], np.int64)
 
@@ -95,7 +94,7 @@ class FolderImages(Unstored):
         is_rgb: bool = True,
         resize: Program | None = None,
     ) -> None:
-        """`find` needs `is_rgb`: torchvision's own loader. It gives the images after `resize`, if that shrinks."""
+        """`is_rgb` means torchvision's own loader, which `find` needs. `find` applies `resize` where it shrinks."""
         super().__init__(samples, (None, None, 3))
         self.loader, self._is_rgb, self._resize = loader, is_rgb, resize
 
@@ -103,7 +102,10 @@ class FolderImages(Unstored):
         return self.loader(self.rows[row][0])
 
     def before(self, program: Program) -> "FolderImages | None":
-        """For a program, which skips its resize of an image that has that size. None if it might not."""
+        """This column, with the program's leading fixed resize already applied. None if that can't be done.
+
+        The program then skips that resize, as the images have its size.
+        """
         from fastimg.augment.ops.resize import Resizing, Rule  # which imports Numba
 
         if not self._is_rgb:
@@ -141,8 +143,8 @@ class FolderImages(Unstored):
         after = self._resize and this_thread.planner.plan(image, self._resize)
         return after if after and after.height * after.width < image.height * image.width else image
 
-    def _cached(self, cache: FileCache, decoder: bytes, path: Any) -> tuple[np.ndarray, int, int, int] | None:
-        """Without Pillow, and with few objects, either of which would take as long as all the rest of a sample."""
+    def _cached(self, cache: FileCache, decoder: bytes, path: str) -> tuple[np.ndarray, int, int, int] | None:
+        """Looks up a file's pixels. It avoids Pillow and makes few objects, as either would double a sample's time."""
         try:
             found = find_entry(cache, decoder, path)
         except (OSError, ValueError, TypeError):
@@ -163,7 +165,7 @@ class FolderImages(Unstored):
         this_run.images[this_run.HIT] += 1
         return pixels, pixels.ctypes.data, height, width
 
-    def _size(self, path: Any) -> tuple[int, int]:
+    def _size(self, path: str) -> tuple[int, int]:
         try:
             with Image.open(path) as opened:
                 width, height = opened.size
@@ -183,7 +185,7 @@ class FolderImages(Unstored):
 
 
 class LoadedColumn(SampleColumn):
-    """A sample gets whatever the folder's loader returns."""
+    """A column whose value in a sample is whatever the folder's loader returns."""
 
     def __init__(self, column: FolderImages) -> None:
         super().__init__(column, PIL)

@@ -1,8 +1,13 @@
-"""Cached files as the sources of lazy images. Where a plan starts by shrinking to a fixed size, only that is kept."""
+"""Lazy images whose pixels come from the file cache.
+
+If a plan starts by shrinking the image to a fixed size, only the shrunk pixels are cached. Importing this module makes
+Pillow's `load` and torchvision's `pil_loader` return such images while a batch is being fused.
+"""
 
 from collections import deque
 from functools import lru_cache
 from struct import Struct
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,10 +23,10 @@ from fastimg.hooks.generators import this_thread
 from fastimg.hooks.patching import Function, is_foreign, patch_function, when_imported
 from fastimg.hooks.pillow import lazy_image, make_lazy
 from fastimg.hooks.pillow_files import Decoded, cached_rgb_jpeg
+from fastimg.hooks.transforms import current_listener
 from fastimg.loading.batches import copy_program
 from fastimg.system import this_run
 from fastimg.torch.parts import PIL_PARTS
-from fastimg.torch.serving.sample_path import current_fetch
 from fastimg.version import VERSION
 
 _FORMATS = {mode: parts.image for mode, parts in PIL_PARTS.items()} | {"P": PIL_PARTS["L"].image}
@@ -32,6 +37,8 @@ _recent_sides: deque[set[int]] = deque(maxlen=8)
 
 
 class FilePixels:
+    """The source of a lazy image whose pixels are fetched from the cache, or decoded, when its plan runs."""
+
     __slots__ = ("_decoded", "_whole", "real")
 
     def __init__(self, decoded: Decoded) -> None:
@@ -39,7 +46,7 @@ class FilePixels:
         self._whole: Source | None = None
 
     def fetch(self, image: PlannedImage) -> PlannedImage:
-        """The same result from pixels that are in memory. Its plan lacks a first op whose result is cached."""
+        """An equivalent plan on pixels that are in memory. A first op whose result is cached is left out of it."""
         if (op := self._fixed_shrinking(image)) is None:
             self._whole = self._whole or _source(self._decoded.pixels(), *image.source[2:])
             return _new(PlannedImage, (self._whole, *image[1:]))
@@ -63,7 +70,7 @@ class FilePixels:
         return pixels
 
     def _fixed_shrinking(self, image: PlannedImage) -> Op | None:
-        """The first op, if that is what it does. A call of `Image.resize` is fixed while one side stays the same."""
+        """The first op, if it shrinks to a fixed size. `Image.resize` counts if recent calls share a side."""
         if (op := _first_shrinking(image)) is None:
             return None
         if op.rule.name != "GIVEN":  # by name, as its module imports Numba
@@ -97,12 +104,12 @@ def _first_shrinking(image: PlannedImage) -> Any:
 
 def planned_file(decoded: Decoded) -> PlannedImage:
     mode, (width, height) = decoded.details[:2]
-    # A grey or palette image whose pixels are read is usually a mask, so that is no loss to report.
+    # A grey or palette image is usually a mask, so reading its pixels isn't reported as unfused.
     return stored_image((FilePixels(decoded), 0, height, width, _FORMATS[mode], len(mode) == 1))
 
 
 def _make_lazy(image: Image.Image, decoded: Decoded) -> object:
-    is_wanted = scope.is_lazy or ((fetch := current_fetch()) is not None and fetch.is_fusing)
+    is_wanted = scope.is_lazy or ((fetch := current_listener()) is not None and fetch.is_fusing)
     fits = (
         image.mode in _FORMATS and (image.mode == "P") == bool(image.palette) and max(image.size) <= MAX_SIDE
     )
@@ -125,14 +132,14 @@ def lazy_rgb(path: str) -> Image.Image | None:
 
 def _loading_lazily(original: Function) -> Function:
     def pil_loader(path: object) -> object:
-        is_wanted = this_run.is_accelerated and (fetch := current_fetch()) is not None and fetch.is_fusing
+        is_wanted = this_run.is_accelerated and (fetch := current_listener()) is not None and fetch.is_fusing
         image = (fetch.opened.pop(path, None) or lazy_rgb(path)) if is_wanted and type(path) is str else None  # type: ignore[union-attr]
         return image or original(path)
 
     return pil_loader
 
 
-def _patch_loader(folder: Any) -> None:
+def _patch_loader(folder: ModuleType) -> None:
     patch_function(folder.pil_loader, _loading_lazily)
 
 

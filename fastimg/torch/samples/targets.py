@@ -1,4 +1,4 @@
-"""A column of objects, or of other dicts with tensors, as a dataset's targets."""
+"""Columns of detection targets, and of other dicts that hold tensors, in the form that torchvision expects."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ _USUAL_KEYS = (IMAGE_ID, BOXES, "labels", KEYPOINTS, "visibility")
 
 
 def as_tensors(target: Target, size: tuple[int, int], parts: Parts | None = None) -> dict[str, Any]:
-    """As torchvision's v2 transforms take it, for an image of that size. The tensors share the arrays' memory."""
+    """The target as torchvision's v2 transforms take it, on an image of that size. No array is copied."""
     made = {
         key: torch.from_numpy(value) if type(value) is np.ndarray else value for key, value in target.items()
     }
@@ -37,7 +37,7 @@ def as_tensors(target: Target, size: tuple[int, int], parts: Parts | None = None
 
 
 class StoredTarget(dict[str, Any]):
-    """NumPy arrays that nobody else holds, with the size of their image."""
+    """A target as NumPy arrays that the caller owns, with the size of their image."""
 
     size: tuple[int, int]
     mask_keys: list[str]
@@ -87,7 +87,7 @@ class StoredTargets(Column):
         self._tensors = {key: tensors[key] for key in (tensors.keys() & self.keys) - {BOXES, KEYPOINTS}}
         self._with_values = not set(self.keys) <= set(_USUAL_KEYS[self._ids is None :])
         self.object_keys = [key for key in self.keys if key in arrays and key != BOXES]
-        """Those that have a value for each box."""
+        """The keys that have a value for each box."""
         self.has_keypoints = KEYPOINTS in self.keys
 
         types = {own.name: innermost(own.type) for own in arrow_values(objects, np.zeros(0, np.int64)).type}

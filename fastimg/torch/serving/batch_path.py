@@ -1,4 +1,7 @@
-"""A batch from the batch path, as its samples or as what `default_collate` would make of them."""
+"""The batch path, for a dataset whose steps all fuse: it plans every sample, then runs the kernels on the whole batch.
+
+`Batcher` makes a `Batch`, which gives either its samples or what `default_collate` would make of them.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -46,17 +49,17 @@ class Field:
     values: Values
 
     @abstractmethod
-    def value(self, place: int) -> Any: ...
+    def value(self, place: int) -> object: ...
 
     def stacked(self, values: np.ndarray) -> torch.Tensor:
-        """Some of the values, where they lie in one array. The tensor is made without a copy."""
+        """A slice of the values as one tensor, made without a copy."""
         return self.column.as_tensor(values)
 
 
 class StoredField(Field):
-    """Rows as they were gathered."""
+    """A column that no step has transformed."""
 
-    def value(self, place: int) -> Any:
+    def value(self, place: int) -> object:
         values = self.values
         is_number = isinstance(values, np.ndarray) and values.ndim == 1
         return values[place].item() if is_number else self.column.writable(values[place])
@@ -67,7 +70,7 @@ class ImageField(Field):
     format: ImageFormat
     container: str
 
-    def value(self, place: int) -> Any:
+    def value(self, place: int) -> object:
         array = self.values[place]
         if self.container == PIL:
             return to_pil(array.transpose(1, 2, 0) if self.format.planar else array)
@@ -90,7 +93,7 @@ class MaskField(Field):
 
 @dataclass
 class TargetField(Field):
-    """Objects that have followed the plan of `images`."""
+    """Detection targets that were moved together with `images`."""
 
     images: ImageField
     parts: Parts
@@ -110,7 +113,7 @@ class Batch:
     last_step: str
     """For messages."""
 
-    def samples(self) -> list[Any]:
+    def samples(self) -> list[object]:
         return [
             self._sample([field.value(place) for field in self.fields], tuple)
             for place in range(len(self.rows))
@@ -119,12 +122,12 @@ class Batch:
     def collate(self, places: slice = slice(None)) -> Any:
         return self._sample([self._collated(field, places) for field in self.fields], list)
 
-    def _sample(self, values: list[Any], kind: type) -> Any:
+    def _sample(self, values: list[object], kind: type) -> object:
         if self.as_dict:
             return {field.column.name: value for field, value in zip(self.fields, values, strict=True)}
         return kind(values) if len(values) > 1 else values[0]
 
-    def _collated(self, field: Field, places: slice) -> Any:
+    def _collated(self, field: Field, places: slice) -> object:
         if isinstance(field.values, np.ndarray):
             return field.stacked(field.values[places])
         values = list(map(field.value, range(len(self.rows))[places]))
@@ -161,8 +164,7 @@ def _describe(value: object) -> str:
     return f"a list of {len(value)}" if isinstance(value, list) else f"a value of type {type(value).__name__}"
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The batch path, for a dataset of fastimg's with only library steps: plan all samples, then run the kernels.
+# ---- Making batches ----
 
 
 _MAX_ROW_BYTES = 4096  # batches of larger rows gain more from recycled memory
@@ -181,9 +183,9 @@ class Batcher:
             {name: own.column for name, own in description.columns.items()}, programs, targets
         )
         self.pairs = self._short_cut()
-        """From rows to a `DataLoader`'s collated batch, for images with numeric labels.
+        """A fast path from rows to a `DataLoader`'s collated batch, for images with numeric labels. Otherwise None.
 
-        A batch of MNIST takes 0.1 ms and empties the core's cache, so every Python call costs as much as many rows.
+        A batch of MNIST takes 0.1 ms and evicts the CPU cache, so every Python call costs as much as many rows.
         """
 
     def make(self, request: Request, resources: Resources) -> Batch:
@@ -205,12 +207,13 @@ class Batcher:
             images = fields[image.name] = ImageField(
                 image, values[image.name], programs[image.name].result, container
             )
-            for own in description.followers if self._segment else ():
-                parts: Parts = self._segment.outputs  # type: ignore[union-attr]
-                made = values[own.name]
-                fields[own.name] = (
-                    MaskField(own, made, parts) if own.is_mask else TargetField(own, made, images, parts)
-                )
+            if self._segment:
+                parts = self._segment.outputs
+                for own in description.followers:
+                    made = values[own.name]
+                    fields[own.name] = (
+                        MaskField(own, made, parts) if own.is_mask else TargetField(own, made, images, parts)
+                    )
         return Batch(list(fields.values()), rows, description.as_dict, self._last_step)
 
     def _short_cut(self) -> Callable[[np.ndarray], list[torch.Tensor]] | None:
@@ -241,7 +244,7 @@ class Batcher:
 
 
 class Served:
-    """A dataset of fastimg's own."""
+    """A dataset that can take the batch path: one of fastimg's, or an adapter for one of torchvision's."""
 
     _report: Report
 
@@ -253,12 +256,11 @@ class Served:
         raise NotImplementedError
 
     def _note_rows(self, rows: np.ndarray) -> None:
-        """Hears which rows a `DataLoader` has asked for."""
-        raise NotImplementedError
+        """Called with the rows that a `DataLoader` has asked for."""
 
-    def _samples_together(self, indices: Sequence[Any]) -> list[Any] | None:
-        """None unless it makes a batch's samples in one call."""
-        raise NotImplementedError
+    def _samples_together(self, indices: Sequence[Any]) -> Sequence[object] | None:
+        """A batch's samples, made in one call. None if they have to be fetched one by one."""
+        return None
 
 
 def _stored_pairs(images: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> list[torch.Tensor]:

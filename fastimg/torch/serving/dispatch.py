@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Dataset, Subset, default_collate
 
 from fastimg.augment.plan import Request
 from fastimg.augment.program import CannotPlan, Resources, kernels
@@ -33,8 +33,8 @@ _histories: dict[int, History] = {}
 """By the dataset's id. A history only saves work, so one that has outlived its dataset does no harm."""
 
 
-def fetch_batch(dataset: Any, indices: Sequence[Any], collate_fn: Function) -> object:
-    """What torch's fetcher does for a `DataLoader`, with the library's own draws."""
+def fetch_batch(dataset: Dataset[object], indices: Sequence[Any], collate_fn: Function) -> object:
+    """Replaces torch's fetcher for a `DataLoader`. Random numbers come from the libraries' own generators."""
     source = dataset if isinstance(dataset, Served) else served_under(dataset) or _adopted_under(dataset)
     if source is None or (batcher := source._batcher()) is None or not len(indices):
         return by_samples(dataset, indices, collate_fn, history_of(dataset), local_resources)
@@ -59,19 +59,20 @@ def fetch_batch(dataset: Any, indices: Sequence[Any], collate_fn: Function) -> o
 
 
 def by_samples(
-    dataset: Any,
+    dataset: Dataset[object],
     indices: Sequence[Any],
     collate_fn: Function,
     history: History,
     resources: Callable[[], Resources],
 ) -> object:
     while _is_plain_subset(dataset):
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        chosen, dataset = dataset.indices, dataset.dataset
+        indices = [chosen[index] for index in indices]
     with Fetch(history, resources, len(indices)) as fetch, _timing_lines(history):
         return fetch.batch(partial(_samples, fetch, dataset, indices), collate_fn)
 
 
-def _samples(fetch: Fetch, dataset: Any, indices: Sequence[Any]) -> list[Any]:
+def _samples(fetch: Fetch, dataset: Dataset[object], indices: Sequence[Any]) -> Sequence[object]:
     if together := getattr(dataset, "__getitems__", None):
         return together(indices)
     if adopted := _adopted_under(dataset):
@@ -83,7 +84,7 @@ def _samples(fetch: Fetch, dataset: Any, indices: Sequence[Any]) -> list[Any]:
 def collate_with(
     collate_fn: Function, batch: Batch, source: Served, resources: Callable[[], Resources]
 ) -> object:
-    """A script's own `collate_fn` gets real samples, and the steps that it calls are fused."""
+    """Calls a script's own `collate_fn` with ordinary samples. Any library steps that it calls are fused."""
     size = sum(getattr(field.values, "nbytes", 0) for field in batch.fields)
     with Fetch(history_of(source), resources, len(batch.rows)) as fetch:
         if (description := source._description()) is not None and description.fuse:
@@ -108,21 +109,21 @@ def history_of(dataset: object) -> History:
     return history
 
 
-def served_under(dataset: Any) -> Served | None:
-    """The dataset of fastimg's that it is, or that it is a `Subset` of."""
+def served_under(dataset: object) -> Served | None:
+    """The fastimg dataset under any plain `Subset`s, or None if it is another kind."""
     while _is_plain_subset(dataset):
         dataset = dataset.dataset
     return dataset if isinstance(dataset, Served) else None
 
 
-def _adopted_under(dataset: Any) -> Adopted | None:
+def _adopted_under(dataset: object) -> Adopted | None:
     while _is_plain_subset(dataset):
         dataset = dataset.dataset
     return adopt(dataset) if this_run.is_accelerated else None
 
 
-def rows_under(dataset: Any, indices: np.ndarray, length: int) -> np.ndarray:
-    """The checked rows of the dataset that it is, or that it is a `Subset` of. That has `length` rows."""
+def rows_under(dataset: object, indices: np.ndarray, length: int) -> np.ndarray:
+    """Maps indices through any plain `Subset`s, to checked rows of the dataset under them, of `length` rows."""
     while _is_plain_subset(dataset):
         rows, chosen, dataset = checked_rows(indices, len(dataset)), dataset.indices, dataset.dataset
         if isinstance(chosen, np.ndarray | torch.Tensor) and chosen.ndim == 1:
@@ -132,8 +133,8 @@ def rows_under(dataset: Any, indices: np.ndarray, length: int) -> np.ndarray:
     return checked_rows(indices, length)
 
 
-def _is_plain_subset(dataset: object) -> bool:
-    """A subclass that fetches in its own way must be called."""
+def _is_plain_subset(dataset: object) -> TypeGuard[Subset[object]]:
+    """Whether it is a `Subset` that can be bypassed. A subclass that overrides fetching can't be."""
     kind = type(dataset)
     return (
         issubclass(kind, Subset)

@@ -1,7 +1,7 @@
-"""The sample path: a dataset is asked for one sample at a time, as torch asks, and its code runs as it always did.
+"""The sample path: the dataset is asked for one sample at a time, as torch does, so its own code runs unchanged.
 
-Meanwhile an image from a store or a file is a lazy PIL image. A library's step that gets one is planned at the call,
-with the library's own draws, and a step that returns a tensor runs the kernels there and then.
+Meanwhile an image from a store or a file is a lazy PIL image. A library step that receives one only extends its plan,
+drawing the same random numbers as the library would. A step that returns a tensor runs the kernels at once.
 """
 
 import sys
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import ExifTags, Image
+from torch.utils.data import Dataset
 
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.planned_image import PlannedImage
@@ -44,14 +45,16 @@ from fastimg.torch.parts import take_apart
 from fastimg.torch.report import FUSED, LIBRARY, OWN, SAMPLE_PATH, UNFUSED, Report, run_report, user_line
 from fastimg.torch.serving.stacking import BatchMemory
 
-# Translating takes as long as hundreds of samples do, so code that makes or edits a step for each must not cause it.
+# A translation takes as long as hundreds of samples, so it is rationed: some code makes a new step for every sample.
 _FREE_TRANSLATIONS, _SAMPLES_PER_TRANSLATION = 64, 1024
 _SECONDS_BETWEEN_TIMINGS = 1
 _MIN_STACKED_BYTES = 1 << 20  # below this, catching `torch.stack` costs a collate_fn more than it saves
+fetches: dict[int, "Fetch"] = listeners
+"""The `Fetch` of each thread that is fetching a batch. It is the patches' own dict, with its full type."""
 
 
 class History:
-    """What the batches of one loader teach those that follow."""
+    """What is remembered from one batch of a loader to the next."""
 
     def __init__(self) -> None:
         self.output_bytes: dict[Hashable, int] = {}
@@ -61,7 +64,7 @@ class History:
         self._next_timing = 0.0
 
     def is_due_for_timing(self) -> bool:
-        """Now and then, and never for a process's first batch, which loads and checks kernels."""
+        """True about once a second, and never for a process's first batch, which loads and checks kernels."""
         self._batches += 1
         if is_due := self._batches > 1 and time.monotonic() > self._next_timing:
             self._next_timing = time.monotonic() + _SECONDS_BETWEEN_TIMINGS
@@ -69,23 +72,25 @@ class History:
 
 
 class Fetch:
-    """One batch. Unless the run is accelerated, it leaves a sample alone until a dataset of fastimg's joins in."""
+    """The context in which one batch is fetched. Patched steps call into it, and it fuses them where it can.
+
+    Outside `fastimg run`, it fuses nothing for a sample until a fastimg dataset calls `join`.
+    """
 
     def __init__(self, history: History, resources: Callable[[], Resources], samples: int) -> None:
         self.is_fusing = False
         self.reports: list[Report] = []
-        """Of the datasets that have been asked."""
+        """The reports of the datasets that have joined."""
         self._history, self._resources, self._samples = history, resources, max(samples, 1)
         self._report: Report
         self._outputs: int | None = None
-        """The tensors that this sample has been given, or None where all samples are made in one call."""
+        """How many tensors have been made for this sample. None where all samples are made in one call."""
         self.opened: dict[object, Image.Image | None] = {}
-        """Lazy images by their paths, for torchvision's loader to take."""
         self._declined: object = None
-        """A step that has just been found to have no kernel, and whose call is on its way."""
+        """A step that has no kernel and is about to be called, so that its patch must not try it again."""
         self.is_in_library = False
         self._own_step = "a library"
-        """The last step that ran as it is written, for a message where that has no line, as `np.array` hasn't."""
+        """The last step of user code, which a message names if no line can be quoted, as for `np.array`."""
         history.samples += samples
         self._is_accelerated = this_run.is_accelerated
         if self._is_accelerated:
@@ -93,7 +98,7 @@ class Fetch:
 
     @cached_property
     def memory(self) -> BatchMemory:
-        """Batches that have no images do without it, and travel as torch sends them."""
+        """Made on first use, so that a batch without images is collated and sent as torch does it."""
         return BatchMemory(self._resources(), self._history.output_bytes, self._samples)
 
     @property
@@ -112,7 +117,7 @@ class Fetch:
         for report in self.reports:
             report.end_batch()
 
-    def each(self, dataset: Any, indices: Sequence[Any]) -> list[Any]:
+    def each(self, dataset: Dataset[object], indices: Sequence[Any]) -> list[object]:
         samples = []
         for index in indices:
             self.is_fusing, self._outputs = self._is_accelerated, 0
@@ -120,7 +125,7 @@ class Fetch:
         return samples
 
     def join(self, report: Report, channels_last: bool, samples: int = 1) -> None:
-        """A dataset of fastimg's calls it before it makes samples."""
+        """Turns fusion on. A fastimg dataset calls this before it makes samples."""
         self.memory.channels_last |= channels_last
         self._listen(report, samples)
 
@@ -133,7 +138,7 @@ class Fetch:
         self.is_fusing, self._report = True, report
         report.counts[SAMPLE_PATH] += samples
 
-    def batch(self, make_samples: Callable[[], list[Any]], collate_fn: Function) -> object:
+    def batch(self, make_samples: Callable[[], Sequence[object]], collate_fn: Function) -> object:
         samples = make_samples()
         if not (self.reports and self.has_images):
             return collate_fn(samples)
@@ -146,8 +151,8 @@ class Fetch:
         self.memory.end_batch()
         return batch
 
-    def collate_with(self, samples: list[Any], collate_fn: Function, size: int) -> object:
-        """For a script's own function. What it stacks goes straight into memory that is ready to be sent."""
+    def collate_with(self, samples: Sequence[object], collate_fn: Function, size: int) -> object:
+        """Calls a script's own `collate_fn`. What that stacks goes straight into memory that can be sent."""
         self.is_fusing, self._outputs = bool(self.reports), None
         if size < _MIN_STACKED_BYTES or not self.reports:
             return collate_fn(samples)
@@ -218,11 +223,8 @@ class Fetch:
     def call_processor(
         self, processor: object, original: Function, images: Any, options: dict[str, Any]
     ) -> object:
-        images, settings, plans = (
-            images if type(images) in (list, tuple) else [images],
-            repr(vars(processor)),
-            [],
-        )
+        images = images if type(images) in (list, tuple) else [images]
+        settings, plans = repr(vars(processor)), []
         for image in images if options.keys() <= {"return_tensors"} else ():
             if (planned := loaded_plan_of(image)) is None or image.mode not in ("L", "RGB"):
                 return None
@@ -253,8 +255,9 @@ class Fetch:
         return sys.modules[PROCESSORS].BatchFeature({"pixel_values": values}, tensor_type=wanted)
 
     def note_pixels(self, image: Image.Image) -> None:
+        """Reports that a lazy image had to be computed early, because some code read its pixels."""
         planned = plan_of(image)
-        # A mask ends that way, and so does a file with alpha, which is converted before its steps.
+        # That is normal for a mask, and for a file with alpha, which is converted before its steps.
         if (
             not self.is_in_library
             and planned
@@ -277,14 +280,14 @@ class Fetch:
         self._report.counts[f"{UNFUSED}{type(step).__name__}: it is made or edited anew too often"] += 1
         return None
 
-    def _fused(self, pipeline: Pipeline, position: int, value: object) -> tuple[Any, int] | str:
-        """The result and the next position; or why the step isn't fused, which is empty if nothing is lost."""
-        if type(sample := take_apart(value)) is str:
+    def _fused(self, pipeline: Pipeline, position: int, value: object) -> tuple[object, int] | str:
+        """Returns the result and the next position, or why the step isn't fused ("" if that costs nothing)."""
+        if isinstance(sample := take_apart(value), str):
             return sample
-        segment = pipeline.segments.get((position, sample.parts)) or pipeline.segment(position, sample.parts)  # type: ignore[union-attr]
+        segment = pipeline.segments.get((position, sample.parts)) or pipeline.segment(position, sample.parts)
         if isinstance(segment, str):
             return segment
-        if (result := segment.apply(sample, self._write, self._resources)) is None:  # type: ignore[arg-type]
+        if (result := segment.apply(sample, self._write, self._resources)) is None:
             return ""
         self._report.counts[segment.lines] += 1
         return result, segment.stop
@@ -313,7 +316,7 @@ class Fetch:
         return result
 
     def _next_key(self, maker: Hashable) -> Hashable:
-        """A sample's outputs are known by their number. Where samples aren't told apart, by what made them."""
+        """The key for an output's memory: its number within the sample, or else whatever made it."""
         if self._outputs is None:
             return maker
         self._outputs += 1
@@ -338,12 +341,8 @@ def _layout(format: ImageFormat) -> tuple[int, np.dtype, bool]:
     return format.channels, np.dtype(format.numpy_dtype), format.planar
 
 
-def current_fetch() -> Fetch | None:
-    return listeners.get(get_ident())
-
-
-def stack_for_collation(tensors: Any) -> torch.Tensor | None:
-    fetch = current_fetch()
+def stack_for_collation(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    fetch = fetches.get(get_ident())
     return fetch.memory.stack(tensors) if fetch is not None and fetch.reports and fetch.has_images else None
 
 
@@ -370,9 +369,8 @@ def _plan_call(
     if not is_copy:
         if not (mode in ("L", "RGB") or (mode == "P" and name in pillow_calls.WITH_PALETTE)):
             return None
-        if (
-            "transparency" in info and name not in pillow_calls.WITH_PALETTE
-        ):  # a colour, which `convert` converts
+        # "transparency" is a colour, which `convert` would have to convert too.
+        if "transparency" in info and name not in pillow_calls.WITH_PALETTE:
             return None
         program = None
         # Rare arguments, or wrong ones that Pillow will name.
@@ -382,24 +380,24 @@ def _plan_call(
             program = call and program_for_pillow(call[2], call[1], image, with_pillow)
         if call is None or program is None or planned is None:
             return None
-        this_thread.generators.give(call[1])
+        this_thread.generators.set_arguments(call[1])
         if (planned := this_thread.planner.plan(planned, program)) is None:
             return None
         mode = mode if mode == "P" else MODES[program.result.channels - 1]
         if info and name != "convert" and any(map(drops_info, program.table.leaves.values())):
             info = {}
-        if (fetch := listeners.get(get_ident())) is not None and fetch.is_fusing:
+        if (fetch := fetches.get(get_ident())) is not None and fetch.is_fusing:
             fetch.note_fused(call[0])
     assert planned is not None
     return lazy_image(planned, mode, image.palette, info)
 
 
 def _is_fusing() -> bool:
-    return (fetch := current_fetch()) is not None and fetch.is_fusing and not fetch.is_in_library
+    return (fetch := fetches.get(get_ident())) is not None and fetch.is_fusing and not fetch.is_in_library
 
 
 def _on_pixels(image: Image.Image) -> None:
-    if (fetch := current_fetch()) is not None and fetch.is_fusing:
+    if (fetch := fetches.get(get_ident())) is not None and fetch.is_fusing:
         fetch.note_pixels(image)
 
 

@@ -28,19 +28,20 @@ class _Region:
         self.arrays: list[weakref.ref[np.ndarray]] = []
         """Each lives as long as any tensor that was made from it."""
         self.lent: torch.Tensor | None = None
-        """The batch's tensor, if this memory is that."""
+        """The batch's tensor, if it uses this memory without a copy."""
 
 
 class BatchMemory:
-    """An output is known by a key. One that lasted until collation in the previous batch gets a region in this one.
+    """Allocates the tensors of one batch's samples. Each output of a sample is identified by a key.
 
-    The others are usually steps on the way, and get ordinary memory, which is reused while it is in the cache.
+    An output that was still alive at collation in the previous batch gets a region in this one. The others are usually
+    intermediate results, and get ordinary memory, which is reused while it is still in the CPU cache.
     """
 
     def __init__(self, resources: Resources, expected: dict[Hashable, int], samples: int) -> None:
         """`expected` has the bytes for a sample under each key, and is updated by `end_samples`."""
         self.may_lend = False
-        """Nobody but `default_collate` gets the samples."""
+        """Only `default_collate` sees the samples, so a region may become the batch without a copy."""
         self.channels_last = False
         self._resources, self._expected, self._samples = resources, expected, samples
         self._filling: dict[Hashable, _Region] = {}
@@ -50,7 +51,7 @@ class BatchMemory:
     def take(
         self, key: Hashable, shape: tuple[int, ...], dtype: np.dtype, size: int
     ) -> tuple[np.ndarray, np.ndarray, int, bool]:
-        """An array; the bytes that it lies in, and where; and whether it should be written past the cache."""
+        """Returns an array, the buffer that holds it, its offset there, and whether to write past the CPU cache."""
         region = self._filling.get(key)
         offset = 0 if region is None else region.used + -region.used % dtype.itemsize
         if (region is None or offset + size > len(region.memory)) and key in self._expected:
@@ -68,7 +69,7 @@ class BatchMemory:
         return array, region.memory, offset, region.is_large
 
     def end_samples(self) -> int:
-        """Learns from the outputs that are still in use, and returns their bytes."""
+        """Notes which outputs are still alive, for the next batch, and returns their bytes."""
         totals: dict[Hashable, int] = defaultdict(int)
         for key, references in [(key, [one]) for key, one in self._others] + [
             (own.key, own.arrays) for own in self._regions
@@ -79,7 +80,7 @@ class BatchMemory:
         return sum(totals.values())
 
     def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """`torch.stack`, into recycled memory. None for all but alike, ordinary tensors of up to three axes."""
+        """`torch.stack`, into recycled memory. None unless the tensors are alike, ordinary, and have up to 3 axes."""
         with without_subclasses():
             if not _are_alike(tensors):
                 return None
@@ -99,7 +100,7 @@ class BatchMemory:
             )
             is_loaded = (
                 kernels.cache_info().currsize
-            )  # loading them for this alone would cost more than it saves
+            )  # loading them just for this would cost more than it saves
             if has_kernel and is_loaded and all(tensor.stride() == first.stride() for tensor in tensors):
                 return self._transposed(tensors)
             memory = self._resources.allocate(len(tensors) * first.nbytes)
@@ -114,7 +115,7 @@ class BatchMemory:
                 batch.set_(torch.from_numpy(memory).untyped_storage(), 0, batch.shape, batch.stride())
 
     def _lend(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-        """A region as the batch, if the tensors are all that it holds, in their order."""
+        """Returns a region as the batch, without a copy, if it holds exactly these tensors in this order."""
         first = tensors[0]
         start, size, strides = first.data_ptr(), first.nbytes, first.stride()
         is_dense = first.is_contiguous() or (first.ndim == 3 and first.permute(1, 2, 0).is_contiguous())

@@ -1,8 +1,7 @@
-"""Where an accelerated run's time goes: to waiting for batches, and within those to which lines of the script."""
+"""Measures where an accelerated run's time goes: waiting for batches, and which of the script's lines make them."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from types import FrameType
@@ -10,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import tell_parent
 from fastimg.system import this_run
 from fastimg.torch.report import is_users
@@ -22,12 +22,14 @@ line_shares: dict[Line, float] = defaultdict(float)
 
 
 class Loops:
+    """The seconds that all loops over loaders have taken, and how many of those they waited for data."""
+
     waiting = total = 0.0
     _counted_until = 0.0
 
     @classmethod
-    def timed(cls, owner: Any, work: Callable[[Any], Any]) -> Any:
-        """For `iter(loader)` and `next(iterator)`. The time since the iterator's last batch is the loop's own."""
+    def timed(cls, owner: Any, work: Function) -> object:
+        """Times `iter(loader)` or `next(iterator)`. The time since the last batch was spent in the loop's body."""
         started, iterator = perf_counter(), owner
         try:
             result = work(owner)
@@ -44,7 +46,7 @@ class Loops:
 
 
 class LineTimer:
-    """Within it, each of the script's lines is timed, with the libraries that it calls."""
+    """A context that times each line of user code, including the libraries that the line calls."""
 
     def __enter__(self) -> None:
         self._seconds: dict[Line, float] = defaultdict(float)

@@ -49,7 +49,7 @@ def is_pil_loader(loader: object) -> bool:
 
 
 class Adopted(Served):
-    """It holds what the dataset holds, and not the dataset, so that it can go when that does."""
+    """Describes a torchvision dataset. It holds the dataset's attributes only, so as not to keep the dataset alive."""
 
     _report = run_report
 
@@ -63,7 +63,7 @@ class Adopted(Served):
             self._described = Description("", no_store, named, *columns, settings[2])
 
     def open_ahead(self, indices: Sequence[Any]) -> dict[object, Image.Image | None]:
-        """A batch's cached files. Python finds them sooner together than between kernels, which empty the cache."""
+        """Opens a batch's cached files together. That is quicker than between kernels, which evict the CPU cache."""
         if self._method == _FOLDER:
             with suppress(Exception):  # the dataset itself will raise it
                 paths = {self.settings[0][index][0] for index in indices}
@@ -78,12 +78,6 @@ class Adopted(Served):
             self._pipeline = pipeline_of(self._described.transform)
             self._made = batcher_for(self._described, self._pipeline)
         return self._made
-
-    def _note_rows(self, rows: np.ndarray) -> None:
-        """Only a store cares in which order it is read."""
-
-    def _samples_together(self, indices: Sequence[Any]) -> None:
-        return None
 
 
 def _columns(method: str, images: Any, other: Any) -> tuple[SampleColumn, SampleColumn] | None:
@@ -102,12 +96,12 @@ def _columns(method: str, images: Any, other: Any) -> tuple[SampleColumn, Sample
     return None
 
 
-def _is_plain(tensor: Any, dtype: torch.dtype, axes: int) -> bool:
+def _is_plain(tensor: object, dtype: torch.dtype, axes: int) -> bool:
     return type(tensor) is torch.Tensor and (tensor.dtype, tensor.ndim, tensor.is_cpu) == (dtype, axes, True)
 
 
 def adopt(dataset: object) -> Adopted | None:
-    """None unless torchvision's own method makes its samples, from ordinary attributes."""
+    """The dataset's adapter. None unless torchvision's own `__getitem__` makes its samples, from plain attributes."""
     kind = type(dataset)
     function = getattr(kind, "__getitem__", None)
     if type(function) is not FunctionType:
