@@ -11,8 +11,8 @@ from fastimg.cache.entries import Entry
 from fastimg.cache.file_cache import SEGMENT, files_folder, remove_segment, sizes_in
 from fastimg.errors import StoreError
 from fastimg.format.publish import Build, build_folder
+from fastimg.store.chunk_cache import ChunkCache, chunks_folder
 from fastimg.store.files import Hold
-from fastimg.store.remote import ChunkCache
 from fastimg.system.cache_settings import cache_folder, cache_limit
 
 DOWNLOADS, FILES = "remote", "files"
@@ -52,7 +52,7 @@ def list_cache() -> list[Listed]:
         if name.endswith(SEGMENT):
             path = os.path.join(files_folder(), name)
             listed.append(Listed(FILES, path, status.st_blocks * 512, status.st_mtime, "decoded image files"))
-    chunks = os.path.join(cache_folder(), DOWNLOADS, "chunks")
+    chunks = chunks_folder()
     if (measured := _measure(chunks))[0]:
         listed.append(Listed(DOWNLOADS, chunks, *measured, "chunks of remote stores"))
     return sorted(listed, key=lambda item: item.last_use)
@@ -102,7 +102,7 @@ def _measure(*folders: str) -> tuple[int, float]:
 
 def remove(item: Listed) -> bool:
     if item.kind == DOWNLOADS:
-        ChunkCache(os.path.dirname(item.path), 0).clear()
+        ChunkCache(limit=0).clear()
         return True
     if item.kind == FILES:
         return remove_segment(item.path)

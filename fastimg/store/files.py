@@ -9,13 +9,13 @@ from functools import partial
 from types import MappingProxyType
 
 import numpy as np
-import pyarrow as pa
 
 from fastimg.errors import StoreError
 from fastimg.format.layout import ArraySpec
 from fastimg.format.manifest import ROOT, Manifest
 from fastimg.format.validate import MAX_ROOT_BYTES, check_shard, fastimg_attributes, parse_manifest
 from fastimg.system.finalizers import OnDrop
+from fastimg.system.memory_maps import map_file
 
 # ------------------------------------------------------------------------------------------------------------
 # Marks a store in the cache as in use, for as long as any process has it open.
@@ -61,12 +61,6 @@ class Hold:
 
 FEW_CHUNKS = 32
 """A remote array of at most this many chunks, such as a column of labels, stays mapped whole."""
-
-
-def map_file(path: str) -> np.ndarray:
-    """A read-only byte view of a file. Unlike Python's mmap, it holds no file descriptor."""
-    with pa.memory_map(path) as file:
-        return np.frombuffer(memoryview(file.read_buffer()).toreadonly(), np.uint8)
 
 
 def read_root(path: str) -> bytes:

@@ -12,8 +12,7 @@ from fastimg.store.array import BlockArray
 from fastimg.store.columns.arrays import DenseColumn, PackedColumn
 from fastimg.store.columns.base import Column, Extent
 from fastimg.store.columns.image_files import ImageFileColumn
-from fastimg.store.files import map_file
-from fastimg.system.memory_maps import HUGE_PAGE, advise
+from fastimg.system.memory_maps import HUGE_PAGE, advise, map_file
 
 _MAX_SEARCHED_ROWS = 1 << 23
 _HINT_BYTES = 1 << 20  # the system cuts a longer read-ahead hint short

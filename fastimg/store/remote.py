@@ -1,146 +1,19 @@
 """The files of a store behind an fsspec URL, fetched a chunk at a time."""
 
-import os
-import shutil
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import xxhash
-from filelock import Timeout
 
 from fastimg.errors import StoreError
-from fastimg.format.folder import Folder
 from fastimg.format.layout import CHECKSUMS, ArraySpec
 from fastimg.format.manifest import ROOT, Manifest
 from fastimg.format.validate import fastimg_attributes, parse_manifest
 from fastimg.network.filesystems import Connection, StorageOptions
 from fastimg.network.retries import Garbled
-from fastimg.store.files import FEW_CHUNKS, Files, map_file
-from fastimg.system.cache_settings import cache_folder, cache_limit
-from fastimg.system.locks import file_lock
-from fastimg.system.units import format_bytes
-
-# ------------------------------------------------------------------------------------------------------------
-# Downloaded chunks on the local disk, within a size limit, shared by all the machine's processes.
-
-
-_TURN_FILES = 1024
-_WAIT_SECONDS = 60
-_POLL_SECONDS = 0.002
-_writing = {os.getpid(): threading.Lock()}
-
-
-class ChunkCache:
-    """Files are named by their content's digest, so one can never stand for another store's data."""
-
-    def __init__(self, folder: str, limit: int) -> None:
-        self.folder = folder
-        self.limit = limit
-
-    def get(self, name: str) -> np.ndarray | None:
-        path = os.path.join(self.folder, "chunks", name)
-        try:
-            content = map_file(path)  # the mapping outlives the file, should another process evict it
-        except OSError:
-            return None
-        with suppress(OSError):
-            os.utime(path)
-        return content
-
-    def put(self, name: str, content: bytes | memoryview) -> np.ndarray:
-        if len(content) > self.limit:
-            raise StoreError(
-                f"a chunk of {format_bytes(len(content))} can't fit the cache's limit of {format_bytes(self.limit)}; "
-                "cache_limit= raises it"
-            )
-        top = os.path.join(self.folder, "chunks")
-        chunks = Folder(top, top, durable=False)  # what a crash leaves half written is evicted as a chunk is
-        with self._explained(), self._exclusive():
-            used = self._used()
-            if used is None or used + len(content) > self.limit:
-                # A tenth more than is needed goes, so that listing the files stays rare.
-                used = self._evict_down_to(self.limit * 9 // 10 - len(content), self.limit - len(content))
-            # Counted first: a crash then leaves the count too high, which the next eviction mends.
-            with open(os.path.join(self.folder, "used"), "w", encoding="ascii") as file:
-                file.write(str(used + len(content)))
-            chunks.write(name, content)
-            return map_file(chunks.path(name))
-
-    def clear(self) -> None:
-        """A reader keeps what it has mapped, and fetches the rest again."""
-        with self._explained(), self._exclusive():
-            self._evict_down_to(0)
-
-    @contextmanager
-    def turn(self, name: str) -> Iterator[None]:
-        """Keeps others from downloading the same thing meanwhile. It only saves work, so a timeout is ignored."""
-        with self._explained():
-            os.makedirs(os.path.join(self.folder, "turns"), exist_ok=True)
-            lock = file_lock(
-                os.path.join(self.folder, "turns", str(xxhash.xxh32_intdigest(name.encode()) % _TURN_FILES))
-            )
-            with suppress(Timeout):
-                lock.acquire(timeout=_WAIT_SECONDS, poll_interval=5 * _POLL_SECONDS)
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def files(self) -> list[tuple[float, int, str]]:
-        """Last use, size and path of each, the oldest first."""
-        listed = []
-        with suppress(FileNotFoundError), os.scandir(os.path.join(self.folder, "chunks")) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    listed.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-        return sorted(listed)
-
-    def _evict_down_to(self, target: int, allowed: int = 0) -> int:
-        """If more than `allowed` bytes are used, removes the oldest files. Returns the bytes left."""
-        files = self.files()
-        used = sum(size for _, size, _ in files)
-        for _, size, path in files if used > allowed else ():
-            if used <= target:
-                break
-            with suppress(OSError):
-                os.unlink(path)
-                used -= size
-        return used
-
-    def _used(self) -> int | None:
-        try:
-            with open(os.path.join(self.folder, "used"), encoding="ascii") as file:
-                return int(file.read())
-        except (FileNotFoundError, ValueError):
-            return None
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        os.makedirs(os.path.join(self.folder, "chunks"), exist_ok=True)
-        # By process, because a forked child may inherit a lock that a thread of its parent held.
-        threads = _writing.setdefault(os.getpid(), threading.Lock())
-        with threads, file_lock(os.path.join(self.folder, "lock")).acquire(_WAIT_SECONDS, _POLL_SECONDS):
-            yield
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StoreError(
-                f"can't write to the download cache {self.folder}: {error}. "
-                "Free some space, lower cache_limit=, or point FASTIMG_CACHE at another disk."
-            ) from error
-
-
-# ------------------------------------------------------------------------------------------------------------
-# The files of a store behind an fsspec URL, fetched a chunk at a time.
-
-
-_DEFAULT_LIMIT = 100 << 30
+from fastimg.store.chunk_cache import ChunkCache, default_limit
+from fastimg.store.files import FEW_CHUNKS, Files
 
 
 class NoStore(StoreError):
@@ -166,19 +39,7 @@ def is_remote_store(url: str, options: StorageOptions | None) -> bool:
 def connect_remote(url: str, options: StorageOptions | None, limit: int | None) -> tuple[Files, Manifest]:
     connection = Connection(url, options)
     manifest = parse_manifest(_root(connection, is_first=True), connection.url)
-    return RemoteFiles(connection, manifest.digest, limit or cache_limit() or _default_limit()), manifest
-
-
-def download_cache(limit: int) -> ChunkCache:
-    return ChunkCache(os.path.join(cache_folder(), "remote"), limit)
-
-
-def _default_limit() -> int:
-    """By the disk's whole size, which unlike its free space is the same for every process."""
-    folder = cache_folder()
-    while not os.path.exists(folder):
-        folder = os.path.dirname(folder)
-    return min(_DEFAULT_LIMIT, shutil.disk_usage(folder).total // 10)
+    return RemoteFiles(connection, manifest.digest, limit or default_limit()), manifest
 
 
 class RemoteFiles(Files):
@@ -189,7 +50,7 @@ class RemoteFiles(Files):
         self.digest = digest
         self.limit = limit
         self._connection = connection
-        self._cache = download_cache(limit)
+        self._cache = ChunkCache(limit)
         self._checksums: dict[str, np.ndarray] = {}
         self._ignores_ranges = False
 

@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 
 import fastimg
 from fastimg import augment
-from fastimg.store import remote
 
 ROWS = 120
 
@@ -165,7 +164,7 @@ def test_the_cache_mends_itself_and_reports_a_full_disk(web, own_cache, monkeypa
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setenv("FASTIMG_CACHE", str(own_cache / "other"))
-    monkeypatch.setattr(remote.os, "replace", full)
+    monkeypatch.setattr("os.replace", full)
     with pytest.raises(fastimg.StoreError, match=r"No space left.*FASTIMG_CACHE"):
         epoch(fastimg.open(web.url))
 

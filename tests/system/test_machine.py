@@ -145,7 +145,7 @@ def test_a_rank_under_torchrun_and_its_workers_see_where_the_other_is_bound(tmp_
         pytest.skip("needs affinities and two cores")
     (script := tmp_path / "rank.py").write_text("""
 import multiprocessing, os, pathlib, time
-from fastimg.machine import _ranks_bound_elsewhere
+from fastimg.system.machine import _ranks_bound_elsewhere
 rank = int(os.environ["LOCAL_RANK"])
 
 def meet(stage):
@@ -209,7 +209,7 @@ def test_without_flock_a_live_writer_is_respected_and_a_dead_one_is_not(no_flock
         done.set()
     python(f"""
 import os
-from fastimg import locks
+from fastimg.system import locks
 from fastimg.format.publish import Build
 locks.has_flock, locks.LEASE_SECONDS = lambda _: False, 0.6
 with Build({str(tmp_path / "s")!r}).locked(wait=True):

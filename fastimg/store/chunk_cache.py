@@ -1,0 +1,140 @@
+"""The download cache: chunks of remote stores on the local disk, shared by all of the machine's processes."""
+
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import xxhash
+from filelock import Timeout
+
+from fastimg.errors import StoreError
+from fastimg.format.folder import Folder
+from fastimg.system.cache_settings import cache_folder, cache_limit
+from fastimg.system.locks import file_lock
+from fastimg.system.memory_maps import map_file
+from fastimg.system.units import format_bytes
+
+_DEFAULT_LIMIT = 100 << 30
+_TURN_FILES = 1024
+_WAIT_SECONDS = 60
+_POLL_SECONDS = 0.002
+_writing = {os.getpid(): threading.Lock()}
+
+
+class ChunkCache:
+    """Files are named by their content's digest, so one can never stand for another store's data."""
+
+    def __init__(self, limit: int) -> None:
+        self._chunks = chunks_folder()
+        self.folder = os.path.dirname(self._chunks)
+        self.limit = limit
+
+    def get(self, name: str) -> np.ndarray | None:
+        path = os.path.join(self._chunks, name)
+        try:
+            content = map_file(path)  # the mapping outlives the file, should another process evict it
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return content
+
+    def put(self, name: str, content: bytes | memoryview) -> np.ndarray:
+        if len(content) > self.limit:
+            raise StoreError(
+                f"a chunk of {format_bytes(len(content))} can't fit the cache's limit of {format_bytes(self.limit)}; "
+                "cache_limit= raises it"
+            )
+        # A temporary file that a crash leaves in this folder is evicted like any chunk.
+        chunks = Folder(self._chunks, self._chunks, durable=False)
+        with self._explained(), self._exclusive():
+            used = self._used()
+            if used is None or used + len(content) > self.limit:
+                # A tenth more than is needed goes, so that listing the files stays rare.
+                used = self._evict_down_to(self.limit * 9 // 10 - len(content), self.limit - len(content))
+            # Counted first: a crash then leaves the count too high, which the next eviction mends.
+            with open(os.path.join(self.folder, "used"), "w", encoding="ascii") as file:
+                file.write(str(used + len(content)))
+            chunks.write(name, content)
+            return map_file(chunks.path(name))
+
+    def clear(self) -> None:
+        """A reader keeps what it has mapped, and fetches the rest again."""
+        with self._explained(), self._exclusive():
+            self._evict_down_to(0)
+
+    @contextmanager
+    def turn(self, name: str) -> Iterator[None]:
+        """Keeps others from downloading the same thing meanwhile. It only saves work, so a timeout is ignored."""
+        with self._explained():
+            os.makedirs(os.path.join(self.folder, "turns"), exist_ok=True)
+            lock = file_lock(
+                os.path.join(self.folder, "turns", str(xxhash.xxh32_intdigest(name.encode()) % _TURN_FILES))
+            )
+            with suppress(Timeout):
+                lock.acquire(timeout=_WAIT_SECONDS, poll_interval=5 * _POLL_SECONDS)
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def files(self) -> list[tuple[float, int, str]]:
+        """Last use, size and path of each, the oldest first."""
+        listed = []
+        with suppress(FileNotFoundError), os.scandir(self._chunks) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    listed.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+        return sorted(listed)
+
+    def _evict_down_to(self, target: int, allowed: int = 0) -> int:
+        """If more than `allowed` bytes are used, removes the oldest files. Returns the bytes left."""
+        files = self.files()
+        used = sum(size for _, size, _ in files)
+        for _, size, path in files if used > allowed else ():
+            if used <= target:
+                break
+            with suppress(OSError):
+                os.unlink(path)
+                used -= size
+        return used
+
+    def _used(self) -> int | None:
+        try:
+            with open(os.path.join(self.folder, "used"), encoding="ascii") as file:
+                return int(file.read())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        os.makedirs(self._chunks, exist_ok=True)
+        # By process, because a forked child may inherit a lock that a thread of its parent held.
+        threads = _writing.setdefault(os.getpid(), threading.Lock())
+        with threads, file_lock(os.path.join(self.folder, "lock")).acquire(_WAIT_SECONDS, _POLL_SECONDS):
+            yield
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(
+                f"can't write to the download cache {self.folder}: {error}. "
+                "Free some space, lower cache_limit=, or point FASTIMG_CACHE at another disk."
+            ) from error
+
+
+def chunks_folder() -> str:
+    return os.path.join(cache_folder(), "remote", "chunks")
+
+
+def default_limit() -> int:
+    """FASTIMG_CACHE_LIMIT, or a share of the disk's size. Free space would differ from one process to the next."""
+    folder = cache_folder()
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return cache_limit() or min(_DEFAULT_LIMIT, shutil.disk_usage(folder).total // 10)
