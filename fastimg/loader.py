@@ -13,9 +13,9 @@ from fastimg.errors import UsageError
 from fastimg.loading import epochs
 from fastimg.loading.chunk_shuffle import ChunkWindow, WindowOrder
 from fastimg.loading.chunks import exceeds_memory, warn_of_full_shuffle
-from fastimg.loading.epochs import Passes, Position
+from fastimg.loading.epochs import EpochTracker, Position
 from fastimg.loading.orders import FullShuffle, InOrder, Order, find_rank, mixed_seed
-from fastimg.loading.prefetch import BatchJob, BatchSource, CollateFn, Pace, prefetched
+from fastimg.loading.prefetch import BatchJob, BatchSource, CollateFn, PrefetchLimit, prefetched
 from fastimg.loading.store_source import StoreSource
 from fastimg.store.base_store import fingerprint
 from fastimg.system.finalizers import keep_interrupt
@@ -119,13 +119,13 @@ class Loader:
         self._pad = pad
         self._given_seed = None if seed is None else require_int("seed", seed, least=0)
         self._restored_seed: int | None = None
-        self._passes = Passes()
+        self._tracker = EpochTracker()
         self._pools: weakref.WeakSet[Background] = weakref.WeakSet()
         self._array_options = transform, image, channels_first
         self._store_source: tuple[object, object, StoreSource] | None = None
         self._window: ChunkWindow | None = None
         self._device = None
-        self._scripts_seed: int | None = None
+        self._manual_seed: int | None = None
         if isinstance(dataset, Store):
             if device is not None:
                 raise UsageError("device= needs torch: load a FastImageDataset instead of a Store")
@@ -139,7 +139,7 @@ class Loader:
                 )
             self._device = None if device is None else devices.checked_device(device)
             self._drawn_seed = loader_source.draw_seed() if seed is None else 0
-            self._scripts_seed = loader_source.scripts_seed() if seed is None else None
+            self._manual_seed = loader_source.manual_seed() if seed is None else None
         self._source()  # to refuse a bad dataset or transform now
         if world_size is not None:
             find_rank(rank or 0, world_size)
@@ -167,8 +167,8 @@ class Loader:
         self._update_window()
         if self._window is not None and self._shuffle and self._pad:
             self._window.check_balance(world_size)
-        self._passes.begin(self._passes.upcoming(world_size))
-        return self._batches(self._passes.position, rank)
+        self._tracker.begin(self._tracker.upcoming(world_size))
+        return self._batches(self._tracker.position, rank)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_pools": None}
@@ -185,7 +185,7 @@ class Loader:
         Example:
             loader.set_epoch(3)
         """
-        self._passes.set_epoch(epoch)
+        self._tracker.set_epoch(epoch)
         self._tell_samplers(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,7 +196,7 @@ class Loader:
             state = loader.state_dict()
         """
         seed = self._seed(find_rank(*self._given_rank)[1])
-        return self._passes.position.state({**self._settings(), "seed": seed})
+        return self._tracker.position.state({**self._settings(), "seed": seed})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next pass go on from a saved state, with the batches and augmentation of an unbroken run.
@@ -218,7 +218,7 @@ class Loader:
         self._window = self._window and self._window.resuming(state)
         position = Position.from_state(state, {**self._settings(), "seed": seed})
         self._restored_seed = require_int("the state's seed", seed, least=0)
-        self._passes.restore(position)
+        self._tracker.restore(position)
         self._tell_samplers(position.epoch + position.ended)
 
     def _tell_samplers(self, epoch: int) -> None:
@@ -294,13 +294,13 @@ class Loader:
             allocate = (
                 partial(devices.pinned_bytes, self._device) if devices.is_gpu(self._device) else allocate
             )
-        pace = Pace(thread_count, self._prefetch, allocate)
+        limit = PrefetchLimit(thread_count, self._prefetch, allocate)
         try:
             with ExitStack() as stack:
                 jobs = stack.enter_context(
-                    closing(self._jobs(source, pace, position.on(position.world_size), rank))
+                    closing(self._jobs(source, limit, position.for_world_size(position.world_size), rank))
                 )
-                batches = stack.enter_context(closing(prefetched(jobs, threads, pace)))
+                batches = stack.enter_context(closing(prefetched(jobs, threads, limit)))
                 if self._device is not None:
                     batches = stack.enter_context(closing(devices.on_device(batches, self._device)))
                 yield from map(partial(self._counted, position), batches)
@@ -313,9 +313,9 @@ class Loader:
         return batch
 
     def _jobs(
-        self, source: BatchSource, pace: Pace, start: Position, rank: int
+        self, source: BatchSource, limit: PrefetchLimit, start: Position, rank: int
     ) -> Generator[BatchJob, None, None]:
-        job = partial(source.job, resources=pace.resources)
+        job = partial(source.job, resources=limit.resources)
         seed = mixed_seed(self._seed(start.world_size), start.epoch)
         batching = self.batch_size, self.drop_last, source.batches_per_task
         if self.batch_sampler is not None:
@@ -326,10 +326,10 @@ class Loader:
             yield from map(job, epochs.from_sampler(self.sampler, start.taken, seed, *batching))
         else:
             task_rows = self.batch_size * source.batches_per_task(self.batch_size)
-            order = self._order(start, seed, lag=(pace.max_ahead + 1) * task_rows)
+            order = self._order(start, seed, lag=(limit.max_ahead + 1) * task_rows)
             # Ranks may have different seeds, so the script's can't decide their common order. It decides the draws.
-            if self._scripts_seed is not None and self._seed(start.world_size) == 0:
-                seed = mixed_seed(seed, self._scripts_seed)
+            if self._manual_seed is not None and self._seed(start.world_size) == 0:
+                seed = mixed_seed(seed, self._manual_seed)
             with closing(start.rows(order, len(self.dataset), rank, self._pad)) as rows:
                 yield from map(job, epochs.from_order(rows, seed, *batching))
 

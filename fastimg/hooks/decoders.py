@@ -32,7 +32,7 @@ class _Scope(threading.local):
 scope = _Scope()
 
 
-def is_serving(is_marked: bool = False) -> bool:
+def uses_file_cache(is_marked: bool = False) -> bool:
     return (
         (this_run.is_accelerated or is_marked or scope.is_cached) and not scope.is_decoding and IS_SUPPORTED
     )
@@ -110,7 +110,7 @@ def _opencv_decoder(
         decoder = (
             f"{build} {flags} {type(source).__name__ if is_file else np.shape(source)[1:]} {list(options)}"
         )
-        file = identify(os.fsencode(decoder), source) if is_plain and is_serving() else None
+        file = identify(os.fsencode(decoder), source) if is_plain and uses_file_cache() else None
         return _through_cache(file, partial(original, *arguments, **options), _array_apart, _array_of)
 
     return decode
@@ -126,7 +126,7 @@ def _torchvision_decoder(name: str, original: Function) -> Function:
     torch = sys.modules["torch"]
 
     def decode(*arguments: Any, **options: Any) -> object:
-        if not (arguments and is_serving()):
+        if not (arguments and uses_file_cache()):
             return original(*arguments, **options)
         source, file = arguments[0], None
         decoder = f"{name} {sys.modules['torchvision'].__version__} {arguments[1:]} {options}".encode()

@@ -35,7 +35,7 @@ def local_resources() -> Resources:
     return _in_main_process if worker is None else _in_worker(worker.num_workers)
 
 
-def tell_parent(callback: Callable[[], None]) -> None:
+def call_in_parent(callback: Callable[[], None]) -> None:
     """In a worker: sends `callback` with the next tensor. The process that receives the tensor calls it."""
     _outbox.append(callback)
 
@@ -43,11 +43,11 @@ def tell_parent(callback: Callable[[], None]) -> None:
 @cache
 def _in_worker(workers: int) -> Resources:
     threads = partial(allowed_threads, workers)
-    if not (can_share() and passes(tensors_are_rebuilt)):
-        ForkingPickler.register(torch.Tensor, partial(_with_news, reduce_tensor))
+    if not (can_share() and passes(_tensors_are_rebuilt)):
+        ForkingPickler.register(torch.Tensor, partial(_with_callbacks, reduce_tensor))
         return Resources(buffers.allocate, threads)
     _senders.append(sender := Sender())
-    ForkingPickler.register(torch.Tensor, partial(_with_news, partial(_reduce, sender)))
+    ForkingPickler.register(torch.Tensor, partial(_with_callbacks, partial(_reduce, sender)))
     tv_tensors = sys.modules.get("torchvision.tv_tensors")
     for name in ("Image", "Mask", "BoundingBoxes", "KeyPoints") if tv_tensors else ():
         ForkingPickler.register(getattr(tv_tensors, name), _reduce_subclass)
@@ -70,11 +70,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
-def tensors_are_rebuilt() -> bool:
+def _tensors_are_rebuilt() -> bool:
     return _rebuild(bytes(range(6)), "uint8", 1, (2,), (3,)).tolist() == [1, 4]
 
 
-def _with_news(reduce: Callable[[torch.Tensor], Reduced], tensor: torch.Tensor) -> Reduced:
+def _with_callbacks(reduce: Callable[[torch.Tensor], Reduced], tensor: torch.Tensor) -> Reduced:
     if not _outbox:
         return reduce(tensor)
     return _deliver, ([_outbox.popleft() for _ in range(len(_outbox))], *reduce(tensor))

@@ -173,7 +173,7 @@ def patch_pillow(
     """`on_pixels` is called when a lazy image's plan has to run."""
     Image.Image._im = _Pixels(on_pixels)  # type: ignore[assignment]
     _Patched.works = True  # so that the self-test makes a lazy image
-    _Patched.works = passes(lazy_images_work)
+    _Patched.works = passes(_lazy_images_work)
     for name in _METHODS:
         patch_method(Image.Image, name, partial(planning, plan_call, name))
     patch_method(Image.Image, "tobytes", partial(_bytes_of_plan, on_pixels))
@@ -185,7 +185,7 @@ def patch_pillow(
         patch_method(kind, "enhance", partial(_lazy_enhancing, plan_call, kind))
 
 
-def lazy_images_work() -> bool:
+def _lazy_images_work() -> bool:
     image, real = lazy_image(PlannedImage.of(_SAMPLE, ImageFormat("uint8", 1, False)), "L"), to_pil(_SAMPLE)
     is_alike = "_im" in vars(real) and (image.size, image.mode) == (real.size, real.mode)
     return (

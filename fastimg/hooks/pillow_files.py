@@ -24,7 +24,7 @@ from PIL import ImageFile as pillow
 
 from fastimg.cache.file_cache import Entry
 from fastimg.cache.image_files import ImageFile
-from fastimg.hooks.decoders import is_serving, uncached
+from fastimg.hooks.decoders import uncached, uses_file_cache
 from fastimg.hooks.patching import Function, patch_function, patch_method, when_imported
 from fastimg.system import this_run
 
@@ -49,7 +49,7 @@ class _Last:
     """The `repr` and the JSON of the last file's attributes, which the next file's usually equal."""
 
 
-def header_of(image: Any) -> Header | None:
+def _header_of(image: Any) -> Header | None:
     """The header of a newly opened image. None unless it is an ordinary JPEG, which opens without a warning."""
     if image.format != "JPEG" or "mp" in image.info or image.tile != _tiles(image.size, image.tile[0][3]):
         return None
@@ -63,7 +63,7 @@ def header_of(image: Any) -> Header | None:
     return (image.fp.tell(), text) if len(text) <= _MAX_LENGTH else None
 
 
-def is_pillows_own() -> bool:
+def has_stock_jpeg_plugin() -> bool:
     """Whether Pillow's plugin is loaded, and no other has been registered in its place."""
     return _PLUGIN in sys.modules and Image.OPEN["JPEG"][0] is sys.modules[_PLUGIN].jpeg_factory
 
@@ -209,7 +209,9 @@ def _versions() -> str:
 
 def _opening(original: Function) -> Function:
     def open(*arguments: Any, **options: Any) -> object:
-        image = _cached_jpeg(arguments[0]) if len(arguments) == 1 and not options and is_serving() else None
+        image = (
+            _cached_jpeg(arguments[0]) if len(arguments) == 1 and not options and uses_file_cache() else None
+        )
         return original(*arguments, **options) if image is None else image
 
     return open
@@ -219,14 +221,14 @@ def _cached_jpeg(source: Any) -> object:
     """Opens a JPEG from its cached header. None leaves the file, and any error in it, to Pillow."""
     name, stream, image = os.fspath(source) if isinstance(source, (str, PurePath)) else "", source, None
     try:
-        if not (_looks_like_jpeg(source, name) and is_pillows_own()):
+        if not (_looks_like_jpeg(source, name) and has_stock_jpeg_plugin()):
             return None
         if name:
             stream = open(name, "rb", io.DEFAULT_BUFFER_SIZE)  # noqa: SIM115
         file = _file_of(stream, decoder_name())
         if (entry := file.find(may_read=False)) and (header := entry.details[4]):
             image = _open_from_header(header, tuple(entry.details[1]), stream, name)
-            vars(image)[_FOUND] = file, entry, _what_loads(image)
+            vars(image)[_FOUND] = file, entry, _load_inputs(image)
     except (OSError, ValueError):
         pass
     finally:
@@ -262,7 +264,7 @@ def _looks_like_jpeg(source: object, name: str) -> bool:
     return type(source) is io.BufferedReader and str(getattr(source, "name", "")).endswith(_JPEG_ENDINGS)
 
 
-def _what_loads(image: Any) -> tuple[object, ...]:
+def _load_inputs(image: Any) -> tuple[object, ...]:
     """Everything that decides what `load` decodes. A script may change any of it after `open`."""
     source = image.fp.getvalue() if type(image.fp) is io.BytesIO else image.fp
     return source, image._mode, image._size, *image.tile, image.decoderconfig, pillow.LOAD_TRUNCATED_IMAGES
@@ -273,7 +275,7 @@ def _loading(original: Function) -> Function:
         attributes = self.__dict__
         if "_im" not in attributes and "_access" in attributes and not self.tile:
             return attributes["_access"](self)
-        if attributes.get("_im", self) is not None or not is_serving(MARK in attributes):
+        if attributes.get("_im", self) is not None or not uses_file_cache(MARK in attributes):
             return original(self)
         decoded = None
         # Pillow then meets the same fault in the script's own image, and raises its own error.
@@ -297,7 +299,7 @@ def _loading(original: Function) -> Function:
 
 def _decoded(image: Any) -> Decoded | None:
     kind, (file, entry, as_opened) = type(image), vars(image).pop(_FOUND, (None, None, None))
-    if file and as_opened == _what_loads(image) and file.is_unchanged():
+    if file and as_opened == _load_inputs(image) and file.is_unchanged():
         format, draft, header = "JPEG", {}, entry.details[:3]
     elif (format := _FORMATS.get(f"{kind.__module__}.{kind.__name__}", "")) and _is_plain(image, format):
         draft = {name: getattr(image, name) for name in _DRAFT} if image.decoderconfig else {}
@@ -373,7 +375,7 @@ def _decode(
     Appends the last two `details` to `later`: what `_finish` needs, and the JPEG header.
     """
     twin: Any = Image.OPEN[format][0](stream := io.BytesIO(file.content()), "")
-    jpeg_header = header_of(twin) if file.cache.is_adding else None
+    jpeg_header = _header_of(twin) if file.cache.is_adding else None
     vars(twin).update(draft, **({"tile": list(draft["tile"])} if draft else {}))
     if _header(twin) != header:
         raise OSError("it is not the image that was opened")

@@ -78,21 +78,21 @@ def current_listener() -> Listener | None:
 def patch_transforms(classes: Iterable[type], plan_call: PlanCall) -> None:
     """Patches only the libraries that have been imported."""
     for kind in classes:
-        patch_method(kind, "__call__", _hearing_step)
+        patch_method(kind, "__call__", _routing_step)
     for library, functions in _FUNCTIONS.items():
         for name, step in functions.items():
             function = getattr(sys.modules.get(f"{library}.functional"), name, None)
-            patch_function(function, partial(_hearing_function, (library, step)))
+            patch_function(function, partial(_routing_function, (library, step)))
     for name in _PILLOW_FUNCTIONS:
         function = getattr(sys.modules.get(f"{V1}._functional_pil"), name, None)
         patch_function(function, partial(planning, plan_call, name))
     for module, name, call in _BLURS:
         patch_function(getattr(sys.modules.get(module), name, None), partial(planning, plan_call, call))
     if processor := vars(sys.modules.get(PROCESSORS, sys)).get("BaseImageProcessor"):
-        patch_method(processor, "preprocess", _hearing_processor)
+        patch_method(processor, "preprocess", _routing_processor)
 
 
-def _hearing_step(original: Function) -> Function:
+def _routing_step(original: Function) -> Function:
     def __call__(self: object, *inputs: object, **options: object) -> object:
         listener = listeners.get(get_ident()) if listeners else None
         if listener is None or not listener.is_fusing or options or not inputs:
@@ -102,21 +102,21 @@ def _hearing_step(original: Function) -> Function:
     return __call__
 
 
-def _hearing_function(step: tuple[str, str], original: Function) -> Function:
+def _routing_function(step: tuple[str, str], original: Function) -> Function:
     def function(*arguments: object, **options: object) -> object:
         listener = listeners.get(get_ident()) if listeners else None
-        is_heard = listener is not None and listener.is_fusing and arguments
-        result = listener.call_function(step, arguments, options) if is_heard else None  # type: ignore[union-attr]
+        is_routed = listener is not None and listener.is_fusing and arguments
+        result = listener.call_function(step, arguments, options) if is_routed else None  # type: ignore[union-attr]
         return original(*arguments, **options) if result is None else result
 
     return function
 
 
-def _hearing_processor(original: Function) -> Function:
+def _routing_processor(original: Function) -> Function:
     def preprocess(self: object, images: object, *rest: object, **options: object) -> object:
         listener = listeners.get(get_ident())
-        is_heard = listener is not None and listener.is_fusing and not rest
-        result = listener.call_processor(self, original, images, options) if is_heard else None  # type: ignore[union-attr]
+        is_routed = listener is not None and listener.is_fusing and not rest
+        result = listener.call_processor(self, original, images, options) if is_routed else None  # type: ignore[union-attr]
         return original(self, images, *rest, **options) if result is None else result
 
     return preprocess
@@ -138,7 +138,7 @@ def _helpers() -> list[object]:
     return [*modules, Image.Image, ImageOps, ImageEnhance, ImageFilter.GaussianBlur, random]
 
 
-def interference() -> str | None:
+def foreign_patch() -> str | None:
     """Describes a third party's patch or hook that steps may run into, and that rules out fusion. None if none."""
     drawing = [(torch, name, getattr(torch, name)) for name in _DRAWING]
     helpers = [(owner, *item) for owner in _helpers() for item in list(vars(owner).items())]

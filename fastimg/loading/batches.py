@@ -79,7 +79,7 @@ class BatchMaker:
             values[self.targets.name] = self.targets.moved(targets, plan, resources)
         for name, column in self.columns.items():
             if name not in values:
-                values[name] = gather(column, request.rows, resources)
+                values[name] = _gather(column, request.rows, resources)
         return values
 
     def batches_per_task(self, batch_size: int) -> int:
@@ -117,7 +117,7 @@ def stored_format(column: Column) -> ImageFormat | None:
     return ImageFormat(spec.dtype, spec.channels, planar=column.is_planar)
 
 
-def gather(column: Column, rows: np.ndarray, resources: Resources) -> Values:
+def _gather(column: Column, rows: np.ndarray, resources: Resources) -> Values:
     """`column.take(rows)`, into recycled memory where the column allows."""
     whole, allocate = column.whole(), resources.allocate
     if whole is None:

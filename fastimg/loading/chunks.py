@@ -22,7 +22,7 @@ from fastimg.system.machine import memory_bytes, usable_cores
 from fastimg.system.threads import Background, Pending
 from fastimg.system.units import format_bytes, parse_bytes, require_int
 
-DEFAULT_WINDOW = 256
+_DEFAULT_WINDOW = 256
 _LOCAL_THREADS, _REMOTE_THREADS = 8, 24
 _MAX_TURN_SECONDS = 1  # the order of downloads is only a hint, and a forked child lacks the other threads
 # Chunks with more rows than this keep the cores busy, so extra reader threads would only get in the way.
@@ -111,7 +111,7 @@ class Chunks:
                     f"memory={memory!r} is smaller than one chunk, which has {format_bytes(smallest)}"
                 )
             chunks = max(1, parse_bytes("memory", memory) // self.chunk_bytes)
-        window = DEFAULT_WINDOW if chunks is None else require_int("chunks", chunks)
+        window = _DEFAULT_WINDOW if chunks is None else require_int("chunks", chunks)
         if self.remote_limit is None or self._room_for(window) <= self.remote_limit:
             return window
         message = (
@@ -158,7 +158,7 @@ class Pager:
     """Reads chunks on background threads, for one pass."""
 
     def __init__(self, chunks: Chunks, window: int, resident: dict[int, object]) -> None:
-        """`resident` maps each chunk that is in memory to the objects that keep it there. Passes share it."""
+        """`resident` maps each chunk that is in memory to the objects that keep it there. EpochTracker share it."""
         self._chunks = chunks
         self._resident = resident
         self._reading: dict[int, Pending[None]] = {}

@@ -42,7 +42,7 @@ class Position:
     def first_world_size(self) -> int:
         return self.earlier[0][0] if self.earlier else self.world_size
 
-    def on(self, world_size: int) -> "Position":
+    def for_world_size(self, world_size: int) -> "Position":
         """This position, for a job that continues with `world_size` ranks."""
         if world_size == self.world_size:
             return Position(self.epoch, world_size, self.taken, list(self.earlier))
@@ -98,7 +98,7 @@ class Position:
         return position
 
 
-class Passes:
+class EpochTracker:
     """Decides where each pass starts: at the next epoch, or where `set_epoch` or a checkpoint says."""
 
     def __init__(self) -> None:
@@ -106,7 +106,9 @@ class Passes:
         self._begun = False
 
     def upcoming(self, world_size: int) -> Position:
-        return (Position(self.position.epoch + 1) if self._begun else self.position).on(world_size)
+        return (Position(self.position.epoch + 1) if self._begun else self.position).for_world_size(
+            world_size
+        )
 
     def begin(self, position: Position) -> None:
         self.position, self._begun = position, True

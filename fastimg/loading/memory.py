@@ -26,7 +26,7 @@ _MAX_IDLE = 4
 _ALIGNMENT = 64
 
 
-def is_good_fit(capacity: int, size: int) -> bool:
+def _is_good_fit(capacity: int, size: int) -> bool:
     """Whether a buffer holds `size` bytes without wasting too much."""
     return size <= capacity <= 4 * size
 
@@ -51,7 +51,7 @@ class Buffers:
     def _take_idle(self, size: int) -> np.ndarray | None:
         with suppress(IndexError):  # another thread was faster
             for _ in range(len(self._idle)):
-                if is_good_fit(len(memory := self._idle.pop()), size):
+                if _is_good_fit(len(memory := self._idle.pop()), size):
                     return memory
                 self._idle.appendleft(memory)
         return None
@@ -166,7 +166,7 @@ class Sender:
             free = (
                 slot
                 for slot in self._slots
-                if is_good_fit(len(slot.memory) - _HEADER, size) and slot.is_free()
+                if _is_good_fit(len(slot.memory) - _HEADER, size) and slot.is_free()
             )
             if (slot := next(free, None)) is None:
                 self._slots.append(slot := _Slot(self._name, self._allocations, size))

@@ -50,7 +50,7 @@ class Ready:
         return self.batch
 
 
-class Pace:
+class PrefetchLimit:
     """Decides how many tasks are made ahead. If memory allows fewer than one per thread, threads share a task."""
 
     def __init__(self, threads: int, ahead: int | None, allocate: Callable[[int], np.ndarray]) -> None:
@@ -80,8 +80,10 @@ class Pace:
         return -(-self._threads // self.ahead) if hasattr(self._task, "bytes") else self._threads
 
 
-def prefetched(jobs: Iterator[BatchJob], threads: Background, pace: Pace) -> Generator[object, None, None]:
-    results = run_in_order(lambda job: threads.submit(partial(pace.run, job)), jobs, lambda: pace.ahead)
+def prefetched(
+    jobs: Iterator[BatchJob], threads: Background, limit: PrefetchLimit
+) -> Generator[object, None, None]:
+    results = run_in_order(lambda job: threads.submit(partial(limit.run, job)), jobs, lambda: limit.ahead)
     try:
         with closing(results):
             for _, batches in results:

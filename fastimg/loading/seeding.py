@@ -24,7 +24,7 @@ def seed_all(seed: int) -> None:
 
 
 @contextmanager
-def preserved() -> Iterator[None]:
+def generators_restored() -> Iterator[None]:
     """Restores the generators' states after the block."""
     torch_generator = getattr(sys.modules.get("torch"), "default_generator", None)
     saved = random.getstate(), np.random.get_state(False), torch_generator and torch_generator.get_state()
@@ -46,6 +46,6 @@ def seeded(seed: int) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    with preserved():
+    with generators_restored():
         seed_all(seed)
         yield

@@ -49,7 +49,7 @@ class Trial(NamedTuple):
     batches_a_second: float
 
 
-def check(loader: DataLoader[object], start: Function) -> None:
+def _check(loader: DataLoader[object], start: Function) -> None:
     """`start` is torch's own `iter`. Ends the script if the batches differ."""
     if id(loader.dataset) in checked or multiprocessing.current_process().daemon:
         return
@@ -182,7 +182,7 @@ def tune_worker() -> None:
 
 def _start(loader: DataLoader[object], start: Function) -> object:
     if this_run.is_checked and this_run.is_accelerated:
-        check(loader, start)
+        _check(loader, start)
     return Loops.timed(loader, start)
 
 
@@ -203,10 +203,10 @@ def lines(most: int, has_files: bool) -> Iterator[str]:
     steps = (line for text in counts if text.startswith(FUSED) for line in re.split("[\0\n]", text))
     if names := dict.fromkeys(step.removeprefix(FUSED).strip().partition("(")[0] for step in steps):
         yield f"  Fused: {', '.join(names)}"
-    losses = [text.removeprefix(UNFUSED) for text, _ in counts.most_common() if text.startswith(UNFUSED)]
-    yield from (f"  Not fused: {loss}" for loss in losses[:most])
-    if losses[most:]:
-        yield f"  Not fused: {len(losses) - most} more"
+    causes = [text.removeprefix(UNFUSED) for text, _ in counts.most_common() if text.startswith(UNFUSED)]
+    yield from (f"  Not fused: {cause}" for cause in causes[:most])
+    if causes[most:]:
+        yield f"  Not fused: {len(causes) - most} more"
 
 
 patch_loops(_start, Loops.timed)

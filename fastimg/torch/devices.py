@@ -35,7 +35,7 @@ def pinned_bytes(device: torch.device, size: int) -> np.ndarray:
 
 def on_device(batches: Iterator[BatchT], device: torch.device) -> Generator[BatchT, None, None]:
     if not is_gpu(device):
-        yield from map(partial(map_tensors, lambda tensor: tensor.to(device)), batches)
+        yield from map(partial(_map_tensors, lambda tensor: tensor.to(device)), batches)
         return
     transfers = map(partial(_Transfer, device), batches)
     current = next(transfers, None)
@@ -64,7 +64,7 @@ class _Transfer:
         self._pinned: list[torch.Tensor] = []
         self._sent: list[torch.Tensor] = []
         with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
-            self._batch = map_tensors(self._send, batch)
+            self._batch = _map_tensors(self._send, batch)
             self._copied = _stream(device).record_event()
 
     def _send(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -83,14 +83,14 @@ class _Transfer:
         return batch
 
 
-def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: BatchT) -> BatchT:
+def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: BatchT) -> BatchT:
     """Also reaches into the mappings and dataclasses that torch doesn't know, such as `BatchFeature`."""
 
     def leaf(value: Any) -> object:
         if isinstance(value, torch.Tensor):
             return change(value)
         if isinstance(value, Mapping):
-            items = {key: map_tensors(change, item) for key, item in value.items()}
+            items = {key: _map_tensors(change, item) for key, item in value.items()}
             if isinstance(value, MutableMapping) and hasattr(value, "copy"):
                 (changed := value.copy()).update(items)
                 return changed
@@ -101,7 +101,7 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: BatchT) -
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = copy.copy(value)
             for field in dataclasses.fields(value):
-                object.__setattr__(value, field.name, map_tensors(change, getattr(value, field.name, None)))
+                object.__setattr__(value, field.name, _map_tensors(change, getattr(value, field.name, None)))
         return value
 
     return tree_map(leaf, batch)

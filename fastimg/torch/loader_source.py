@@ -18,7 +18,7 @@ from fastimg.loading.seeding import batch_seed, seeded
 from fastimg.store.indexing import index_array
 from fastimg.torch.datasets.base import StoreDataset
 from fastimg.torch.serving import dispatch
-from fastimg.torch.serving.batch_path import Batcher, Served
+from fastimg.torch.serving.batch_path import Batchable, Batcher
 
 
 class DatasetSource:
@@ -35,7 +35,7 @@ class DatasetSource:
             )
         self._dataset = dataset
         self._collate_fn = collate_fn or default_collate
-        self._source = dispatch.served_under(dataset)
+        self._source = dispatch.own_dataset_under(dataset)
         dispatch.start_epoch(dataset, 0)
 
     def batches_per_task(self, batch_size: int) -> int:
@@ -52,7 +52,7 @@ class DatasetSource:
         return partial(self._by_batch, self._source, batcher, task, request, resources)
 
     def _by_batch(
-        self, source: Served, batcher: Batcher, task: Task, request: Request, resources: Resources
+        self, source: Batchable, batcher: Batcher, task: Task, request: Request, resources: Resources
     ) -> list[Callable[[], object]]:
         try:
             batch = batcher.make(request, resources)
@@ -84,7 +84,7 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def scripts_seed() -> int | None:
+def manual_seed() -> int | None:
     """The seed that the script gave `torch.manual_seed`, or None. torch's default seed is 64 random bits."""
     seed = torch.initial_seed()
     return seed if seed < 2**48 else None

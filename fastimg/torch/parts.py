@@ -85,7 +85,7 @@ def take_apart(value: object) -> Sample | str:
         size = image.size[::-1] if parts.container == PIL else image.shape[parts.container != NUMPY :][:2]
         for leaf, role in zip(leaves, roles, strict=True):
             if role in (MASK, BOXES, KEYPOINTS) and (
-                reason := _why_it_cannot_follow(leaf, role, tuple(size))
+                reason := _why_target_is_unsupported(leaf, role, tuple(size))
             ):
                 return reason
     others = torch.uint8 if MASK in roles else None, XYXY if BOXES in roles else None, KEYPOINTS in roles
@@ -99,8 +99,8 @@ def _role(leaf: object) -> str | None:
         return IMAGE if isinstance(leaf, Image.Image | np.ndarray) else None
     if kind is torch.Tensor:
         return VALUES
-    is_torchvisions = getattr(sys.modules.get("torchvision.tv_tensors"), kind.__name__, None) is kind
-    return kind.__name__ if is_torchvisions and kind.__name__ in (IMAGE, MASK, BOXES, KEYPOINTS) else ""
+    is_stock = getattr(sys.modules.get("torchvision.tv_tensors"), kind.__name__, None) is kind
+    return kind.__name__ if is_stock and kind.__name__ in (IMAGE, MASK, BOXES, KEYPOINTS) else ""
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -124,7 +124,7 @@ def _parts_of_image(image: object) -> Parts | str:
     return "what it gets here is nothing that a kernel reads"
 
 
-def _why_it_cannot_follow(leaf: Any, role: str, size: tuple[int, ...]) -> str | None:
+def _why_target_is_unsupported(leaf: Any, role: str, size: tuple[int, ...]) -> str | None:
     dtype = torch.uint8 if role == MASK else torch.float32
     if not _is_plain(leaf) or leaf.dtype is not dtype:
         return f"the {role} here is not plain {dtype_name(dtype)}"

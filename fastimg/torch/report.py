@@ -17,12 +17,12 @@ from types import FrameType
 from torch.utils.data import get_worker_info
 
 from fastimg.hooks import patching
-from fastimg.hooks.pickling import local_resources, tell_parent
+from fastimg.hooks.pickling import call_in_parent, local_resources
 from fastimg.system import this_run
 
 FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))
 BATCH_PATH, SAMPLE_PATH = "the batch path", "the sample path"
-ADVICE = "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
+_ADVICE = "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
 _INSTALLED = (
     *site.getsitepackages(),
     site.getusersitepackages(),
@@ -46,10 +46,10 @@ class Report:
     def __init__(self, name: tuple[int, int] | None = None, is_trial: bool = False) -> None:
         self.counts: dict[str, int] = defaultdict(int)
         """The number of samples on each path, and how often each entry, of one or more lines, has applied."""
-        self.loss: str | None = None
+        self.first_cause: str | None = None
         """Why the first unfused step wasn't fused."""
         self._name = name or (os.getpid(), next(_numbers))
-        self._is_trial = self._is_told = is_trial
+        self._is_trial = self._has_warned = is_trial
         self._had_workers = False
         _reports[self._name] = self
 
@@ -59,25 +59,25 @@ class Report:
     def __deepcopy__(self, _: object) -> "Report":
         return Report()
 
-    def lose(self, cause: str) -> None:
+    def note_unfused(self, cause: str) -> None:
         self.counts[UNFUSED + cause] += 1
-        self.loss = self.loss or cause
+        self.first_cause = self.first_cause or cause
 
     def end_batch(self) -> None:
         if get_worker_info() is not None:
-            tell_parent(partial(_receive, self._name, dict(self.counts), self.loss))
+            call_in_parent(partial(_receive, self._name, dict(self.counts), self.first_cause))
             self.counts.clear()
             if this_run.images:
                 local_resources()  # which installs the pickling that carries callbacks
-                tell_parent(partial(_receive_files, dict(this_run.images), this_run.notices.copy()))
+                call_in_parent(partial(_receive_files, dict(this_run.images), this_run.notices.copy()))
                 this_run.images.clear()
-        elif self.loss is not None and not self._is_told:
-            self._is_told = True
-            if self.loss not in _told:
-                _told.add(self.loss)
-                advice = "" if self._had_workers else f" {ADVICE}"
+        elif self.first_cause is not None and not self._has_warned:
+            self._has_warned = True
+            if self.first_cause not in _told:
+                _told.add(self.first_cause)
+                advice = "" if self._had_workers else f" {_ADVICE}"
                 message = "fastimg: not fused: %s. The dataset's explain() has the details.%s"
-                logging.getLogger("fastimg").warning(message, self.loss, advice)
+                logging.getLogger("fastimg").warning(message, self.first_cause, advice)
 
     @property
     def samples(self) -> int:
@@ -100,8 +100,8 @@ class Report:
             yield from inner
         title = "No loader has made a batch yet. Samples in a trial" if self._is_trial else "Samples"
         yield f"{title}: {' and '.join(paths) or 'none'}."
-        if self.loss is not None and not self._had_workers:
-            yield ADVICE
+        if self.first_cause is not None and not self._had_workers:
+            yield _ADVICE
 
 
 run_report = Report((0, 0), is_trial=True)
@@ -118,11 +118,11 @@ def _named(name: tuple[int, int]) -> Report:
     return _reports.get(name) or Report(name)
 
 
-def _receive(name: tuple[int, int], counts: dict[str, int], loss: str | None) -> None:
+def _receive(name: tuple[int, int], counts: dict[str, int], first_cause: str | None) -> None:
     report = _named(name)
     for text, count in counts.items():
         report.counts[text] += count
-    report.loss, report._had_workers = report.loss or loss, True
+    report.first_cause, report._had_workers = report.first_cause or first_cause, True
     report.end_batch()
 
 
@@ -141,12 +141,12 @@ def user_line() -> str:
     for frame, line in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "fastimg.torch.serving.dispatch":
             break
-        if is_users(frame):
+        if is_user_code(frame):
             return quoted(frame.f_code.co_filename, line)
     return ""
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_code(frame: FrameType) -> bool:
     """Whether the frame's code isn't installed, or is in the package that `python -m` has started."""
     module = str(frame.f_globals.get("__name__"))
     # A patched function runs fastimg's code with its library's globals.

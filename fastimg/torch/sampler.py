@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from fastimg.loading.chunk_shuffle import ChunkWindow, WindowOrder
-from fastimg.loading.epochs import Passes, Position
+from fastimg.loading.epochs import EpochTracker, Position
 from fastimg.loading.orders import find_rank, mixed_seed
 from fastimg.system.finalizers import keep_interrupt
 from fastimg.system.units import require_int
@@ -58,7 +58,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._window = ChunkWindow(*store_behind(dataset, by_chunks=True), chunks, memory)
         self._given_rank = rank, world_size
         self._pad = pad
-        self._passes = Passes()
+        self._tracker = EpochTracker()
         if world_size is not None:
             find_rank(rank or 0, world_size)
 
@@ -85,7 +85,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
     @property
     def epoch(self) -> int:  # type: ignore[override]
         """The epoch of the latest pass, or the one that `set_epoch` or `load_state_dict` has since chosen."""
-        return self._passes.position.epoch
+        return self._tracker.position.epoch
 
     def __len__(self) -> int:
         return Position(world_size=self.num_replicas).share(len(self.dataset), self.rank, self._pad)[1]
@@ -94,7 +94,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         self._update_window()
         if self._pad:  # evaluation doesn't mind the order
             self._window.check_balance(self.num_replicas)
-        return _Pass(self, self._passes.upcoming(self.num_replicas))
+        return _Pass(self, self._tracker.upcoming(self.num_replicas))
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch of the next pass. Without it, passes count up from 0.
@@ -105,7 +105,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         Example:
             sampler.set_epoch(3)
         """
-        self._passes.set_epoch(epoch)
+        self._tracker.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the epoch has got, as a small dict that JSON can hold. It is the same on every rank.
@@ -117,7 +117,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
             first_row = next(iter(sampler))
             state = sampler.state_dict()
         """
-        return self._passes.position.state(self._settings())
+        return self._tracker.position.state(self._settings())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next pass go on from a saved state, even on another number of ranks.
@@ -131,7 +131,7 @@ class ChunkShuffleSampler(DistributedSampler[int]):
         """
         self._update_window()
         self._window = self._window.resuming(state)
-        self._passes.restore(Position.from_state(state, self._settings()))
+        self._tracker.restore(Position.from_state(state, self._settings()))
 
     def _update_window(self) -> None:
         """Called before each pass, as the dataset may have other rows than it had in the last."""
@@ -168,13 +168,15 @@ class _Pass:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sampler._window = self._sampler._window.resuming(state)
-        self._position = Position.from_state(state, self._sampler._settings()).on(self._sampler.num_replicas)
-        self._sampler._passes.begin(self._position)
+        self._position = Position.from_state(state, self._sampler._settings()).for_world_size(
+            self._sampler.num_replicas
+        )
+        self._sampler._tracker.begin(self._position)
         self._rows = _rows(self._sampler, self._position)
 
 
 def _rows(sampler: ChunkShuffleSampler, position: Position) -> Generator[int, None, None]:
-    sampler._passes.begin(position)
+    sampler._tracker.begin(position)
     chunks, window, seed = sampler._window.chunks, sampler._window, mixed_seed(sampler.seed, position.epoch)
     # How far the loader lags behind is unknown here, so chunks stay for a third of a window more.
     lag = chunks.rows * max(window.size // 3, 1) // max(len(chunks), 1)

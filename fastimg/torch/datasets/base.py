@@ -30,12 +30,12 @@ from fastimg.torch.parts import PIL_PARTS
 from fastimg.torch.report import Explanation, Report
 from fastimg.torch.samples.description import Description
 from fastimg.torch.samples.targets import StoredTargets
-from fastimg.torch.serving.batch_path import Batcher, Served, batcher_for
+from fastimg.torch.serving.batch_path import Batchable, Batcher, batcher_for
 from fastimg.torch.serving.dispatch import fetch_batch, start_epoch
 from fastimg.torch.serving.sample_path import fetches
 
 
-def warn_of_what_stays(description: Description, steps: list[Transform], is_subclass: bool) -> None:
+def _warn_of_unmoved_targets(description: Description, steps: list[Transform], is_subclass: bool) -> None:
     """Warns if a step moves the image but not its masks or boxes.
 
     It stays silent where user code may move them: a `target_transform`, a `batch_transform`, or a subclass.
@@ -110,7 +110,7 @@ _DERIVED = tuple(
 _TRIAL_ROWS = 8
 
 
-class StoreDataset(Served, Dataset[Any]):
+class StoreDataset(Batchable, Dataset[Any]):
     """Describes itself, and makes its samples. Private names are mangled, so as not to clash with a subclass's."""
 
     batched = True
@@ -204,7 +204,7 @@ class StoreDataset(Served, Dataset[Any]):
 
     def __warn(self, description: Description) -> None:
         self.__has_warned, steps = True, Steps(description.image_transform).flat
-        warn_of_what_stays(description, steps, not self.__is_plain())
+        _warn_of_unmoved_targets(description, steps, not self.__is_plain())
         if (
             steps
             and description.image is not None

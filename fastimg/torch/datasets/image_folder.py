@@ -303,15 +303,13 @@ class ImageFolder(StoreDataset, torchvision.datasets.ImageFolder):
     def _describe_samples(self) -> Description | None:
         # A subclass may skip `__init__`, and so have no store, or have a second parent with a `__getitem__`.
         inherited = getattr(super(StoreDataset, self).__getitem__, "__code__", None)
-        is_torchvisions = (
-            inherited is not None and inherited.co_filename == default_loader.__code__.co_filename
-        )
+        is_stock = inherited is not None and inherited.co_filename == default_loader.__code__.co_filename
         loader, image = getattr(self, "loader", None), None
-        if is_torchvisions and isinstance(loader, StoreLoader):
+        if is_stock and isinstance(loader, StoreLoader):
             _check_loader(self._given_loader)
             listed = ListedImages(loader, self.samples)
             image, path, store = SampleColumn(listed, PIL), loader.store.path, listed.as_store
-        elif is_torchvisions and isinstance(loader, CachingLoader):
+        elif is_stock and isinstance(loader, CachingLoader):
             files = FolderImages(self.samples, loader, is_pil_loader(loader.__wrapped__))
             image, path, store = LoadedColumn(files), "", no_store
         if image is None:

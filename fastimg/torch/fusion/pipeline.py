@@ -18,9 +18,9 @@ from fastimg.augment.op import require
 from fastimg.augment.program import Program
 from fastimg.augment.tree import leaves
 from fastimg.errors import UsageError
-from fastimg.hooks.pickling import local_resources, tell_parent
+from fastimg.hooks.pickling import call_in_parent, local_resources
 from fastimg.hooks.pillow import MODES
-from fastimg.hooks.transforms import interference, library_state
+from fastimg.hooks.transforms import foreign_patch, library_state
 from fastimg.system import this_run
 from fastimg.torch.fusion import probe, timm_steps, torchvision_steps  # noqa: F401, to list their translations
 from fastimg.torch.fusion.segment import Segment
@@ -49,7 +49,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class Kind(Enum):
+class StepKind(Enum):
     """What kind of step an unfused one is: a library's, a library's container, or user code."""
 
     LIBRARY = auto()
@@ -58,8 +58,14 @@ class Kind(Enum):
     OWN = auto()
 
 
-def _kind(step: Transform) -> Kind:
-    return Kind.OWN if identify(step)[0] is None else Kind.ENCLOSING if encloses(step) else Kind.LIBRARY
+def _kind(step: Transform) -> StepKind:
+    return (
+        StepKind.OWN
+        if identify(step)[0] is None
+        else StepKind.ENCLOSING
+        if encloses(step)
+        else StepKind.LIBRARY
+    )
 
 
 class Pipeline:
@@ -93,16 +99,16 @@ class Pipeline:
         return found
 
     def _checked(self, start: int, parts: Parts) -> Segment | str:
-        if reason := interference():
+        if reason := foreign_patch():
             return reason
         translators, reason = translate(self.steps.flat[start:], parts)
         while translators:  # if the probe fails, try again without the last step
             steps = self.steps.flat[start : start + len(translators)]
             try:
                 segment = _segment(translators.pop(), start + len(steps))
-                require(_is_close_enough(segment.program), "its kernel rounds differently")
+                require(_is_exact_enough(segment.program), "its kernel rounds differently")
                 segment = probe.checked(segment, steps, parts)
-                _share(None, segment.program)
+                _preload_in_parent(None, segment.program)
                 return replace(segment, lines=_report_entry(steps))
             except Exception as error:
                 reason = _reason(error)
@@ -135,20 +141,20 @@ def translate(steps: list[Transform], parts: Parts) -> tuple[list[Translator], s
     return translators[1:], ""
 
 
-def _is_close_enough(program: Program) -> bool:
+def _is_exact_enough(program: Program) -> bool:
     """Under `fastimg run` every op must be exact, as an unedited script must get the very same batches."""
     ops = (op for leaf in leaves(program.tree) for op in (leaf.op, leaf.mask_op) if op)
     return not this_run.is_accelerated or all(op.is_exact() for op in ops)
 
 
-def _share(key: Hashable | None, program: Program) -> None:
+def _preload_in_parent(key: Hashable | None, program: Program) -> None:
     """Has the parent load a worker's kernels, so that the workers which it forks for later epochs have them."""
     if Workers.are_forked_again and get_worker_info() is not None:
         local_resources()
-        tell_parent(partial(_load, key, program))
+        call_in_parent(partial(_load_program, key, program))
 
 
-def _load(key: Hashable | None, program: Program) -> None:
+def _load_program(key: Hashable | None, program: Program) -> None:
     with _lock:
         if program.table and key is not None and len(_programs) < _MAX_CACHED:
             _programs.setdefault(key, program)
@@ -166,7 +172,7 @@ def _reason(error: Exception) -> str:
 def _segment(translator: Translator, stop: int) -> Segment:
     program = translator.builder.build(planar=translator.container != PIL)
     outputs = translator.parts._replace(image=program.result)
-    return Segment(stop, program, outputs, translator.is_held, translator.find_labels)
+    return Segment(stop, program, outputs, translator.may_alias, translator.find_labels)
 
 
 pipelines: dict[int, Pipeline] = {}
@@ -186,8 +192,8 @@ def pipeline_of(transform: Transform | None) -> Pipeline:
 def cached_program(key: tuple[object, ...], make: Callable[[], Program | None]) -> Program | None:
     """Returns None if the library has to do the work, which is also the case once the cache is full."""
     if key not in _programs and len(_programs) < _MAX_CACHED:
-        program = None if interference() else make()
-        _programs[key] = program if program and _is_close_enough(program) else None
+        program = None if foreign_patch() else make()
+        _programs[key] = program if program and _is_exact_enough(program) else None
     return _programs.get(key)
 
 
@@ -217,7 +223,7 @@ def program_for_pillow(
         del _programs[key]
         return None
     if program is not None:
-        _share(key, program)
+        _preload_in_parent(key, program)
     return program
 
 
@@ -240,7 +246,7 @@ class _Libraries:
     generation = 0
 
 
-def notice_patches(are_ours: bool = False) -> None:
+def forget_if_patched(are_ours: bool = False) -> None:
     """Forgets every translation if a library's code has been replaced since the last call."""
     earlier, _Libraries.state = (
         _Libraries.state,

@@ -22,7 +22,7 @@ from fastimg.augment.program import Program
 from fastimg.augment.tree import Leaf, leaves
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.transforms import without_listener
-from fastimg.loading.seeding import preserved, seed_all
+from fastimg.loading.seeding import generators_restored, seed_all
 from fastimg.torch.fusion.segment import Segment
 from fastimg.torch.fusion.steps import Transform
 from fastimg.torch.images import NUMPY, PIL, as_tensor, in_container, to_pil
@@ -39,7 +39,7 @@ _BOXES = np.array([[0.1, 0.2, 0.7, 0.9], [0.45, 0.3, 1.05, 0.6], [0.2, 0.2, 0.20
 
 def checked(segment: Segment, steps: Sequence[Transform], parts: Parts) -> Segment:
     """Returns the segment with the library's memory order for its result. Raises `Unsupported` on a mismatch."""
-    with preserved(), warnings.catch_warnings():
+    with generators_restored(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compare = partial(_trials, replace(segment, may_alias=False), steps, parts)
         try:
@@ -60,7 +60,7 @@ def _trials(
     segment: Segment, steps: Sequence[Transform], parts: Parts, size: tuple[int, int]
 ) -> tuple[bool, bool]:
     """Returns whether the library's result is mostly planar, and whether a PIL image gets the same `info`."""
-    make, planar, knows_info = partial(_made_up, parts, noise(size, parts.image.channels)), [], True
+    make, planar, knows_info = partial(_synthetic_sample, parts, _noise(size, parts.image.channels)), [], True
     sample = take_apart(make())
     assert isinstance(sample, Sample)
     for seed, ops in _seeds(segment.program, sample):
@@ -76,8 +76,8 @@ def _trials(
         ours = segment.apply(sample, this_thread.planner.array)
         require(_next_draws() == their_draws, "on a probe, the library draws other random numbers")
         (ours, our_spec), (theirs, their_spec) = tree_flatten(ours), tree_flatten(theirs)
-        is_alike = our_spec == their_spec and agree(ops, ours[0], theirs[0])
-        is_alike = is_alike and all(map(partial(_follows_alike, ops), ours[1:], theirs[1:]))
+        is_alike = our_spec == their_spec and _agree(ops, ours[0], theirs[0])
+        is_alike = is_alike and all(map(partial(_targets_agree, ops), ours[1:], theirs[1:]))
         if segment.outputs.container == PIL:
             is_alike &= (ours[0] is sample.image) == (theirs[0] is tree_flatten(given)[0][0])
         require(is_alike, "on a probe, the library gives another result")
@@ -116,7 +116,7 @@ def _next_draws() -> tuple[float, ...]:
     return normal, torch.rand(1, device="cpu").item(), random.gauss(), random.random(), np.random.rand()
 
 
-def noise(size: tuple[int, int], channels: int) -> np.ndarray:
+def _noise(size: tuple[int, int], channels: int) -> np.ndarray:
     """Random pixels without the darkest and brightest levels, so that autocontrast has work to do."""
     return np.random.default_rng(0).integers(9, 240, (*size, channels), np.uint8)
 
@@ -125,7 +125,7 @@ def _boxes(size: tuple[int, int]) -> np.ndarray:
     return (_BOXES * (size[::-1] * 2)).astype(np.float32)
 
 
-def _made_up(parts: Parts, pixels: np.ndarray) -> object:
+def _synthetic_sample(parts: Parts, pixels: np.ndarray) -> object:
     """A sample of the types that `parts` describes. The image is its first leaf."""
     size, format, image = pixels.shape[:2], parts.image, pixels.copy()
     if parts.container == PIL:
@@ -147,7 +147,7 @@ def _made_up(parts: Parts, pixels: np.ndarray) -> object:
     return image, target
 
 
-def _follows_alike(ops: Sequence[Leaf], ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+def _targets_agree(ops: Sequence[Leaf], ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """Compares a mask, boxes or keypoints. Coordinates need only be close, as a warp rounds them in another order."""
     is_alike = (type(ours), ours.dtype, ours.shape, vars(ours)) == (
         type(theirs),
@@ -157,10 +157,10 @@ def _follows_alike(ops: Sequence[Leaf], ours: torch.Tensor, theirs: torch.Tensor
     )
     if is_alike and ours.is_floating_point() and len(ours) != 1:
         return torch.allclose(ours.data, theirs.data, rtol=1e-5, atol=1e-3)
-    return agree(ops, ours, theirs)
+    return _agree(ops, ours, theirs)
 
 
-def agree(ops: Sequence[Leaf], ours: Any, theirs: Any) -> bool:
+def _agree(ops: Sequence[Leaf], ours: Any, theirs: Any) -> bool:
     """Whether two results are equal, or close if one of the ops that ran isn't exact."""
     if type(ours) is not type(theirs):
         return False
@@ -188,7 +188,7 @@ def agrees_with_pillow(
     call: Callable[[Image.Image], Image.Image],
 ) -> bool | None:
     """Probes a Pillow call on noise of the size and mode of `like`. None if its arguments don't fit that size."""
-    pixels = noise(like.size[::-1], program.source.channels)
+    pixels = _noise(like.size[::-1], program.source.channels)
     this_thread.generators.set_arguments(amounts)
     if (planned := this_thread.planner.plan(PlannedImage.of(pixels, program.source), program)) is None:
         return None
@@ -196,4 +196,4 @@ def agrees_with_pillow(
     if like.mode == "P":
         image.putpalette(bytes(768))
         ours.putpalette(bytes(768))
-    return agree(leaves(program.tree), ours, call(image))
+    return _agree(leaves(program.tree), ours, call(image))

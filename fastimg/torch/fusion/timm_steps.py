@@ -79,7 +79,7 @@ def _random_erasing(step: Any, to: Translator) -> None:
     to.require_tensor()
     require(torch.device(step.device).type == "cpu", "it makes its values on another device")
     require(1 <= step.min_count <= step.max_count <= _MAX_BOXES, "it erases no box, or very many")
-    require(not to.is_held, IN_PLACE)
+    require(not to.may_alias, IN_PLACE)
     value = "random" if step.per_pixel else "random colour" if step.rand_color else 0
     counts: list[Step] = [
         augment.Compose(

@@ -29,7 +29,7 @@ def _to_tensor(step: object, to: Translator) -> None:
     require(to.container in (PIL, NUMPY), "it gets no PIL image here")
     to.container = PIL  # for its arithmetic, which is the same for an array
     to.add(augment.ToDtype(dtype_name(torch.get_default_dtype()), scale=True))
-    to.container, to.is_held = TENSOR, False
+    to.container, to.may_alias = TENSOR, False
 
 
 @translates("PILToTensor")
@@ -78,7 +78,7 @@ def _to_dtype(step: Any, to: Translator) -> None:
         require(parts.mask_dtype == torch.uint8, "the mask changes type twice")
         to.parts = parts._replace(mask_dtype=mask_dtype)
     if dtype is not None:
-        to.is_held &= dtype_name(dtype) == to.builder.dtype
+        to.may_alias &= dtype_name(dtype) == to.builder.dtype
         to.add(augment.ToDtype(dtype_name(dtype), is_convert or step.scale))
 
 
@@ -86,7 +86,7 @@ def _to_dtype(step: Any, to: Translator) -> None:
 def _normalize(step: "v1.Normalize | v2.Normalize", to: Translator) -> None:
     to.require_tensor()
     to.add(augment.Normalize(step.mean, step.std))
-    to.is_held = False
+    to.may_alias = False
 
 
 @translates(
@@ -125,21 +125,21 @@ def _random_crop(step: "v1.RandomCrop | v2.RandomCrop", to: Translator) -> None:
 
 @translates("Resize")
 def _resize(step: "v1.Resize | v2.Resize", to: Translator) -> None:
-    to.add(augment.Resize(step.size, chosen_filter(step, to), step.max_size, step.antialias))
+    to.add(augment.Resize(step.size, _filter_of(step, to), step.max_size, step.antialias))
 
 
 @translates("RandomResizedCrop")
 def _random_resized_crop(step: "v1.RandomResizedCrop | v2.RandomResizedCrop", to: Translator) -> None:
     from fastimg.augment.ops.crop import AreaCrop
 
-    resize = augment.Resize(height_and_width(step.size), chosen_filter(step, to), antialias=step.antialias)
+    resize = augment.Resize(height_and_width(step.size), _filter_of(step, to), antialias=step.antialias)
     to.add(augment.Compose([AreaCrop(step.scale, step.ratio, _log_ratio(step, to)), resize]))
 
 
 @translates("RandomResizedCropAndInterpolation", libraries=(TIMM,))
 def _timm_crop(step: Any, to: Translator) -> None:
     require(np.shape(step.size) == (2,), "its size is not (height, width)")
-    to.add(augment.RandomResizedCrop(step.size, step.scale, step.ratio, chosen_filter(step, to)))
+    to.add(augment.RandomResizedCrop(step.size, step.scale, step.ratio, _filter_of(step, to)))
 
 
 @translates("Grayscale")
@@ -188,16 +188,14 @@ def _rotation(step: "v1.RandomRotation | v2.RandomRotation", to: Translator) -> 
         not (to.parts.has_geometry and step.expand), "torchvision expands an image and its boxes differently"
     )
     to.add(
-        augment.RandomRotation(
-            step.degrees, chosen_filter(step, to), step.expand, step.center, to.warp_fill()
-        )
+        augment.RandomRotation(step.degrees, _filter_of(step, to), step.expand, step.center, to.warp_fill())
     )
 
 
 @translates("RandomAffine")
 def _affine(step: "v1.RandomAffine | v2.RandomAffine", to: Translator) -> None:
     ranges = step.degrees, step.translate, step.scale, step.shear
-    to.add(augment.RandomAffine(*ranges, chosen_filter(step, to), to.warp_fill(), step.center))
+    to.add(augment.RandomAffine(*ranges, _filter_of(step, to), to.warp_fill(), step.center))
 
 
 @translates("Identity", libraries=(V2, NN))
@@ -244,12 +242,12 @@ def _auto_augment(step: "v1.AutoAugment | v2.AutoAugment", to: Translator) -> No
 
 @translates("ImageClassification", libraries=(PRESETS,))
 def _weights_transforms(step: Any, to: Translator) -> None:
-    to.add(augment.Resize(step.resize_size, chosen_filter(step, to), antialias=step.antialias))
+    to.add(augment.Resize(step.resize_size, _filter_of(step, to), antialias=step.antialias))
     to.add(augment.CenterCrop(step.crop_size))
     to.container = TENSOR
     to.add(augment.ToDtype("float32", scale=True))
     to.add(augment.Normalize(step.mean, step.std))
-    to.is_held = False
+    to.may_alias = False
 
 
 def _policy_options(step: Any, to: Translator, bins: int, is_relative: bool = True) -> tuple[Any, ...]:
@@ -274,10 +272,10 @@ def _policy_options(step: Any, to: Translator, bins: int, is_relative: bool = Tr
         magnitudes["Solarize"] = [255 * share for share in magnitudes["Solarize"]]
     if is_relative:  # as exact shares of a side, since torchvision rounds only after it has multiplied
         magnitudes |= dict.fromkeys(("TranslateX", "TranslateY"), np.linspace(0, MAX_SHIFT, bins).tolist())
-    return chosen_filter(step, to), to.warp_fill(), magnitudes
+    return _filter_of(step, to), to.warp_fill(), magnitudes
 
 
-def chosen_filter(step: Any, to: Translator) -> Any:
+def _filter_of(step: Any, to: Translator) -> Any:
     chosen = filter_name(step.interpolation)
     require(
         to.parts.mask_dtype is None or chosen != "nearest-exact",
@@ -307,17 +305,17 @@ def _iou_crop(step: "v2.RandomIoUCrop", to: Translator) -> None:
 
 @translates("RandomResize", libraries=(V2,))
 def _random_resize(step: "v2.RandomResize", to: Translator) -> None:
-    to.add(augment.RandomResize(step.min_size, step.max_size, chosen_filter(step, to), step.antialias))
+    to.add(augment.RandomResize(step.min_size, step.max_size, _filter_of(step, to), step.antialias))
 
 
 @translates("RandomShortestSize", libraries=(V2,))
 def _shortest_size(step: "v2.RandomShortestSize", to: Translator) -> None:
-    to.add(augment.RandomShortestSize(step.min_size, step.max_size, chosen_filter(step, to), step.antialias))
+    to.add(augment.RandomShortestSize(step.min_size, step.max_size, _filter_of(step, to), step.antialias))
 
 
 @translates("ScaleJitter", libraries=(V2,))
 def _scale_jitter(step: "v2.ScaleJitter", to: Translator) -> None:
-    to.add(augment.ScaleJitter(step.target_size, step.scale_range, chosen_filter(step, to), step.antialias))
+    to.add(augment.ScaleJitter(step.target_size, step.scale_range, _filter_of(step, to), step.antialias))
 
 
 @translates("RandomPhotometricDistort", libraries=(V2,))

@@ -75,7 +75,7 @@ class Translator:
 
     builder: Builder
     parts: Parts
-    is_held: bool
+    may_alias: bool
     """The image may still be the caller's tensor, or a view of it, so a step must not edit it in place."""
     find_labels: Transform | None = None
     """Once a step may have dropped boxes, its function that finds the values to drop with them."""
@@ -129,7 +129,7 @@ class Translator:
         parts = self.parts
         require(after.is_v2 or not parts.is_nested, "a v1 step takes only an image")
         require(not parts.is_pure, "the masks and boxes are no longer tv_tensors")
-        require(not self.is_held or not getattr(step, "inplace", False), IN_PLACE)
+        require(not self.may_alias or not getattr(step, "inplace", False), IN_PLACE)
         _TRANSLATIONS[identify(step)](step, after)
         if parts.box_format not in (None, XYXY):
             is_untouched = after._ops_on_boxes() == self._ops_on_boxes() and self.collected is None

@@ -65,7 +65,7 @@ class Description:
             return ()
         # User code takes an image and a target, so other columns can only go inside a target that is a dict.
         has_room = (target is not None and target.has_boxes) or all(
-            map(_is_v2s_own, with_enclosed(self.transforms))
+            map(_is_stock_v2_step, with_enclosed(self.transforms))
         )
         return tuple(column for column in own if has_room or column is target)
 
@@ -200,7 +200,7 @@ def no_store() -> Store:
     raise UsageError("this dataset's rows are not in a store")
 
 
-def _is_v2s_own(step: Transform) -> bool:
+def _is_stock_v2_step(step: Transform) -> bool:
     return is_v2(step) and type(step).__module__.startswith("torchvision.")
 
 

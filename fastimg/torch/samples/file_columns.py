@@ -32,7 +32,7 @@ PathsAndLabels = Sequence[Sequence[Any]]
 _RGB = PIL_PARTS["RGB"].image
 
 
-class Unstored(Column):
+class UnstoredColumn(Column):
     """It holds the dataset's own list or array, and no copy, because a script may edit that at any time."""
 
     def __init__(self, rows: Any, image_shape: tuple[int | None, ...] = ()) -> None:
@@ -51,7 +51,7 @@ class Unstored(Column):
         return self.rows[row]
 
 
-class Labels(Unstored):
+class Labels(UnstoredColumn):
     def __init__(self, rows: Any, read: Callable[[Any], Any] = lambda label: label) -> None:
         super().__init__(rows)
         self._read = read
@@ -64,12 +64,12 @@ class Labels(Unstored):
         return np.array(labels, np.int64) if set(map(type, labels)) == {int} else labels
 
 
-class WholeLabels(Unstored):
+class ArrayLabels(UnstoredColumn):
     def whole(self) -> np.ndarray:
         return self.rows
 
 
-class ArrayImages(Unstored):
+class ArrayImages(UnstoredColumn):
     def __init__(self, images: np.ndarray) -> None:
         super().__init__(images, images.shape[1:])
         # CIFAR's array is a channels-last view of planar memory.
@@ -84,7 +84,7 @@ class ArrayImages(Unstored):
         return Images(self._sizes, lambda: (images.ctypes.data + rows * images[:1].nbytes, images))
 
 
-class FolderImages(Unstored):
+class FolderImages(UnstoredColumn):
     """The images of `ImageFolder.samples`, as a loader that uses the file cache gives them."""
 
     def __init__(
@@ -101,7 +101,7 @@ class FolderImages(Unstored):
     def item(self, row: int) -> Any:
         return self.loader(self.rows[row][0])
 
-    def before(self, program: Program) -> "FolderImages | None":
+    def for_program(self, program: Program) -> "FolderImages | None":
         """This column, with the program's leading fixed resize already applied. None if that can't be done.
 
         The program then skips that resize, as the images have its size.

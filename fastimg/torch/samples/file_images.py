@@ -18,7 +18,7 @@ from fastimg.augment.formats import MAX_SIDE, ImageFormat
 from fastimg.augment.op import Op
 from fastimg.augment.planned_image import ENTRY_BYTES, PlannedImage, Source, stored_image
 from fastimg.hooks import pillow_files
-from fastimg.hooks.decoders import is_serving, scope
+from fastimg.hooks.decoders import scope, uses_file_cache
 from fastimg.hooks.generators import this_thread
 from fastimg.hooks.patching import Function, is_foreign, patch_function, when_imported
 from fastimg.hooks.pillow import lazy_image, make_lazy
@@ -102,7 +102,7 @@ def _first_shrinking(image: PlannedImage) -> Any:
     return op if hasattr(op, "rule") else None
 
 
-def planned_file(decoded: Decoded) -> PlannedImage:
+def _planned_file(decoded: Decoded) -> PlannedImage:
     mode, (width, height) = decoded.details[:2]
     # A grey or palette image is usually a mask, so reading its pixels isn't reported as unfused.
     return stored_image((FilePixels(decoded), 0, height, width, _FORMATS[mode], len(mode) == 1))
@@ -113,12 +113,12 @@ def _make_lazy(image: Image.Image, decoded: Decoded) -> object:
     fits = (
         image.mode in _FORMATS and (image.mode == "P") == bool(image.palette) and max(image.size) <= MAX_SIDE
     )
-    return make_lazy(image, planned_file(decoded)) if is_wanted and fits else None
+    return make_lazy(image, _planned_file(decoded)) if is_wanted and fits else None
 
 
 def lazy_rgb(path: str) -> Image.Image | None:
     """`Image.open(path).convert("RGB")` for a cached JPEG, in a third of the time. None for any other file."""
-    if not (is_serving() and pillow_files.is_pillows_own()) or is_foreign(Image.open):
+    if not (uses_file_cache() and pillow_files.has_stock_jpeg_plugin()) or is_foreign(Image.open):
         return None
     try:
         decoded = cached_rgb_jpeg(path)
@@ -127,7 +127,7 @@ def lazy_rgb(path: str) -> Image.Image | None:
     if decoded is None:
         return None
     decoded.file.count(is_hit=True)
-    return lazy_image(planned_file(decoded), "RGB", None, pillow_files.info_of(decoded.details[4]))
+    return lazy_image(_planned_file(decoded), "RGB", None, pillow_files.info_of(decoded.details[4]))
 
 
 def _loading_lazily(original: Function) -> Function:

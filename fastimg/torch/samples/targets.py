@@ -19,8 +19,8 @@ from fastimg.system.units import listing
 from fastimg.torch.fusion.steps import Transform
 from fastimg.torch.parts import MASK, Parts, as_boxes, as_keypoints, as_mask
 
-IMAGE_ID = "image_id"
-_USUAL_KEYS = (IMAGE_ID, BOXES, "labels", KEYPOINTS, "visibility")
+_IMAGE_ID = "image_id"
+_USUAL_KEYS = (_IMAGE_ID, BOXES, "labels", KEYPOINTS, "visibility")
 
 
 def as_tensors(target: Target, size: tuple[int, int], parts: Parts | None = None) -> dict[str, Any]:
@@ -72,12 +72,12 @@ class StoredTargets(Column):
         assert objects.spec.objects is not None
         super().__init__(objects.files, objects.spec, len(objects))
         self._objects, self.images = objects, store[objects.spec.objects.image]
-        self._ids = store[IMAGE_ID] if IMAGE_ID in store.columns else None
+        self._ids = store[_IMAGE_ID] if _IMAGE_ID in store.columns else None
         empty = take_objects(objects, np.zeros(0, np.int64), with_values=True)  # shows which keys there are
         marked = {BOXES: empty.boxes, "labels": empty.labels, KEYPOINTS: empty.keypoints}
         arrays = [key for key, array in (marked | empty.fields).items() if array is not None]
-        arrays = [key for key in arrays if key != IMAGE_ID or self._ids is None]
-        stored = [*[IMAGE_ID] * (self._ids is not None), *arrays, *empty.values]
+        arrays = [key for key in arrays if key != _IMAGE_ID or self._ids is None]
+        stored = [*[_IMAGE_ID] * (self._ids is not None), *arrays, *empty.values]
         has_outlines = MASKS not in stored and not {POLYGONS, RUN_LENGTHS}.isdisjoint(stored)
         self.known_keys = [
             key for key in dict.fromkeys(stored + [MASKS] * has_outlines) if key != SOURCE_SIZE
@@ -114,11 +114,11 @@ class StoredTargets(Column):
     def take(self, rows: np.ndarray) -> list[StoredTarget]:
         objects = take_objects(self._objects, rows, with_values=self._with_values)
         sizes = np.broadcast_to(self.images.find(rows)[0], (len(rows), 2)).tolist()
-        ids = self._ids.take(rows) if self._ids is not None and IMAGE_ID in self.keys else None
+        ids = self._ids.take(rows) if self._ids is not None and _IMAGE_ID in self.keys else None
         ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
         targets = []
         for place, (height, width) in enumerate(sizes):
-            values = objects.row(place) | ({} if ids is None else {IMAGE_ID: ids[place]})
+            values = objects.row(place) | ({} if ids is None else {_IMAGE_ID: ids[place]})
             for key, field in self._tensors.items():
                 values[key] = None if values[key] is None else _as_in_source(values[key], field)
             for key in self.mask_keys:

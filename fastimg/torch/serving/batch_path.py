@@ -31,7 +31,7 @@ from fastimg.torch.parts import Parts, as_mask
 from fastimg.torch.report import BATCH_PATH, Report
 from fastimg.torch.samples.columns import COLLATED_DTYPES, SampleColumn
 from fastimg.torch.samples.description import Description
-from fastimg.torch.samples.file_columns import FolderImages, LoadedColumn, Unstored
+from fastimg.torch.samples.file_columns import FolderImages, LoadedColumn, UnstoredColumn
 from fastimg.torch.samples.targets import StoredTargets, as_tensors
 
 _DETECTION_ADVICE = "For detection, pass collate_fn=lambda batch: tuple(zip(*batch))."
@@ -182,7 +182,7 @@ class Batcher:
         self.maker = BatchMaker(
             {name: own.column for name, own in description.columns.items()}, programs, targets
         )
-        self.pairs = self._short_cut()
+        self.fast_path = self._find_fast_path()
         """A fast path from rows to a `DataLoader`'s collated batch, for images with numeric labels. Otherwise None.
 
         A batch of MNIST takes 0.1 ms and evicts the CPU cache, so every Python call costs as much as many rows.
@@ -216,7 +216,7 @@ class Batcher:
                     )
         return Batch(list(fields.values()), rows, description.as_dict, self._last_step)
 
-    def _short_cut(self) -> Callable[[np.ndarray], list[torch.Tensor]] | None:
+    def _find_fast_path(self) -> Callable[[np.ndarray], list[torch.Tensor]] | None:
         image, target = self.description.image, self.description.target
         if self.description.as_dict or image is None or target is None or target.is_pixels:
             return None
@@ -243,7 +243,7 @@ class Batcher:
         return self._batch({image.name: made, target: labels}, rows).collate()  # which says why it can't
 
 
-class Served:
+class Batchable:
     """A dataset that can take the batch path: one of fastimg's, or an adapter for one of torchvision's."""
 
     _report: Report
@@ -276,7 +276,7 @@ def batcher_for(description: Description, pipeline: Pipeline) -> Batcher | None:
         return None
     # Samples that are still PIL images would lack what the files or arrays give them, such as `info`.
     image = description.image
-    needs_tensors = image is not None and isinstance(image.column, Unstored)
+    needs_tensors = image is not None and isinstance(image.column, UnstoredColumn)
     if not steps.flat:
         return None if needs_tensors else Batcher(description, pipeline, None)
     parts = description.stored_parts()
@@ -293,7 +293,7 @@ def batcher_for(description: Description, pipeline: Pipeline) -> Batcher | None:
         and segment.outputs.container not in ((NUMPY, PIL) if needs_tensors else (NUMPY,))
     ):
         if image is not None and isinstance(image.column, FolderImages):
-            if (column := image.column.before(segment.program)) is None:
+            if (column := image.column.for_program(segment.program)) is None:
                 return None
             image = LoadedColumn(column)
             description = replace(

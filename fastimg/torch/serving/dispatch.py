@@ -18,14 +18,14 @@ from fastimg.hooks.patching import Function
 from fastimg.hooks.pickling import local_resources
 from fastimg.store.indexing import checked_rows, index_array, plain_rows
 from fastimg.system import this_run
-from fastimg.torch.fusion.pipeline import Workers, notice_patches, preload
+from fastimg.torch.fusion.pipeline import Workers, forget_if_patched, preload
 from fastimg.torch.fusion.steps import is_v2, reachable, steps_within
 from fastimg.torch.images import to_tensor
 from fastimg.torch.parts import PIL_PARTS
-from fastimg.torch.serving.batch_path import Batch, Served
+from fastimg.torch.serving.batch_path import Batch, Batchable
 from fastimg.torch.serving.sample_path import Fetch, History, install_patches, stack_for_collation
 from fastimg.torch.serving.timing import LineTimer
-from fastimg.torch.serving.torchvision_datasets import Adopted, adopt
+from fastimg.torch.serving.torchvision_datasets import TorchvisionAdapter, adapter_for
 
 _UNTIMED = nullcontext()
 _MAX_HISTORIES = 16
@@ -35,7 +35,9 @@ _histories: dict[int, History] = {}
 
 def fetch_batch(dataset: Dataset[object], indices: Sequence[Any], collate_fn: Function) -> object:
     """Replaces torch's fetcher for a `DataLoader`. Random numbers come from the libraries' own generators."""
-    source = dataset if isinstance(dataset, Served) else served_under(dataset) or _adopted_under(dataset)
+    source = (
+        dataset if isinstance(dataset, Batchable) else own_dataset_under(dataset) or _adapter_under(dataset)
+    )
     if source is None or (batcher := source._batcher()) is None or not len(indices):
         return by_samples(dataset, indices, collate_fn, history_of(dataset), local_resources)
     length = len(batcher.description)
@@ -45,8 +47,8 @@ def fetch_batch(dataset: Dataset[object], indices: Sequence[Any], collate_fn: Fu
     is_default, batch = collate_fn is default_collate, None
     collated: object = None
     with suppress(CannotPlan):
-        if is_default and batcher.pairs is not None:
-            collated = batcher.pairs(rows)
+        if is_default and batcher.fast_path is not None:
+            collated = batcher.fast_path(rows)
         else:
             batch = batcher.make(Request.of(rows, 0, this_thread.generators), local_resources())
     if batch is not None:
@@ -75,14 +77,14 @@ def by_samples(
 def _samples(fetch: Fetch, dataset: Dataset[object], indices: Sequence[Any]) -> Sequence[object]:
     if together := getattr(dataset, "__getitems__", None):
         return together(indices)
-    if adopted := _adopted_under(dataset):
-        fetch.opened = adopted.open_ahead(indices)
-    samples = dataset._samples_together(indices) if isinstance(dataset, Served) else None
-    return fetch.each(dataset, indices) if samples is None else samples
+    if adapter := _adapter_under(dataset):
+        fetch.opened = adapter.open_ahead(indices)
+    samples = dataset._samples_together(indices) if isinstance(dataset, Batchable) else None
+    return fetch.fetch_samples(dataset, indices) if samples is None else samples
 
 
 def collate_with(
-    collate_fn: Function, batch: Batch, source: Served, resources: Callable[[], Resources]
+    collate_fn: Function, batch: Batch, source: Batchable, resources: Callable[[], Resources]
 ) -> object:
     """Calls a script's own `collate_fn` with ordinary samples. Any library steps that it calls are fused."""
     size = sum(getattr(field.values, "nbytes", 0) for field in batch.fields)
@@ -109,17 +111,17 @@ def history_of(dataset: object) -> History:
     return history
 
 
-def served_under(dataset: object) -> Served | None:
+def own_dataset_under(dataset: object) -> Batchable | None:
     """The fastimg dataset under any plain `Subset`s, or None if it is another kind."""
     while _is_plain_subset(dataset):
         dataset = dataset.dataset
-    return dataset if isinstance(dataset, Served) else None
+    return dataset if isinstance(dataset, Batchable) else None
 
 
-def _adopted_under(dataset: object) -> Adopted | None:
+def _adapter_under(dataset: object) -> TorchvisionAdapter | None:
     while _is_plain_subset(dataset):
         dataset = dataset.dataset
-    return adopt(dataset) if this_run.is_accelerated else None
+    return adapter_for(dataset) if this_run.is_accelerated else None
 
 
 def rows_under(dataset: object, indices: np.ndarray, length: int) -> np.ndarray:
@@ -145,21 +147,21 @@ def _is_plain_subset(dataset: object) -> TypeGuard[Subset[object]]:
 
 def start_epoch(dataset: object, workers: int, are_persistent: bool = True) -> None:
     """Translates the steps that workers will probably call, so that forked ones don't each do that again."""
-    notice_patches()
+    forget_if_patched()
     history_of(dataset).translations.clear()
     Workers.are_forked_again = not are_persistent
     if this_run.is_accelerated:
         install_patches(len(sys.modules))
-        adopted = _adopted_under(dataset)
-        if workers and not (adopted and adopted._batcher()):
+        adapter = _adapter_under(dataset)
+        if workers and not (adapter and adapter._batcher()):
             for step in steps_within(dataset):
                 preload(step, PIL_PARTS["RGB"])
-    for source in reachable(dataset, lambda value: issubclass(type(value), Served)):
+    for source in reachable(dataset, lambda value: issubclass(type(value), Batchable)):
         description = source._description()  # which also notices a patch of the dataset
         if (
             description is None
             or not workers
-            or (source._batcher() is not None and source is served_under(dataset))
+            or (source._batcher() is not None and source is own_dataset_under(dataset))
         ):
             continue
         if description.fuse and (parts := description.stored_parts(alone=True)) is not None:

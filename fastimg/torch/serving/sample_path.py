@@ -29,10 +29,10 @@ from fastimg.hooks.transforms import PROCESSORS, listeners, patch_transforms, wi
 from fastimg.system import this_run
 from fastimg.torch.fusion import pillow_calls, processors
 from fastimg.torch.fusion.pipeline import (
-    Kind,
     Pipeline,
+    StepKind,
     cached_program,
-    notice_patches,
+    forget_if_patched,
     pipeline_of,
     pipelines,
     program_for_pillow,
@@ -89,7 +89,7 @@ class Fetch:
         self._declined: object = None
         """A step that has no kernel and is about to be called, so that its patch must not try it again."""
         self.is_in_library = False
-        self._own_step = "a library"
+        self._user_step = "a library"
         """The last step of user code, which a message names if no line can be quoted, as for `np.array`."""
         history.samples += samples
         self._is_accelerated = this_run.is_accelerated
@@ -117,7 +117,7 @@ class Fetch:
         for report in self.reports:
             report.end_batch()
 
-    def each(self, dataset: Dataset[object], indices: Sequence[Any]) -> list[object]:
+    def fetch_samples(self, dataset: Dataset[object], indices: Sequence[Any]) -> list[object]:
         samples = []
         for index in indices:
             self.is_fusing, self._outputs = self._is_accelerated, 0
@@ -193,14 +193,14 @@ class Fetch:
             # A subclass's own `__call__` may have led here, so the step that was called isn't called again.
             own, position = steps[position], position + 1
             call, self._declined = (partial(original, step), None) if own is step else (own, own)
-            if kind is Kind.LIBRARY:
+            if kind is StepKind.LIBRARY:
                 value = self._in_library(
                     own, pipeline.label(position - 1), reason, call, value if is_spread else (value,)
                 )
                 continue
-            if kind is Kind.OWN:
-                self._own_step = pipeline.label(position - 1)
-                self._report.counts[OWN + self._own_step] += 1
+            if kind is StepKind.OWN:
+                self._user_step = pipeline.label(position - 1)
+                self._report.counts[OWN + self._user_step] += 1
             value = call(*value) if is_spread else call(value)
         return value
 
@@ -264,7 +264,7 @@ class Fetch:
             and not planned.source[-1]
             and (planned.entries or "A" not in image.mode)
         ):
-            self._report.lose(f"{user_line() or self._own_step}: it needs the pixels of a PIL image")
+            self._report.note_unfused(f"{user_line() or self._user_step}: it needs the pixels of a PIL image")
 
     def note_fused(self, name: str) -> None:
         self._report.counts[FUSED + name] += 1
@@ -312,7 +312,7 @@ class Fetch:
             self._report.counts[LIBRARY + name] += 1
         elif not was_in_library:
             line = user_line()
-            self._report.lose(f"{name}: {reason or why_no_translation(step)}{line and f' ({line})'}")
+            self._report.note_unfused(f"{name}: {reason or why_no_translation(step)}{line and f' ({line})'}")
         return result
 
     def _next_key(self, maker: Hashable) -> Hashable:
@@ -404,7 +404,7 @@ def _on_pixels(image: Image.Image) -> None:
 @lru_cache(1)
 def install_patches(_modules: int) -> None:
     """`_modules`, the number of imported modules, is only the cache's key: a new library needs its patches."""
-    notice_patches()
+    forget_if_patched()
     patch_pillow(_plan_call, _on_pixels, _is_fusing)
     patch_transforms(translated_classes(), _plan_call)
-    notice_patches(are_ours=True)
+    forget_if_patched(are_ours=True)

@@ -10,9 +10,9 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from fastimg.hooks.patching import Function
-from fastimg.hooks.pickling import tell_parent
+from fastimg.hooks.pickling import call_in_parent
 from fastimg.system import this_run
-from fastimg.torch.report import is_users
+from fastimg.torch.report import is_user_code
 
 Line = tuple[str, int] | None
 """A file and a line number, or None for time outside the script's code."""
@@ -62,7 +62,7 @@ class LineTimer:
         total = sum(self._seconds.values())
         if total and this_run.images[this_run.ADDED] == self._added:  # filling the cache is slow only once
             add = partial(_add_shares, {line: seconds / total for line, seconds in self._seconds.items()})
-            add() if get_worker_info() is None else tell_parent(add)
+            add() if get_worker_info() is None else call_in_parent(add)
 
     def _stop(self) -> None:
         if self._is_tracing and sys.gettrace() == self._trace:
@@ -71,7 +71,7 @@ class LineTimer:
         self._is_tracing = False
 
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        if event == "call" and not is_users(frame):
+        if event == "call" and not is_user_code(frame):
             return None
         self._seconds[self._lines[-1]] += perf_counter() - self._since
         if event == "return":

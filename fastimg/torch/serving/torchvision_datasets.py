@@ -18,9 +18,9 @@ from fastimg.torch.images import PIL
 from fastimg.torch.report import run_report
 from fastimg.torch.samples.columns import SampleColumn
 from fastimg.torch.samples.description import Description, no_store
-from fastimg.torch.samples.file_columns import ArrayImages, FolderImages, Labels, LoadedColumn, WholeLabels
+from fastimg.torch.samples.file_columns import ArrayImages, ArrayLabels, FolderImages, Labels, LoadedColumn
 from fastimg.torch.samples.file_images import lazy_rgb
-from fastimg.torch.serving.batch_path import Batcher, Served, batcher_for
+from fastimg.torch.serving.batch_path import Batchable, Batcher, batcher_for
 
 _MNIST, _CIFAR, _FOLDER = (
     f"torchvision.datasets.{name}.__getitem__"
@@ -28,7 +28,7 @@ _MNIST, _CIFAR, _FOLDER = (
 )
 # What each `__getitem__` reads besides the transforms. FashionMNIST, CIFAR100 and others inherit these methods.
 _READS = {_MNIST: ("data", "targets"), _CIFAR: ("data", "targets"), _FOLDER: ("samples", "loader")}
-_adopted: dict[int, "Adopted"] = {}
+_adapters: dict[int, "TorchvisionAdapter"] = {}
 
 
 def is_pil_loader(loader: object) -> bool:
@@ -48,7 +48,7 @@ def is_pil_loader(loader: object) -> bool:
     )
 
 
-class Adopted(Served):
+class TorchvisionAdapter(Batchable):
     """Describes a torchvision dataset. It holds the dataset's attributes only, so as not to keep the dataset alive."""
 
     _report = run_report
@@ -87,7 +87,7 @@ def _columns(method: str, images: Any, other: Any) -> tuple[SampleColumn, Sample
     if method == _MNIST:
         images = images.numpy() if _is_plain(images, torch.uint8, 3) else None
         is_whole = _is_plain(other, torch.int64, 1)
-        target = WholeLabels(other.numpy()) if is_whole else Labels(other, int)
+        target = ArrayLabels(other.numpy()) if is_whole else Labels(other, int)
     else:
         target = Labels(other)
     shape_fits = type(images) is np.ndarray and images.ndim >= 3 and images.shape[3:] in ((), (3,))
@@ -100,7 +100,7 @@ def _is_plain(tensor: object, dtype: torch.dtype, axes: int) -> bool:
     return type(tensor) is torch.Tensor and (tensor.dtype, tensor.ndim, tensor.is_cpu) == (dtype, axes, True)
 
 
-def adopt(dataset: object) -> Adopted | None:
+def adapter_for(dataset: object) -> TorchvisionAdapter | None:
     """The dataset's adapter. None unless torchvision's own `__getitem__` makes its samples, from plain attributes."""
     kind = type(dataset)
     function = getattr(kind, "__getitem__", None)
@@ -117,9 +117,9 @@ def adopt(dataset: object) -> Adopted | None:
         return None
     # `share_memory_` and `set_` move a tensor's values.
     places = [(value.data_ptr(), value.shape) for value in settings[:2] if isinstance(value, torch.Tensor)]
-    found = _adopted.get(id(dataset))
+    found = _adapters.get(id(dataset))
     if found is None or not all(map(operator.is_, settings, found.settings)) or places != found.settings[4]:
         if found is None:
-            weakref.finalize(dataset, _adopted.pop, id(dataset), None)
-        found = _adopted[id(dataset)] = Adopted(method, [*settings, places])
+            weakref.finalize(dataset, _adapters.pop, id(dataset), None)
+        found = _adapters[id(dataset)] = TorchvisionAdapter(method, [*settings, places])
     return found
