@@ -26,7 +26,7 @@ from fastimg.system import this_run
 from fastimg.torch.images import PIL
 from fastimg.torch.parts import PIL_PARTS
 from fastimg.torch.samples.columns import SampleColumn
-from fastimg.torch.samples.file_images import shrunk_key
+from fastimg.torch.samples.file_images import find_shrunk
 
 PathsAndLabels = Sequence[Sequence[Any]]
 _RGB = PIL_PARTS["RGB"].image
@@ -151,16 +151,18 @@ class FolderImages(UnstoredColumn):
             return None
         if found is None or not is_plain_rgb(found.details):
             return None
-        (width, height), entry = found.details[1], found if found.size else None
+        width, height = found.details[1]
+        pixels: np.ndarray | bytes | None
         if (
             self._resize
             and (small := self._shrunk(stored_image((None, 0, height, width, _RGB, False)))).entries
         ):
             (leaf,), height, width = self._resize.table.leaves.values(), small.height, small.width
-            entry = cache.get(shrunk_key(found.key, leaf.op, height, width))
-        elif entry is None:  # its pixels may have been added since
-            entry = cache.get(found.key)
-        if not (entry and entry.size == 3 * height * width) or (pixels := cache.view(entry)) is None:
+            pixels = find_shrunk(cache, found.key, leaf.op, height, width, 3)
+        else:
+            entry = found if found.size else cache.get(found.key)  # its pixels may have been added since
+            pixels = cache.view(entry) if entry and entry.size == 3 * height * width else None
+        if not isinstance(pixels, np.ndarray):
             return None
         this_run.images[this_run.HIT] += 1
         return pixels, pixels.ctypes.data, height, width

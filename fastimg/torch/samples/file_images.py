@@ -17,6 +17,7 @@ from xxhash import xxh3_128_digest
 from fastimg.augment.formats import MAX_SIDE, ImageFormat
 from fastimg.augment.op import Op
 from fastimg.augment.planned_image import ENTRY_BYTES, PlannedImage, Source, stored_image
+from fastimg.cache.file_cache import FileCache
 from fastimg.hooks import pillow_files
 from fastimg.hooks.decoders import scope, uses_file_cache
 from fastimg.hooks.generators import this_thread
@@ -50,23 +51,22 @@ class FilePixels:
         if (op := self._fixed_shrinking(image)) is None:
             self._whole = self._whole or _source(self._decoded.pixels(), *image.source[2:])
             return _new(PlannedImage, (self._whole, *image[1:]))
-        _, height, width = _first_entry(image.entries)
-        source = _source(self._shrunk(image, op, height, width), height, width, *image.source[4:])
+        file, (_, height, width) = self._decoded.file, _first_entry(image.entries)
+        found = find_shrunk(file.cache, file.key, op, height, width, image.source[4].channels)
+        pixels = self._shrink(image, height, width, found) if isinstance(found, bytes) else found
+        source = _source(pixels, height, width, *image.source[4:])
         return _new(
             PlannedImage, (source, image.height, image.width, image.entries[ENTRY_BYTES:], *image[4:])
         )
 
-    def _shrunk(self, image: PlannedImage, op: Op, height: int, width: int) -> np.ndarray:
-        file = self._decoded.file
-        key = shrunk_key(file.key, op, height, width)
-        if (entry := file.cache.get(key)) and (pixels := file.cache.view(entry)) is not None:
-            return pixels
+    def _shrink(self, image: PlannedImage, height: int, width: int, key: bytes) -> np.ndarray:
+        """Runs only the plan's first op, and caches its result under `key`."""
         source = _source(self._decoded.pixels(keep=False), *image.source[2:])
         first = PlannedImage(
             source, height, width, image.entries[:ENTRY_BYTES], image.max_pixels, False, copy_program(source[4], False)
         )  # fmt: skip
         pixels = this_thread.planner.array(first).reshape(-1)
-        file.keep([], pixels.data, key)
+        self._decoded.file.keep([], pixels.data, key)
         return pixels
 
     def _fixed_shrinking(self, image: PlannedImage) -> Op | None:
@@ -81,8 +81,14 @@ class FilePixels:
         return op if is_enough and set.intersection(*_recent_sides) else None
 
 
-def shrunk_key(key: bytes, op: Op, height: int, width: int) -> bytes:
-    return xxh3_128_digest(key + f"{VERSION} {_shown(op)} {height} {width}".encode())
+def find_shrunk(
+    cache: FileCache, file_key: bytes, op: Op, height: int, width: int, channels: int
+) -> np.ndarray | bytes:
+    """A file's cached pixels after the resize `op`. On a miss, returns the key to cache them under."""
+    key = xxh3_128_digest(file_key + f"{VERSION} {_shown(op)} {height} {width}".encode())
+    entry = cache.get(key)
+    pixels = cache.view(entry) if entry and entry.size == height * width * channels else None
+    return key if pixels is None else pixels
 
 
 def _source(pixels: np.ndarray, height: int, width: int, format: ImageFormat, is_mask: bool) -> Source:
