@@ -43,7 +43,7 @@ class Options:
     max_size: int | None = None
     interpolation: str = "bilinear"
     classes: tuple[str, ...] | None = None
-    metadata: object = None
+    metadata: Any = None
     layout: tuple[tuple[str, str], ...] | None = None
     """Pairs of a column and its path pattern."""
     annotations: tuple[tuple[str | None, str], ...] | None = None

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
+from fastimg.conversion.events import BACKWARDS, FRACTIONS, OUTSIDE, TURNED
 from fastimg.format.columns import POLYGONS, RUN_LENGTHS, SOURCE_SIZE, ObjectsSpec
 from fastimg.sources.annotations.common import STATED, Stated
 from fastimg.store.columns.objects import as_xyxy
@@ -19,12 +20,6 @@ from fastimg.store.nested import (
     struct_of,
 )
 
-BACKWARDS, OUTSIDE, FRACTIONS, TURNED = (
-    "backwards boxes",
-    "boxes outside",
-    "boxes as fractions",
-    "turned with boxes",
-)
 _MARGIN = 0.05  # of the image's side; people draw a little over the edge
 _AREA = "area"
 

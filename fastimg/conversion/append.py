@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.conversion.column_types import ColumnType
-from fastimg.conversion.parts import PART, PIXELS, SHAPE, Items, Summary
+from fastimg.conversion.parts import PART, PIXELS, SHAPE, Items, PartSummary
 from fastimg.errors import SourceError, StoreError, UsageError
 from fastimg.format.columns import POLYGONS, SOURCE_SIZE, ObjectsSpec
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.manifest import ROOT, ColumnSpec, Decoding, Manifest, SplitSpec, match_split
-from fastimg.format.writer import Head
+from fastimg.format.writer import ExistingArray
 from fastimg.options import Options
 from fastimg.sources.combining import relabelled, with_split_names
 from fastimg.sources.rows import Field, Source
@@ -62,8 +62,10 @@ class ExistingStore:
     def columns(self, name: str) -> list[ColumnSpec]:
         return [column for split in self.splits if (column := self.column(split, name))]
 
-    def heads(self, column: ColumnSpec | None) -> dict[str, Head]:
-        return {array.path: Head(self.folder, array) for array in (column.arrays() if column else ())}
+    def arrays(self, column: ColumnSpec | None) -> dict[str, ExistingArray]:
+        return {
+            array.path: ExistingArray(self.folder, array) for array in (column.arrays() if column else ())
+        }
 
     def items(self, name: str) -> list[Items]:
         """Stand-ins for the stored images, so that they count when the column's dtype and channels are chosen."""
@@ -78,12 +80,12 @@ class ExistingStore:
         """The files that the new store takes over as they are."""
         names, before = list(self.other_files), set(self.manifest.arrays())
         continued = Manifest(tuple(split for split in self.splits.values() if split.rows))
-        heads = {array.path: array for array in continued.arrays()}
+        old_arrays = {array.path: array for array in continued.arrays()}
         for array in manifest.arrays():
             if array in before:
                 names += array.files()
-            elif (head := heads.get(array.path)) and head.grid == array.grid:
-                names += map(array.shard_name, range(head.rows // head.shard_rows))
+            elif (old := old_arrays.get(array.path)) and old.grid == array.grid:
+                names += map(array.shard_name, range(old.rows // old.shard_rows))
         return names
 
     def decoders_with(self, versions: dict[str, str]) -> dict[str, str]:
@@ -94,7 +96,7 @@ class ExistingStore:
             decoders[name] = ", ".join(dict.fromkeys([*earlier, version]))
         return decoders
 
-    def misfit(self, column: str, cause: str) -> SourceError:
+    def mismatch(self, column: str, cause: str) -> SourceError:
         return SourceError(f"can't append to {self.folder.root}: its column {column!r} {cause}")
 
     def fit_options(self, given: Mapping[str, object]) -> Options:
@@ -152,11 +154,11 @@ class ExistingStore:
                 filter(None, [self.column(split, name)]) if self.rows(split) else self.columns(name)
             ):
                 if source_field.kind not in _field_kinds(column):
-                    raise self.misfit(
+                    raise self.mismatch(
                         name, f"holds {describe(column)}, and {origin} has {_KIND_WORDS[source_field.kind]}"
                     )
                 if column.objects != (source_field.objects and source_field.objects.in_pixels()):
-                    raise self.misfit(
+                    raise self.mismatch(
                         name,
                         f"holds {_marked_as(column.objects)}, and {origin} has {_marked_as(source_field.objects)}",
                     )
@@ -172,7 +174,7 @@ class ExistingStore:
         ]
         classes = next((column.classes for column in specs if column.classes is not None), None)
         if classes is None and source_field.classes is not None and self.columns(source_field.name):
-            raise self.misfit(
+            raise self.mismatch(
                 source_field.name, f"has no class names to match {listing(source_field.classes)} with"
             )
         if classes is None or source_field.classes == classes:
@@ -192,7 +194,7 @@ class ExistingStore:
                 self.splits[name] = replace(split, columns=tuple(columns))
             return source
         if unknown := [name for name in source_field.classes or () if name not in classes]:
-            raise self.misfit(
+            raise self.mismatch(
                 source_field.name,
                 f"has the classes {listing(classes)}, and not {listing(unknown)}. To add classes, "
                 "give classes= (--classes) the store's list with the new names at its end.",
@@ -204,7 +206,7 @@ class ExistingStore:
         name: str,
         items: Items,
         column_type: ColumnType,
-        parts: list[Summary],
+        parts: list[PartSummary],
         earlier: ColumnSpec | None,
     ) -> None:
         """Raises if the new items differ from the stored ones in type, channels or fixed size."""
@@ -217,7 +219,7 @@ class ExistingStore:
             stored.item_shape
         ):
             needed = f"{column_type.channels} channels" if column_type.channels else f"{shapes.shape[1]} axes"
-            raise self.misfit(
+            raise self.mismatch(
                 name,
                 f"holds {describe(stored)}, and the new rows need {column_type.kind} {column_type.dtype} with {needed}"
                 + (". mode= (--mode) converts images." if channels else ""),
@@ -228,12 +230,12 @@ class ExistingStore:
             or any(column.item_shape != stored.item_shape for column in columns)
         ):
             return
-        if len(misfits := np.flatnonzero((shapes != stored.item_shape).any(axis=1))):
-            where = next(part.where for part in parts if part.number == items.runs[misfits[0], PART])
-            raise self.misfit(
+        if len(mismatches := np.flatnonzero((shapes != stored.item_shape).any(axis=1))):
+            where = next(part.where for part in parts if part.number == items.runs[mismatches[0], PART])
+            raise self.mismatch(
                 name,
                 f"holds {describe(stored)}, and at or after {where} there is one of "
-                f"{'×'.join(map(str, shapes[misfits[0]]))}"
+                f"{'×'.join(map(str, shapes[mismatches[0]]))}"
                 + (". resize= (--resize) gives images one size." if channels else ""),
             )
 
@@ -241,7 +243,7 @@ class ExistingStore:
         """One `Decoding` that covers the stored files and the new ones."""
         stored = earlier.decoding
         if stored is None or stored.mode != added.mode:
-            raise self.misfit(
+            raise self.mismatch(
                 earlier.name,
                 f"is decoded with mode={stored and stored.mode!r}, and the new files need mode={added.mode!r}",
             )
@@ -283,9 +285,9 @@ class ExistingStore:
         # Whole numbers that are out of range fail as they are cast.
         fits = common == stored or (pa.types.is_integer(stored) and pa.types.is_integer(kind))
         if not fits and (earlier or common is None):
-            raise self.misfit(name, f"holds {stored}, and the new rows have {kind}")
+            raise self.mismatch(name, f"holds {stored}, and the new rows have {kind}")
         if earlier and earlier.kind == "array" and with_nulls is not None:
-            raise self.misfit(name, f"can't hold nulls, and there is one at or after {with_nulls}")
+            raise self.mismatch(name, f"can't hold nulls, and there is one at or after {with_nulls}")
         return stored if earlier else kind
 
 

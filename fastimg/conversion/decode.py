@@ -5,47 +5,39 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image
 
-from fastimg import augment
-from fastimg.augment.builder import compile_steps
-from fastimg.augment.formats import ImageFormat
-from fastimg.augment.program import Program
 from fastimg.conversion.annotations import ObjectsFitter
-from fastimg.conversion.column_types import (
+from fastimg.conversion.disk_space import DiskSpace
+from fastimg.conversion.events import (
     CORNER,
     LEFT_BEHIND,
     NOT_UNICODE,
     OTHER_SIZE,
     OUTSIDE_CLASSES,
     POINTS,
-    SHRUNK,
     TURNED_ALONE,
-    is_colour_coded,
 )
 from fastimg.conversion.parts import (
     ORIGINALS,
     PIXELS,
+    PartSummary,
     PartWriter,
-    Summary,
-    changed_form,
+    changed_form_error,
     save_summary,
     saved_summary,
 )
-from fastimg.conversion.room import Room
+from fastimg.conversion.resize import resize_decoded
 from fastimg.conversion.stored_files import Decoded, NotForJpeg, stored_file
 from fastimg.decoding.decoder import (
     AS_MASK,
     BLANK,
     ROTATED,
     SIDES_SWAPPED,
-    STRAIGHT_ALPHA,
     Decoder,
     unapplied_orientation,
 )
@@ -60,69 +52,6 @@ from fastimg.sources.python.values import settled
 from fastimg.sources.remote import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
 from fastimg.store.boxes import boxes_in, boxes_in_array, has_points, is_corner
-
-# ------------------------------------------------------------------------------------------------------------
-# Resizing at conversion, with the result of torchvision's `Resize` on the PIL image.
-
-
-def new_size(height: int, width: int, options: Options) -> tuple[int, int]:
-    if isinstance(options.resize, tuple):
-        size = options.resize
-    else:
-        size = _scaled(height, width, options.resize, options.max_size)
-    return size if options.enlarge else (min(size[0], height), min(size[1], width))
-
-
-def _scaled(height: int, width: int, shorter: int | None, max_longer: int | None) -> tuple[int, int]:
-    short, long = sorted((height, width))
-    if shorter is not None:
-        short, long = shorter, int(shorter * long / short)
-    if max_longer is not None and long > max_longer:
-        short, long = max(1, int(max_longer * short / long)), max_longer
-    return (long, short) if width <= height else (short, long)
-
-
-def resized(
-    pixels: np.ndarray, size: tuple[int, int], interpolation: str, *, premultiply: bool
-) -> np.ndarray:
-    """Without `premultiply`, colour doesn't depend on alpha, which may yet be dropped from the column."""
-    (height, width), nearest = size, interpolation == "nearest"
-    if pixels.shape[:2] == size:
-        return pixels
-    channels, method = pixels.shape[2] if pixels.ndim == 3 else 1, Image.Resampling[interpolation.upper()]
-    if pixels.dtype == np.uint8 and channels <= 4 and (nearest or channels % 2):
-        # Photos come in many sizes, and one program serves all that have the same shorter side.
-        has_own_shape = _scaled(pixels.shape[0], pixels.shape[1], min(size), None) == size
-        program = _program(channels, min(size) if has_own_shape else size, interpolation)
-        return program.apply(pixels).reshape(height, width, *pixels.shape[2:])
-    if nearest:
-        places = np.arange(pixels.shape[0] * pixels.shape[1], dtype=np.int32).reshape(pixels.shape[:2])
-        chosen = np.asarray(Image.fromarray(places).resize((width, height), method))
-        return pixels.reshape(-1, *pixels.shape[2:])[chosen]
-    if pixels.dtype == np.uint8 and premultiply:
-        return np.asarray(Image.fromarray(pixels).resize((width, height), method))
-    planes = np.moveaxis(
-        np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)), 2, 0
-    )
-    result = np.dstack(
-        [np.asarray(Image.fromarray(plane).resize((width, height), method)) for plane in planes]
-    )
-    if pixels.dtype.kind != "f":  # bicubic and Lanczos overshoot
-        result = np.rint(result.astype(np.float64)).clip(
-            np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max
-        )
-    return result.astype(pixels.dtype).reshape(height, width, *pixels.shape[2:])
-
-
-@lru_cache(256)
-def _program(channels: int, size: int | tuple[int, int], interpolation: str) -> Program:
-    step = augment.Resize(size, interpolation)
-    return compile_steps([step], ImageFormat("uint8", channels, planar=False), planar=False)
-
-
-# ------------------------------------------------------------------------------------------------------------
-# The first step's task: reads one part of a source, and decodes it into scratch files.
-
 
 _SLAB_ROWS = 256  # small images are decoded this many at a time; more would take fresh pages from the system
 
@@ -140,19 +69,19 @@ class DecodeTask:
     options: Options
     member: int
     session: Session
-    room: Room
+    space: DiskSpace
     is_identified: bool
     """The source as a whole is known to be unchanged since earlier runs. If not, each part's rows are hashed."""
     may_reuse: bool
     """An earlier run's result will do."""
-    may_be_spent: bool
+    allows_deleted: bool
     """It will do even if some of its files have been packed and removed."""
 
-    def __call__(self) -> Summary:
+    def __call__(self) -> PartSummary:
         with self.session.active():
             return self._run()
 
-    def _run(self) -> Summary:
+    def _run(self) -> PartSummary:
         pieces, digest = self.part.read(), None
         if not self.is_identified:
             pieces = [settled(rows, self.fields) for rows in pieces]
@@ -161,11 +90,11 @@ class DecodeTask:
         if (
             saved is not None
             and (saved.source_digest, saved.member) == (digest, self.member)
-            and (self.may_be_spent or not saved.spent)
+            and (self.allows_deleted or not saved.deleted)
             and (self.options.on_error == "skip" or not saved.skipped)
         ):
             return saved
-        with PartWriter(self.scratch, self.number, str(self.part.split), self.room) as writer:
+        with PartWriter(self.scratch, self.number, str(self.part.split), self.space) as writer:
             writer.summary.member, writer.summary.source_digest = self.member, digest
             for rows in pieces:
                 writer.summary.where = writer.summary.where or (rows.where(0) if len(rows) else rows.origin)
@@ -211,9 +140,11 @@ class RowDecoder:
         for column, field in enumerate(self.fields):
             values = rows.columns[field.name]
             if column in self.fitters:
-                events: Counter[str] = Counter()
-                self.writer.add_values(column, self.fitters[column].values(kept, events))
-                self.writer.summary.seen.update({(field.name, event): n for event, n in events.items() if n})
+                counts: Counter[str] = Counter()
+                self.writer.add_values(column, self.fitters[column].values(kept, counts))
+                self.writer.summary.events.update(
+                    {(field.name, event): n for event, n in counts.items() if n}
+                )
             elif field.name in self._orientations:
                 self._add_values(column, pa.array(self._orientations[field.name][kept]))
             elif field.kind == "value":
@@ -221,35 +152,35 @@ class RowDecoder:
             elif field.kind == "array":
                 self._add_arrays(column, values)
             if self._is_any_resized and (path := _unmarked_boxes(field, values)):
-                self.writer.summary.seen[field.name, LEFT_BEHIND + path] += 1
+                self.writer.summary.events[field.name, LEFT_BEHIND + path] += 1
             elif self._is_any_resized and is_corner(field.name):
-                self.writer.summary.seen[field.name, CORNER] += 1
+                self.writer.summary.events[field.name, CORNER] += 1
             elif (
                 self._is_any_resized
                 and field.kind == "value"
                 and not field.objects
                 and has_points(field.name, values.type)
             ):
-                self.writer.summary.seen[field.name, POINTS] += 1
+                self.writer.summary.events[field.name, POINTS] += 1
         if rows.positions is not None:
             self.writer.add_positions(rows.positions[kept])
         self.writer.summary.rows += int(kept.sum())
 
     def _add_values(self, column: int, values: pa.Array) -> None:
-        field, seen = self.fields[column], self.writer.summary.seen
+        field, events = self.fields[column], self.writer.summary.events
         self.writer.add_values(column, values)
         labels = values.flatten() if pa.types.is_list(values.type) else values
         if field.classes is not None and pa.types.is_integer(labels.type):
-            seen[field.name, OUTSIDE_CLASSES] += pc.greater_equal(labels, len(field.classes)).true_count
+            events[field.name, OUTSIDE_CLASSES] += pc.greater_equal(labels, len(field.classes)).true_count
         if escaped := self.rows.not_unicode[field.name]:
-            seen[field.name, NOT_UNICODE] += escaped
+            events[field.name, NOT_UNICODE] += escaped
 
     def _add_arrays(self, column: int, arrays: Any) -> None:
         all_at_once = isinstance(arrays, np.ndarray) and self.kept.all()
         for row in np.flatnonzero(self.kept)[: 1 if all_at_once else None].tolist():
             form = arrays[row].dtype.name, arrays[row].ndim
             if (first := self.writer.summary.array_forms.setdefault(column, form)) != form:
-                raise changed_form(self.rows.where(row), self.fields[column].name, form, first)
+                raise changed_form_error(self.rows.where(row), self.fields[column].name, form, first)
             self.writer.add_items(PIXELS, column, arrays if all_at_once else arrays[row][None])
 
     def _add_stacks(self, start: int, stop: int) -> bool:
@@ -270,7 +201,7 @@ class RowDecoder:
             files = [images for images, _ in stacks.values() if not isinstance(images, np.ndarray)]
             file_size = sum(sum(map(len, images)) for images in files) // (stop - start)
             for _ in range(start, stop):
-                self.writer.expect_row(size, file_size)
+                self.writer.sample_row(size, file_size)
         for column, (images, stack) in stacks.items():
             are_files = not isinstance(images, np.ndarray)
             if self.options.pixels != "raw":
@@ -305,13 +236,13 @@ class RowDecoder:
             for image in itertools.chain(*decoded.values()):
                 size += image.pixels.nbytes
                 file_size += len(image.original) if image.original else image.pixels.nbytes
-            self.writer.expect_row(size, file_size)
+            self.writer.sample_row(size, file_size)
         for column, images in decoded.items():
             field = self.fields[column]
             if field.kind == "images":
                 self.writer.add_list_length(column, len(images))
             elif field.orientation_column:
-                self._orientations[field.orientation_column][row] = unapplied_orientation(images[0].seen)
+                self._orientations[field.orientation_column][row] = unapplied_orientation(images[0].events)
             for image in images:
                 self._add_image(column, row, image)
                 self._is_any_resized |= image.source_size not in (None, image.pixels.shape[:2])
@@ -327,7 +258,7 @@ class RowDecoder:
                     and self.fields[image_column].name == fitter.spec.image
                     and self.fields[image_column].kind == "image"
                 ):
-                    after, is_turned = images[0].pixels.shape[:2], ROTATED in images[0].seen
+                    after, is_turned = images[0].pixels.shape[:2], ROTATED in images[0].events
                     problem = fitter.fit(row, images[0].source_size or after, after, is_turned)
             if problem:
                 raise _BadRow(f"column {name!r}: {problem}")
@@ -335,21 +266,21 @@ class RowDecoder:
     def _compare_sizes(self, row: int, decoded: dict[int, list[Decoded]]) -> None:
         """A resize would hide that a mask doesn't cover its image."""
         images = [(self.fields[column].name, image) for column, cell in decoded.items() for image in cell]
-        sizes = [image.source_size for _, image in images if AS_MASK not in image.seen]
+        sizes = [image.source_size for _, image in images if AS_MASK not in image.events]
         for name, mask in images:
             if sizes and sizes[0] and mask.source_size and mask.source_size not in sizes:
                 actual, wanted = (f"{width}×{height}" for height, width in (mask.source_size, sizes[0]))
-                is_turned = any(ROTATED in image.seen for _, image in images)
+                is_turned = any(ROTATED in image.events for _, image in images)
                 cause = ", after EXIF orientation; exif=False (--no-exif) turns that off" * is_turned
                 self._other_size = (
                     self._other_size or f"{self.rows.where(row)} has {actual} for {wanted}{cause}"
                 )
-                self.writer.summary.seen[name, OTHER_SIZE + self._other_size] += 1
-            elif AS_MASK in mask.seen and BLANK not in mask.seen:
+                self.writer.summary.events[name, OTHER_SIZE + self._other_size] += 1
+            elif AS_MASK in mask.events and BLANK not in mask.events:
                 # Where the turn swapped the sides, the sizes have shown that the two agree.
-                turns = [own.seen for own in (images[0][1], mask) if ROTATED in own.seen]
+                turns = [own.events for own in (images[0][1], mask) if ROTATED in own.events]
                 if len(turns) == 1 and SIDES_SWAPPED not in turns[0]:
-                    self.writer.summary.seen[name, TURNED_ALONE] += 1
+                    self.writer.summary.events[name, TURNED_ALONE] += 1
 
     def _add_image(self, column: int, row: int, image: Decoded) -> None:
         name, pixels = self.fields[column].name, image.pixels
@@ -360,8 +291,8 @@ class RowDecoder:
                 self.writer.add_file(column, pixels, *stored_file(image, self.decoders[column], self.options))
             except NotForJpeg as error:
                 raise SourceError(f"{self.rows.where(row)}, column {name!r}: {error}") from None
-        for event in image.seen:
-            self.writer.summary.seen[name, event] += 1
+        for event in image.events:
+            self.writer.summary.events[name, event] += 1
         if self.options.keeps_second_copy and image.original is not None:
             self._add_original(column, image.original)
 
@@ -371,17 +302,17 @@ class RowDecoder:
         images: Sequence[object] = cell if field.kind == "images" and cell is not None else [cell]
         decoded = []
         for number, cell_image in enumerate(images):
-            seen: list[str] = []
+            events: list[str] = []
             try:
                 original, image = (
                     (cell_image.original, cell_image.pixels)
                     if isinstance(cell_image, WithOriginal)
-                    else [loaded(cell_image, self.options.max_member_bytes)] * 2
+                    else [read_if_file(cell_image, self.options.max_member_bytes)] * 2
                 )
-                full_size = self.decoders[column].decode(image, seen)
-                pixels = _resized(full_size, self.decoders[column], self.options, seen)
+                full_size = self.decoders[column].decode(image, events)
+                pixels = resize_decoded(full_size, self.decoders[column], self.options, events)
                 file = original if isinstance(original, bytes) else None
-                decoded.append(Decoded(pixels, seen, file, file is image, full_size.shape[:2]))
+                decoded.append(Decoded(pixels, events, file, file is image, full_size.shape[:2]))
             except (MemoryError, Unreachable):
                 raise
             except Exception as error:  # decoders raise anything at all for a damaged file
@@ -421,25 +352,11 @@ def decoder_for(field: Field, options: Options) -> Decoder:
     )
 
 
-def decode_and_resize(decoder: Decoder, image: object, options: Options, seen: list[str]) -> np.ndarray:
-    return _resized(decoder.decode(image, seen), decoder, options, seen)
+def decode_and_resize(decoder: Decoder, image: object, options: Options, events: list[str]) -> np.ndarray:
+    return resize_decoded(decoder.decode(image, events), decoder, options, events)
 
 
-def _resized(pixels: np.ndarray, decoder: Decoder, options: Options, seen: list[str]) -> np.ndarray:
-    if not options.resizes:
-        return pixels
-    height, width = size = new_size(pixels.shape[0], pixels.shape[1], options)
-    decoder.check_size(width, height)
-    if height < pixels.shape[0] or width < pixels.shape[1]:
-        seen.append(SHRUNK)
-    if AS_MASK not in seen and decoder.mode is None and pixels.shape[2:] in ((2,), (4,)):
-        seen.append(STRAIGHT_ALPHA)
-    has_classes = AS_MASK in seen or (decoder.named_like_mask and is_colour_coded(pixels))
-    interpolation = "nearest" if has_classes else options.interpolation
-    return resized(pixels, size, interpolation, premultiply=decoder.mode is not None)
-
-
-def loaded(image: object, max_bytes: int) -> object:
+def read_if_file(image: object, max_bytes: int) -> object:
     """The bytes of an `ImageFile`, and any other image as it is."""
     if image is None:
         raise ValueError("it is null")

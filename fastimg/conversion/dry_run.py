@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fastimg.conversion.job import Job
 from fastimg.conversion.report import Report
-from fastimg.conversion.sizes import SAMPLE_ROWS, Sample, as_option
+from fastimg.conversion.sizes import SAMPLE_ROWS, SizeSample, as_option
 from fastimg.format.manifest import SplitSpec
 from fastimg.format.publish import Build
 from fastimg.options import PIXEL_FORMS, Options
@@ -29,7 +29,7 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
     sample_pieces = [(part, rows) for part in source.parts(list(source.splits)) for rows in part.read()]
     read = {name: [pair for pair in sample_pieces if pair[0].split == name] for name in source.splits}
     samples = {
-        name: Sample([rows for _, rows in read[name]], split.fields, sampling)
+        name: SizeSample([rows for _, rows in read[name]], split.fields, sampling)
         for name, split in source.splits.items()
     }
 

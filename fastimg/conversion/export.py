@@ -129,14 +129,14 @@ def _cell(column: Column, files: Column | None, row: int, has_boxes: bool) -> ob
         return [{"bytes": item.tobytes()} for item in file]
     # With boxes or a palette, a file is exported only if it shows the stored image.
     is_as_stored = not has_boxes and column.spec.palette is None
-    if file is not None and (is_as_stored or _shows(file.tobytes(), column, row)):
+    if file is not None and (is_as_stored or _matches_stored(file.tobytes(), column, row)):
         return {"bytes": file.tobytes()}
     if isinstance(pixels := column[row], list):
         return [{"bytes": lossless_file(image, column.spec.palette)} for image in pixels]
     return {"bytes": lossless_file(pixels, column.spec.palette)}
 
 
-def _shows(file: bytes, column: Column, row: int) -> bool:
+def _matches_stored(file: bytes, column: Column, row: int) -> bool:
     """Whether every reader sees the image that the boxes are on. An original may be larger, or turned."""
     with suppress(Exception), opened(file) as image:  # Pillow raises anything for what it can't read
         is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 
 from fastimg.conversion.append import ExistingStore
-from fastimg.conversion.column_types import SHRUNK
 from fastimg.conversion.decode import DecodeTask
+from fastimg.conversion.disk_space import DiskSpace, NotEnoughSpace
+from fastimg.conversion.events import SHRUNK
 from fastimg.conversion.pack import PackPlan, Results
-from fastimg.conversion.parts import CorruptScratch, Summary
+from fastimg.conversion.parts import CorruptScratch, PartSummary
 from fastimg.conversion.report import Report
-from fastimg.conversion.room import NoRoom, Room
 from fastimg.conversion.shards import ShardTask, finished
-from fastimg.conversion.sizes import SAMPLE_ROWS, Sample, as_option, growth_notice
-from fastimg.conversion.workers import ThreadWorkers, library_versions, sendable, spool_file, workers_of
+from fastimg.conversion.sizes import SAMPLE_ROWS, SizeSample, as_option, growth_notice
+from fastimg.conversion.workers import Workers, library_versions, sendable, spool_file, workers_of
 from fastimg.decoding.decoder import decoder_versions
 from fastimg.errors import SourceError, StoreError, UsageError
 from fastimg.format import layout
@@ -55,7 +55,7 @@ class Job:
     recorded: dict[str, Any] | None = None
     """Replaces the options in the metadata."""
     label: str = "Decoding"
-    _parts: list[Summary] = field(default_factory=list)
+    _parts: list[PartSummary] = field(default_factory=list)
     _first_part: Part | None = None
 
     def __post_init__(self) -> None:
@@ -64,8 +64,8 @@ class Job:
         self._fields = {str(name): list(split.fields) for name, split in self.source.splits.items()}
         counts = [split.rows for split in self.source.splits.values()]
         self._rows = None if None in counts else sum(filter(None, counts))
-        self._has_choice = not (self._existing.splits or self.recorded)  # an append and a map have none
-        self._may_advise = self._has_choice and self.options.progress
+        self._can_choose_form = not (self._existing.splits or self.recorded)  # an append and a map have none
+        self._may_advise = self._can_choose_form and self.options.progress
 
     def run(self) -> Report:
         """Builds and publishes the store. The caller holds the build's lock."""
@@ -110,12 +110,12 @@ class Job:
         if isinstance(failure, CorruptScratch):
             return False
         done = sum(part.written_bytes for part in self._parts)
-        is_refusal = isinstance(failure, SourceError | UsageError | NoRoom)
+        is_refusal = isinstance(failure, SourceError | UsageError | NotEnoughSpace)
         return self._resumed or not is_refusal or done >= layout.SIZING.shard_bytes
 
-    def _convert(self, workers: ThreadWorkers) -> Report:
+    def _convert(self, workers: Workers) -> Report:
         redo: set[int] = set()
-        self._room = self._new_room()
+        self._space = self._disk_space()
         while True:
             self._decode(workers, redo)
             recorded = self._recorded()
@@ -132,12 +132,12 @@ class Job:
             results: Results = finished(shards, self.build.scratch, self.build.store) if self._resumed else {}
             # A shard may have been lost, or the source changed, after the parts for it were removed.
             needed = {name for task in plan.tasks if task.name not in results for name in task.inputs}
-            if not (lacking := {part.number for part in self._parts if needed.intersection(part.spent)}):
+            if not (lacking := {part.number for part in self._parts if needed.intersection(part.deleted)}):
                 break
             redo |= lacking
         kept_shards = len(results)
         # Packing may widen rows, as when grey ones join colour.
-        self._room.require(sum(task.size for task in shards))
+        self._space.require(sum(task.size for task in shards))
         self._pack(workers, plan, results)
         manifest = Manifest(plan.finish(results), recorded, self._existing.decoders_with(decoder_versions()))
         root = self._checked_root(manifest)
@@ -145,7 +145,7 @@ class Job:
         self.build.publish(root)
         return self._report(plan.report, manifest, kept_shards)
 
-    def _plan(self, parts: list[Summary]) -> PackPlan:
+    def _plan(self, parts: list[PartSummary]) -> PackPlan:
         return PackPlan(
             self._fields, parts, self.options, self.build.scratch, self.build.store, self._existing
         )
@@ -153,7 +153,7 @@ class Job:
     def _recorded(self) -> dict[str, Any]:
         """The options to write into the store's metadata."""
         recorded = self._existing.manifest.options or self.recorded or self.options.recorded()
-        if any(event == SHRUNK for part in self._parts for _, event in part.seen):
+        if any(event == SHRUNK for part in self._parts for _, event in part.events):
             recorded = {name: value for name, value in recorded.items() if name != SHRUNK}
         elif self.options.resizes and not self._existing.splits:
             recorded = {**recorded, SHRUNK: False}  # so enlarging these images later loses nothing
@@ -163,7 +163,7 @@ class Job:
         added = digest_of([self.options.shuffle, [part.content() for part in self._parts]])
         return {**recorded, _LAST_APPEND: added}
 
-    def _decode_tasks(self, workers: ThreadWorkers, redo: set[int]) -> Iterator[DecodeTask]:
+    def _decode_tasks(self, workers: Workers, redo: set[int]) -> Iterator[DecodeTask]:
         members: dict[int, int] = {}
         scratch, options = (
             self.build.scratch,
@@ -171,34 +171,34 @@ class Job:
         )
         for number, part in enumerate(self.source.parts(list(self.source.splits))):
             fields, member = self._fields[str(part.split)], members.setdefault(part.member, len(members))
-            self._room.workers = workers.count()
+            self._space.workers = workers.count()
             self._first_part = self._first_part if number else part
             yield DecodeTask(
                 scratch,
                 number,
-                sendable(part, fields, scratch, number) if workers.are_other_processes else part,
+                sendable(part, fields, scratch, number) if workers.are_processes else part,
                 fields,
                 options,
                 member,
                 session(),
-                replace(self._room, on_estimate=None) if workers.are_other_processes else self._room,
+                replace(self._space, on_estimate=None) if workers.are_processes else self._space,
                 is_identified=self._is_identified,
                 may_reuse=self._resumed,
-                may_be_spent=self.source.repeatable and number not in redo,
+                allows_deleted=self.source.repeatable and number not in redo,
             )
 
-    def _decode(self, workers: ThreadWorkers, redo: set[int]) -> None:
+    def _decode(self, workers: Workers, redo: set[int]) -> None:
         parts = self._parts = []
         started, source_rows = time.time(), dict[int, int]()
         results = workers.run(self._decode_tasks(workers, redo), self._shared_folder())
 
-        def take() -> Iterator[Summary]:
+        def take() -> Iterator[PartSummary]:
             for task, part in results:
                 parts.append(part)
                 # A map may give more or fewer rows than it takes, and the bar's total is what it takes.
                 source_rows[part.number] = task.part.rows or part.rows + len(part.skipped)
-                if workers.are_other_processes:
-                    self._room.written += 0 if part.reused else part.written_bytes
+                if workers.are_processes:
+                    self._space.written += 0 if part.reused else part.written_bytes
                     if task.part.in_memory:
                         self.build.scratch.remove([spool_file(task.number)])
                 yield part
@@ -206,9 +206,9 @@ class Job:
         with closing(results):  # which cancels the tasks that wait
             try:
                 if (first := next((part for part in take() if part.rows), None)) is not None and not redo:
-                    self._judge_by(first)
-            except NoRoom as error:
-                raise NoRoom(f"{error}{self._fitting_forms()}") from None
+                    self._check_first_part(first)
+            except NotEnoughSpace as error:
+                raise NotEnoughSpace(f"{error}{self._fitting_forms()}") from None
             self._first_part, size, file_size = None, 0, 0
             with progress_bar(self.label, self._rows, show=self.options.progress, started=started) as bar:
                 for part in itertools.chain(parts.copy(), take()):
@@ -220,20 +220,20 @@ class Job:
                 f"none of the {counted(len(skipped), 'row')} can be read. The first: {skipped[0]}"
             )
 
-    def _judge_by(self, first: Summary) -> None:
+    def _check_first_part(self, first: PartSummary) -> None:
         """Refuses now, and not hours later, what the first part shows won't fit the disk or the store."""
-        self._room.sample = None
+        self._space.sample = None
         if first.positions is not None:  # each skipped row may leave a gap
             steps = np.diff(first.positions)
-            self._room.is_reordered |= bool((steps < 0).any() or (steps - 1).sum() > len(first.skipped))
+            self._space.is_reordered |= bool((steps < 0).any() or (steps - 1).sum() > len(first.skipped))
         estimate = None if self._rows is None else first.written_bytes * self._rows // first.rows
-        self._tell(estimate, first.written_bytes / (first.file_bytes or math.inf))
+        self._announce_size(estimate, first.written_bytes / (first.file_bytes or math.inf))
         if estimate is not None:
-            self._room.require(estimate)
+            self._space.require(estimate)
         if self._existing.splits:
             self._plan([first])
 
-    def _tell(self, estimate: int | None, growth: float) -> None:
+    def _announce_size(self, estimate: int | None, growth: float) -> None:
         announce, self.announce = self.announce, None
         if announce is not None:
             announce(estimate)
@@ -247,38 +247,38 @@ class Job:
 
     def _fitting_forms(self) -> str:
         """A sentence on the other values of `pixels=` that would fit, judging by the first part."""
-        if self._first_part is None or self._rows is None or not self._has_choice:
+        if self._first_part is None or self._rows is None or not self._can_choose_form:
             return ""
         pieces = [
             rows.take(spread_rows(len(rows), SAMPLE_ROWS))
             for rows in itertools.islice(self._first_part.read(), 1)
         ]
-        sizes = Sample(pieces, self._fields[str(self._first_part.split)], self.options).bytes_per_row()
+        sizes = SizeSample(pieces, self._fields[str(self._first_part.split)], self.options).bytes_per_row()
         fitting = [
             f"{as_option(form, self.options)} (about {format_bytes(size * self._rows)})"
             for form, size in sizes.items()
-            if self._room.fits(size * self._rows)
+            if self._space.fits(size * self._rows)
         ]
         return f" It would fit with {' or '.join(fitting)}." if fitting else ""
 
-    def _new_room(self) -> Room:
+    def _disk_space(self) -> DiskSpace:
         folders = (self.build.scratch, self.build.store) if self._resumed and self.build.is_local else ()
         kept = sum(sum(folder.sizes().values()) for folder in folders)
-        return Room(
+        return DiskSpace(
             self.build.destination,
             self._shared_folder(),
             self._rows,
             self.options.workers,
             self.options.shuffle is not None,
             kept,
-            on_estimate=self._tell,
+            on_estimate=self._announce_size,
             sample=None if kept else [],  # a resume decodes other rows than the first
         )
 
     def _shared_folder(self) -> str | None:
         return self.build.scratch.temporary_folder if self.build.is_local else None
 
-    def _pack(self, workers: ThreadWorkers, plan: PackPlan, results: Results) -> None:
+    def _pack(self, workers: Workers, plan: PackPlan, results: Results) -> None:
         tasks = [task for task in plan.tasks if task.name not in results]
         # Values are small, and stay to the end, so that packing them needs no receipt.
         readers = Counter(name for task in tasks if isinstance(task, ShardTask) for name in task.inputs)

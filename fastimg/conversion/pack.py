@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastimg.conversion.append import ExistingStore
-from fastimg.conversion.column_types import ColumnType, losses, settle_palette, settle_type
+from fastimg.conversion.column_types import ColumnType, choose_palette, choose_type
+from fastimg.conversion.events import EventCounts, warnings_for
 from fastimg.conversion.parts import (
     DTYPE,
     FILES,
@@ -17,13 +18,12 @@ from fastimg.conversion.parts import (
     PIXELS,
     SHAPE,
     Items,
-    Summary,
-    changed_form,
+    PartSummary,
+    changed_form_error,
     part_file,
 )
 from fastimg.conversion.report import Report
 from fastimg.conversion.shards import (
-    ArrayMaker,
     ShardTask,
     ValuesTask,
     common_shape,
@@ -35,14 +35,15 @@ from fastimg.format import layout
 from fastimg.format.folder import Folder
 from fastimg.format.layout import DTYPES
 from fastimg.format.manifest import ColumnSpec, Decoding, FolderNames, SplitSpec
+from fastimg.format.writer import ArrayMaker
 from fastimg.options import Options
 from fastimg.sources.rows import Field
 from fastimg.store.indexing import Selection, as_array
 
-PackTask = ShardTask | ValuesTask
+_PackTask = ShardTask | ValuesTask
 Results = dict[str, Any]
 """What each task returned, by its name."""
-Finisher = Callable[[Results], ColumnSpec]
+_Finisher = Callable[[Results], ColumnSpec]
 """Completes one column, once its tasks have run."""
 _BYTES = ColumnType("bytes", "uint8")
 
@@ -51,13 +52,13 @@ class PackPlan:
     def __init__(
         self,
         fields: dict[str, list[Field]],
-        parts: list[Summary],
+        parts: list[PartSummary],
         options: Options,
         scratch: Folder,
         store: Folder,
         existing: ExistingStore,
     ) -> None:
-        self.tasks: list[PackTask] = []
+        self.tasks: list[_PackTask] = []
         self.report = Report("")
         """Only its notes and warnings are filled in."""
         self._options = options
@@ -66,11 +67,11 @@ class PackPlan:
         self._existing = existing
         self._checksums = {name: checksum for part in parts for name, checksum in part.checksums.items()}
         self._parts = {split: [part for part in parts if part.split == split] for split in fields}
-        self._seen: Counter[tuple[str, str]] = Counter()
+        self._events: EventCounts = Counter()
         for part in parts:
-            self._seen.update(part.seen)
-        self.report.warnings += losses(self._seen)
-        self._types = self._settle_types(fields)
+            self._events.update(part.events)
+        self.report.warnings += warnings_for(self._events)
+        self._types = self._choose_types(fields)
         self._palettes = {
             field.name: self._palette(field)
             for field in {
@@ -101,7 +102,7 @@ class PackPlan:
         }
         return tuple((self._existing.splits | new).values())
 
-    def _settle_types(self, fields: dict[str, list[Field]]) -> dict[str, ColumnType]:
+    def _choose_types(self, fields: dict[str, list[Field]]) -> dict[str, ColumnType]:
         """An image column has one type in all splits, so that one model can read them all."""
         columns: dict[str, list[Items]] = {}
         masks = set(self._options.masks)
@@ -113,8 +114,8 @@ class PackPlan:
                     )
                     masks |= {field.name} if field.mask else set()
         return {
-            name: settle_type(
-                name, [*items, *self._existing.items(name)], self._seen, name in masks, self.report
+            name: choose_type(
+                name, [*items, *self._existing.items(name)], self._events, name in masks, self.report
             )
             for name, items in columns.items()
         }
@@ -124,11 +125,11 @@ class PackPlan:
         stored = self._existing.columns(field.name)
         if stored and stored[0].palette is None:
             return None
-        return settle_palette(
-            field.name, self._seen, stored[0].palette if stored else field.palette, self.report
+        return choose_palette(
+            field.name, self._events, stored[0].palette if stored else field.palette, self.report
         )
 
-    def _plan_split(self, split: str, path: str, fields: list[Field]) -> tuple[SplitSpec, list[Finisher]]:
+    def _plan_split(self, split: str, path: str, fields: list[Field]) -> tuple[SplitSpec, list[_Finisher]]:
         parts = self._parts[split]
         rows = sum(part.rows for part in parts)
         order = _row_order(parts, rows, self._options.shuffle)
@@ -147,7 +148,7 @@ class PackPlan:
         return SplitSpec(split, path, self._existing.rows(split) + rows, ()), finishers
 
     def _maker(self, earlier: ColumnSpec | None) -> ArrayMaker:
-        return ArrayMaker(self._store, layout.SIZING, self._existing.heads(earlier))
+        return ArrayMaker(self._store, layout.SIZING, self._existing.arrays(earlier))
 
     def _plan_values(
         self,
@@ -157,7 +158,7 @@ class PackPlan:
         path: str,
         order: np.ndarray | None,
         earlier: ColumnSpec | None,
-    ) -> Finisher:
+    ) -> _Finisher:
         parts = self._parts[split]
         pieces = [(part.number, part.rows, part.values[column]) for part in parts if part.rows]
         with_nulls = next((part.where for part in parts if part.rows and part.values[column].has_nulls), None)
@@ -188,17 +189,17 @@ class PackPlan:
 
     def _plan_images(
         self,
-        parts: list[Summary],
+        parts: list[PartSummary],
         column: int,
         field: Field,
         paths: tuple[str, str],
         order: np.ndarray | None,
         earlier: ColumnSpec | None,
-    ) -> Finisher:
+    ) -> _Finisher:
         forms = [(part.where, part.array_forms[column]) for part in parts if column in part.array_forms]
         for where, array_form in forms:
             if array_form != forms[0][1]:
-                raise changed_form(where, field.name, array_form, forms[0][1])
+                raise changed_form_error(where, field.name, array_form, forms[0][1])
         items = Items.gather(parts, PIXELS, column, 1 if field.kind == "array" else 3)
         if field.kind == "array":
             column_type = ColumnType("array", DTYPES[items.runs[0, DTYPE]] if len(items) else "uint8")
@@ -227,7 +228,7 @@ class PackPlan:
         originals = Items.gather(parts, ORIGINALS, column, 1)
         if len(originals) < len(items):
             if earlier:
-                raise self._existing.misfit(
+                raise self._existing.mismatch(
                     field.name, "keeps its originals, and not every new image came as a file"
                 )
             self.report.warnings.append(
@@ -247,7 +248,7 @@ class PackPlan:
 
     def _plan_files(
         self,
-        parts: list[Summary],
+        parts: list[PartSummary],
         field: Field,
         path: str,
         images: Items,
@@ -255,7 +256,7 @@ class PackPlan:
         column_type: ColumnType,
         lengths: np.ndarray | None,
         earlier: ColumnSpec | None,
-    ) -> Finisher:
+    ) -> _Finisher:
         """Files are packed as any bytes are, with an index that also says what each decodes to."""
         sizes = np.concatenate(
             [lines[:, SHAPE : SHAPE + 2] for lines in (images.runs[:0], *images.lines(order))]
@@ -287,7 +288,7 @@ class PackPlan:
         lengths: np.ndarray | None,
         earlier: ColumnSpec | None,
         details: np.ndarray | None = None,
-    ) -> Finisher:
+    ) -> _Finisher:
         """`details` are further columns for the index."""
         shape = earlier.item_shape if earlier and column_type != _BYTES else common_shape(items, column_type)
         maker, index = self._maker(earlier), None
@@ -337,7 +338,7 @@ class PackPlan:
         return finish
 
 
-def _row_order(parts: list[Summary], rows: int, seed: int | None) -> np.ndarray | None:
+def _row_order(parts: list[PartSummary], rows: int, seed: int | None) -> np.ndarray | None:
     """Which decoded row goes to each place, or None if they are in order as they are."""
     order = None
     if any(part.positions is not None for part in parts):

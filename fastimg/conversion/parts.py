@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from fastimg.conversion.room import Room
+from fastimg.conversion.disk_space import DiskSpace
 from fastimg.errors import SourceError
 from fastimg.format.columns import file_checksum
 from fastimg.format.folder import Buffer, Folder
@@ -43,7 +43,7 @@ class ValueSlice:
 
 
 @dataclass
-class Summary:
+class PartSummary:
     """What the packer needs to know of a part. Columns are known by their position."""
 
     number: int
@@ -65,14 +65,14 @@ class Summary:
     written_bytes: int = 0
     file_bytes: int = 0
     """The size of the image files that it was decoded from."""
-    seen: Counter[tuple[str, str]] = field(default_factory=Counter)
+    events: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How often each (column, event) came up while decoding."""
     skipped: list[str] = field(default_factory=list)
     source_digest: str | None = None
     """A digest of the rows as they were read, where nothing else shows that the source is unchanged."""
     reused: bool = False
     """An earlier run decoded it."""
-    spent: list[str] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
     """Its files that an earlier run has packed and removed."""
 
     def content(self) -> list[object]:
@@ -93,12 +93,12 @@ class Summary:
             "file_checks": list(self.file_checks.items()),
             "values": [(column, vars(piece)) for column, piece in self.values.items()],
             "array_forms": list(self.array_forms.items()),
-            "seen": list(self.seen.items()),
+            "events": list(self.events.items()),
         }
         return json.dumps(plain, default=np.ndarray.tolist)
 
     @classmethod
-    def from_json(cls, text: str) -> "Summary":
+    def from_json(cls, text: str) -> "PartSummary":
         plain = json.loads(text)
         plain["runs"] = {name: np.array(runs, np.int64) for name, runs in plain["runs"].items()}
         plain["list_lengths"] = {column: np.array(sizes, np.int64) for column, sizes in plain["list_lengths"]}
@@ -106,7 +106,7 @@ class Summary:
         plain["values"] = {column: ValueSlice(**piece) for column, piece in plain["values"]}
         plain["positions"] = None if plain["positions"] is None else np.array(plain["positions"], np.int64)
         plain["array_forms"] = {column: tuple(form) for column, form in plain["array_forms"]}
-        plain["seen"] = Counter({tuple(key): count for key, count in plain["seen"]})
+        plain["events"] = Counter({tuple(key): count for key, count in plain["events"]})
         return cls(**plain)
 
 
@@ -115,42 +115,42 @@ class CorruptScratch(OSError):
         return f"{self.args[0]} doesn't read back as it was written, so the disk may be failing"
 
 
-def sealed(text: str) -> bytes:
+def with_checksum(text: str) -> bytes:
     """Scratch files aren't synced, so a record carries a checksum."""
     return xxhash.xxh3_64_digest(content := text.encode()) + content
 
 
-def unsealed(content: bytes) -> str | None:
-    """The text that `sealed` was given, or None if the checksum is wrong."""
+def checked_text(content: bytes) -> str | None:
+    """The text that `with_checksum` was given, or None if the checksum is wrong."""
     return content[8:].decode() if xxhash.xxh3_64_digest(content[8:]) == content[:8] else None
 
 
-def save_summary(folder: Folder, summary: Summary) -> None:
-    folder.write(part_file(summary.number, "summary"), sealed(summary.to_json()))
+def save_summary(folder: Folder, summary: PartSummary) -> None:
+    folder.write(part_file(summary.number, "summary"), with_checksum(summary.to_json()))
 
 
-def saved_summary(folder: Folder, number: int) -> Summary | None:
+def saved_summary(folder: Folder, number: int) -> PartSummary | None:
     """The summary of a finished part, if those of its files that are still there are intact."""
     with suppress(OSError):
-        if (text := unsealed(folder.read(part_file(number, "summary")))) is not None:
-            summary = Summary.from_json(text)
+        if (text := checked_text(folder.read(part_file(number, "summary")))) is not None:
+            summary = PartSummary.from_json(text)
             for name, checksum in summary.checksums.items():
                 try:
                     if not folder.is_intact(name, checksum):
                         return None
                 except FileNotFoundError:
-                    summary.spent.append(name)
+                    summary.deleted.append(name)
             summary.reused = True
             return summary
     return None
 
 
 class PartWriter:
-    """Writes one part's scratch files, and builds its `Summary`."""
+    """Writes one part's scratch files, and builds its `PartSummary`."""
 
-    def __init__(self, folder: Folder, number: int, split: str, room: Room | None = None) -> None:
-        self.summary = Summary(number, split)
-        self._room = room
+    def __init__(self, folder: Folder, number: int, split: str, space: DiskSpace | None = None) -> None:
+        self.summary = PartSummary(number, split)
+        self._space = space
         self._folder = folder
         self._stack = ExitStack()
         self._files: dict[str, tuple[IO[bytes], xxhash.xxh3_64]] = {}
@@ -166,11 +166,11 @@ class PartWriter:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
-    def expect_row(self, pixel_bytes: int, file_bytes: int) -> None:
+    def sample_row(self, pixel_bytes: int, file_bytes: int) -> None:
         """Comes before a row's raw pixels are added."""
         self.summary.file_bytes += file_bytes
-        if self._room is not None:
-            self._room.foresee(self.summary.number, pixel_bytes, file_bytes)
+        if self._space is not None:
+            self._space.sample_row(self.summary.number, pixel_bytes, file_bytes)
 
     def add_items(self, file_kind: str, column: int, items: np.ndarray) -> None:
         """Adds `len(items)` items of one shape."""
@@ -200,7 +200,7 @@ class PartWriter:
     def add_positions(self, positions: np.ndarray) -> None:
         self._positions.append(positions)
 
-    def finish(self) -> Summary:
+    def finish(self) -> PartSummary:
         summary, offset = self.summary, 0
         for column, pieces in self._values.items():
             try:
@@ -232,14 +232,14 @@ class PartWriter:
             self._files[name] = self._stack.enter_context(self._folder.create(name)), xxhash.xxh3_64()
         file, checksum = self._files[name]
         content = as_bytes(content)
-        if self._room is not None:
-            self._room.take(len(content))
+        if self._space is not None:
+            self._space.reserve(len(content))
         file.write(content)
         checksum.update(content)
         self.summary.written_bytes += len(content)
 
 
-def changed_form(where: str, column: str, form: tuple[str, int], first: tuple[str, int]) -> SourceError:
+def changed_form_error(where: str, column: str, form: tuple[str, int], first: tuple[str, int]) -> SourceError:
     return SourceError(
         f"{where}, column {column!r}: its array is {form[1]}-dimensional {form[0]}, "
         f"and those before it are {first[1]}-dimensional {first[0]}"
@@ -287,7 +287,7 @@ class Items:
         self._firsts = np.concatenate([[0], np.cumsum(self.runs[:, COUNT])])
 
     @classmethod
-    def gather(cls, parts: list[Summary], file_kind: str, column: int, ndim: int) -> "Items":
+    def gather(cls, parts: list[PartSummary], file_kind: str, column: int, ndim: int) -> "Items":
         """`ndim` is used only if there are no items at all."""
         tables = []
         for part in parts:

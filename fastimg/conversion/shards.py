@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
@@ -21,64 +21,26 @@ from fastimg.conversion.parts import (
     VALUES,
     CorruptScratch,
     Items,
-    Summary,
+    PartSummary,
     ValueSlice,
+    checked_text,
     part_file,
-    sealed,
     serialized,
-    unsealed,
+    with_checksum,
 )
 from fastimg.decoding.decoder import conform
 from fastimg.errors import SourceError
 from fastimg.format.folder import Folder
-from fastimg.format.layout import DTYPES, ArraySpec, Sizing
+from fastimg.format.layout import DTYPES, ArraySpec
 from fastimg.format.manifest import ColumnSpec, digest_of
-from fastimg.format.writer import ArrayTarget, Head, ShardWriter, as_bytes
+from fastimg.format.writer import ArrayMaker, ArrayTarget, ShardWriter, as_bytes
 from fastimg.store.array import groups
 from fastimg.store.indexing import Selection
 from fastimg.store.nested import is_number, numbers, numpy_dtype
 
-# ------------------------------------------------------------------------------------------------------------
-# Creates the arrays of the store that is being built.
+# ---- Images, arrays and original files, copied from the parts shard by shard ----
 
-
-@dataclass(frozen=True)
-class ArrayMaker:
-    """An array whose path is in `heads` continues that stored array's rows."""
-
-    folder: Folder
-    sizing: Sizing
-    heads: dict[str, Head]
-
-    def target(
-        self, path: str, dtype: str, row_shape: tuple[int, ...], *, packed: bool = False
-    ) -> ArrayTarget:
-        grid, head = self.sizing.grid(dtype, row_shape, packed=packed), self.heads.get(path)
-        if head is not None:
-            assert (head.spec.dtype, head.spec.shape[1:]) == (dtype, row_shape)
-            if head.spec.shards > 1 or head.spec.rows >= grid.shard_rows:  # else its grid was shrunk to fit
-                grid = head.spec.grid
-        return ArrayTarget(self.folder, path, dtype, row_shape, grid, head)
-
-    def write(
-        self, path: str, dtype: str, row_shape: tuple[int, ...], blocks: Iterable[np.ndarray]
-    ) -> ArraySpec:
-        target = self.target(path, dtype, row_shape)
-        with ShardWriter(target, target.first_shard) as writer:
-            for block in blocks:
-                writer.write(block)
-            return target.finish(writer.end_array(), bytes(writer.checksums))
-
-    def write_starts(self, path: str, first: int, lengths: np.ndarray) -> ArraySpec:
-        opening = np.zeros(0 if path in self.heads else 1, np.int64)
-        return self.write(path, "int64", (), [opening, first + np.cumsum(lengths, dtype=np.int64)])
-
-
-# ------------------------------------------------------------------------------------------------------------
-# Packs images, arrays and originals: cuts them into shards, and copies each shard from the parts.
-
-
-RECEIPTS = "receipts"
+_RECEIPTS = "receipts"
 _COPY_BYTES = 1 << 20  # read, checksummed and written while still in the cache
 
 
@@ -112,7 +74,7 @@ class ShardTask:
         """The record that the task leaves when done. Its name follows from all that decides the shard's bytes."""
         target, runs = self.target, xxhash.xxh3_128_hexdigest(as_bytes(self.runs))
         place = [self.name, self.is_last, target.first_row, target.row_shape, astuple(target.grid)]
-        return f"{RECEIPTS}/{digest_of([place, astuple(self.column_type), runs, self.inputs])}"
+        return f"{_RECEIPTS}/{digest_of([place, astuple(self.column_type), runs, self.inputs])}"
 
     def __call__(self) -> str:
         """Returns the chunks' checksums, in hex."""
@@ -128,7 +90,7 @@ class ShardTask:
                 writer.end_array()
             else:
                 writer.fill_shard()
-        self.scratch.write(self.receipt, sealed(json.dumps([writer.checksums.hex(), writer.sizes])))
+        self.scratch.write(self.receipt, with_checksum(json.dumps([writer.checksums.hex(), writer.sizes])))
         return writer.checksums.hex()
 
     def _contents(self) -> Iterator[np.ndarray]:
@@ -157,11 +119,11 @@ def finished(tasks: list[ShardTask], scratch: Folder, store: Folder) -> dict[str
 
     All other receipts are removed for good, before their shards can be overwritten.
     """
-    wanted, receipts = {task.receipt: task for task in tasks}, scratch.sizes(RECEIPTS)
+    wanted, receipts = {task.receipt: task for task in tasks}, scratch.sizes(_RECEIPTS)
     ranges = [(name, 0, size) for name, size in receipts.items() if name in wanted]
     sizes, results = store.sizes(), {}
     for (name, _, _), content in zip(ranges, scratch.read_each(ranges), strict=True):
-        if (text := unsealed(content)) is not None:
+        if (text := checked_text(content)) is not None:
             checksums, written = json.loads(text)
             if written.items() <= sizes.items():
                 results[wanted[name].name] = checksums
@@ -210,9 +172,7 @@ def place_items(
         position, first = position + room, stop
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Packs a column of Arrow values: as a Zarr array if they are plain numbers, else as Arrow batches.
-
+# ---- Arrow values: stored as a Zarr array if they are plain numbers, and otherwise as Arrow batches ----
 
 _BATCH_BYTES = 1 << 18
 _BATCH_ROWS = 8192
@@ -310,7 +270,7 @@ class ValuesTask:
             ) from error
 
 
-def common_type(name: str, column: int, parts: list[Summary]) -> pa.DataType:
+def common_type(name: str, column: int, parts: list[PartSummary]) -> pa.DataType:
     schema, seen = pa.schema([("values", pa.null())]), set()
     for part in parts:
         if (piece := part.values.get(column)) and piece.schema not in seen:

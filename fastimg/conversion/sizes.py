@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fastimg.conversion.decode import RowDecoder, loaded, new_size
+from fastimg.conversion.decode import RowDecoder, read_if_file
 from fastimg.conversion.parts import PartWriter
+from fastimg.conversion.resize import new_size
 from fastimg.decoding.pillow import opened
 from fastimg.errors import SourceError
 from fastimg.format.folder import Buffer, Folder
@@ -34,19 +35,19 @@ def growth_notice(how: str, size: int, growth: float, options: Options) -> str |
     )
 
 
-class _Counter(PartWriter):
+class _CountingWriter(PartWriter):
     """Counts the bytes, and writes none."""
 
     def _write(self, name: str, content: Buffer) -> None:
         self.summary.written_bytes += len(as_bytes(content))
 
 
-class Sample:
+class SizeSample:
     """Stands for some rows. Of large images only a few are decoded, and the others count by their headers."""
 
     def __init__(self, pieces: Sequence[Rows], fields: Sequence[Field], options: Options) -> None:
         self._fields, self._options = list(fields), options
-        lines = [_measured(rows, row, fields, options) for rows in pieces for row in range(len(rows))]
+        lines = [_measure_row(rows, row, fields, options) for rows in pieces for row in range(len(rows))]
         areas, heights, stored_areas, file_sizes = np.array(lines, float).reshape(-1, 4).T
         is_known = areas > 0
         is_kept = ~is_known
@@ -76,7 +77,7 @@ class Sample:
         for form in (form for form in PIXEL_FORMS if form != self._options.pixels):
             options = replace(self._options, pixels=form, on_error="skip")
             options = replace(options, resize=None, max_size=None) if form == "original" else options
-            counter = _Counter(Folder(""), 0, "")
+            counter = _CountingWriter(Folder(""), 0, "")
             with suppress(SourceError):
                 for rows in filter(len, self.pieces):
                     RowDecoder(rows, self._fields, options, counter).run()
@@ -85,14 +86,14 @@ class Sample:
         return sizes
 
 
-def _measured(rows: Rows, row: int, fields: Iterable[Field], options: Options) -> np.ndarray:
+def _measure_row(rows: Rows, row: int, fields: Iterable[Field], options: Options) -> np.ndarray:
     """A row's pixels, height, pixels once resized, and bytes in files. Zeros where headers don't tell."""
     sums = np.zeros(4)
     try:
         for field in (field for field in fields if field.kind.startswith("image")):
             cell = rows.columns[field.name][row]
             for image in cell if field.kind == "images" else [cell]:
-                height, width, size = _header(loaded(image, options.max_member_bytes))
+                height, width, size = _header(read_if_file(image, options.max_member_bytes))
                 stored = new_size(height, width, options) if options.resizes else (height, width)
                 sums += height * width, height, stored[0] * stored[1], size
     except Exception:  # decoding the row says what is wrong with it, if anything

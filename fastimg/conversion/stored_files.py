@@ -18,7 +18,7 @@ _AS_IMAGE_FOLDER = Flags.AS_TORCHVISION | Flags.MAY_BE_TRUNCATED
 
 class Decoded(NamedTuple):
     pixels: np.ndarray
-    seen: list[str]
+    events: list[str]
     """What the decoder has reported."""
     original: bytes | None = None
     is_from_original: bool = False
@@ -33,16 +33,18 @@ class NotForJpeg(ValueError):
 
 def stored_file(image: Decoded, decoder: Decoder, options: Options) -> tuple[bytes, int]:
     """The file, and its flags."""
-    mask = Flags.MASK if AS_MASK in image.seen else 0
+    mask = Flags.MASK if AS_MASK in image.events else 0
     if options.pixels == "jpeg" and not mask:
         return _jpeg(image.pixels, options.quality), int(Flags.PLAIN_JPEG)
     if options.pixels == "original" and image.original is not None:
         if image.is_from_original:
-            flags = Flags.ROTATED * (ROTATED in image.seen) | Flags.AS_TORCHVISION * decoder.as_torchvision
-            flags |= Flags.PLAIN_JPEG * (PLAIN_JPEG in image.seen)
+            flags = Flags.ROTATED * (ROTATED in image.events) | Flags.AS_TORCHVISION * decoder.as_torchvision
+            flags |= Flags.PLAIN_JPEG * (PLAIN_JPEG in image.events)
             return image.original, int(mask | flags | Flags.MAY_BE_TRUNCATED * decoder.allows_truncated)
         for flags in (mask, mask | Flags.ROTATED, mask | _AS_IMAGE_FOLDER):
-            if _gives(flagged_decoder(flags, decoder.mode, decoder.max_pixels), image.original, image.pixels):
+            if _decodes_to(
+                flagged_decoder(flags, decoder.mode, decoder.max_pixels), image.original, image.pixels
+            ):
                 return image.original, int(flags)
     return lossless_file(image.pixels), int(mask)
 
@@ -61,7 +63,7 @@ def lossless_file(pixels: np.ndarray, palette: tuple[int, ...] | None = None) ->
     return bytes(imagecodecs.tiff_encode(pixels, photometric="minisblack", extrasample=extra))
 
 
-def _gives(decoder: Decoder, file: bytes, pixels: np.ndarray) -> bool:
+def _decodes_to(decoder: Decoder, file: bytes, pixels: np.ndarray) -> bool:
     with suppress(Exception):  # decoders raise anything at all for a damaged file
         wanted = np.atleast_3d(pixels)
         decoded = conform(np.atleast_3d(decoder.decode(file, [])), pixels.dtype.name, wanted.shape[2])

@@ -27,7 +27,7 @@ from fastimg.sources.rows import Field, Part, Rows
 from fastimg.system.threads import run_in_order
 
 _CONNECT_SECONDS = 10
-TaskT = TypeVar("TaskT", bound=Callable[[], object])
+_TaskT = TypeVar("_TaskT", bound=Callable[[], object])
 
 
 def library_versions() -> dict[str, str]:
@@ -40,8 +40,8 @@ def library_versions() -> dict[str, str]:
     }
 
 
-class ThreadWorkers:
-    are_other_processes = False
+class Workers:
+    are_processes = False
 
     def __init__(self, pool: Executor, count: int) -> None:
         self._pool = pool
@@ -51,20 +51,20 @@ class ThreadWorkers:
         return self._count
 
     def run(
-        self, tasks: Iterable[TaskT], shared_folder: str | None
-    ) -> Generator[tuple[TaskT, Any], None, None]:
+        self, tasks: Iterable[_TaskT], shared_folder: str | None
+    ) -> Generator[tuple[_TaskT, Any], None, None]:
         return run_in_order(self._pool.submit, tasks, lambda: self._count + 2)
 
 
-class ProcessWorkers(ThreadWorkers):
+class _ProcessWorkers(Workers):
     """Workers in other processes: tasks are pickled, and only files are shared."""
 
-    are_other_processes = True
+    are_processes = True
 
     def run(
-        self, tasks: Iterable[TaskT], shared_folder: str | None
-    ) -> Generator[tuple[TaskT, Any], None, None]:
-        def submit(task: TaskT) -> Future[object]:
+        self, tasks: Iterable[_TaskT], shared_folder: str | None
+    ) -> Generator[tuple[_TaskT, Any], None, None]:
+        def submit(task: _TaskT) -> Future[object]:
             return self._pool.submit(_fastimg_task, task, versions, shared_folder)
 
         versions = library_versions()
@@ -77,7 +77,7 @@ class ProcessWorkers(ThreadWorkers):
             raise StoreError(f"the workers failed: {type(error).__name__}: {error}") from error
 
 
-class DaskWorkers(ProcessWorkers):
+class _DaskWorkers(_ProcessWorkers):
     def __init__(self, client: Any) -> None:
         super().__init__(client.get_executor(pure=False), 0)
         self._client = client
@@ -91,18 +91,18 @@ class DaskWorkers(ProcessWorkers):
 
 
 @contextmanager
-def workers_of(executor: Any, options: Options) -> Iterator[ThreadWorkers]:
+def workers_of(executor: Any, options: Options) -> Iterator[Workers]:
     with ExitStack() as stack:
         if executor is None:
             executor = stack.enter_context(ThreadPoolExecutor(options.workers, "fastimg-convert"))
         elif isinstance(executor, str):
             executor = stack.enter_context(_connect(executor))
         if isinstance(executor, Executor):
-            yield (ThreadWorkers if isinstance(executor, ThreadPoolExecutor) else ProcessWorkers)(
+            yield (Workers if isinstance(executor, ThreadPoolExecutor) else _ProcessWorkers)(
                 executor, options.workers
             )
         elif hasattr(executor, "get_executor"):
-            cluster = DaskWorkers(executor)
+            cluster = _DaskWorkers(executor)
             if options.progress and not cluster.count():
                 print("fastimg: the scheduler has no workers yet; waiting for some", file=sys.stderr)
             yield cluster

@@ -16,14 +16,14 @@ from fastimg.format.columns import Flags
 # Changing the channels and depth of decoded pixels, as Pillow's `convert` does.
 
 
-def to_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
+def _to_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
     if pixels.ndim == 3 and pixels.shape[2] > 4:
         raise ValueError(f"it has {pixels.shape[2]} bands, so there is no telling which make mode={mode!r}")
     if mode == "I;16":
         if pixels.dtype == np.uint16 and pixels.ndim == 2:
             return pixels
         if pixels.dtype == np.uint8:
-            return to_mode(pixels, "L").astype(np.uint16)
+            return _to_mode(pixels, "L").astype(np.uint16)
         raise ValueError(
             f"mode='I;16' is for grey images, and this is {pixels.dtype} of shape {pixels.shape}"
         )
@@ -70,7 +70,7 @@ _ORIENTATIONS = {
 }
 _WithOrientation = tuple[np.ndarray, int | None]
 """Pixels, and the EXIF orientation that has not been applied to them."""
-# Events: what decoding adds to `seen`, for the report.
+# Events: what decoding adds to `events`, for the report.
 ROTATED, ANIMATED, AS_MASK, STRAIGHT_ALPHA = "rotated", "animated", "as mask", "straight alpha"
 PAGES, LOST_DEPTH, OPAQUE, BLANK = "pages", "lost depth", "opaque", "blank"
 PALETTE = "palette "
@@ -105,30 +105,30 @@ class Decoder:
     def _reads_exif(self) -> bool:
         return self.exif or self.notes_orientation
 
-    def decode(self, image: object, seen: list[str]) -> np.ndarray:
-        """Pixels of a file's bytes, a PIL image or an array. What is worth reporting is added to `seen`."""
+    def decode(self, image: object, events: list[str]) -> np.ndarray:
+        """Pixels of a file's bytes, a PIL image or an array. What is worth reporting is added to `events`."""
         if isinstance(image, bytes):
             decode = self._decode_as_rgb if self.as_torchvision else self._decode_file
-            pixels, orientation = decode(image, seen)
+            pixels, orientation = decode(image, events)
             if self.exif:
-                pixels = _upright(pixels, orientation, seen)
+                pixels = _upright(pixels, orientation, events)
             elif orientation is not None and orientation != 1 and 0 <= orientation < 1 << 16:
-                seen.append(f"{_UNAPPLIED}{orientation}")
+                events.append(f"{_UNAPPLIED}{orientation}")
         elif isinstance(image, Image.Image):
-            pixels = self._pixels_of(image, seen)
+            pixels = self._pixels_of(image, events)
         else:
             pixels = _checked_array(image)
         is_mask = self.mask or (self.named_like_mask and pixels.ndim == 2)
         if is_mask:
-            seen.append(AS_MASK)
+            events.append(AS_MASK)
             if pixels.shape[2:] == (2,) and (pixels[..., 1] == 255).all():
-                seen.append(OPAQUE)
+                events.append(OPAQUE)
             # Wide class ids are narrowed to a type that PIL and the kernels take, if they fit.
             if pixels.dtype.kind in "iu" and pixels.itemsize > 2:
                 fits = (kind for kind in ("uint8", "int32") if np.array_equal(pixels.astype(kind), pixels))
                 pixels = pixels.astype(next(fits, pixels.dtype))
         elif self.mode is not None:
-            pixels = to_mode(pixels, self.mode)
+            pixels = _to_mode(pixels, self.mode)
         return pixels
 
     def decode_stack(self, images: np.ndarray | Sequence[object]) -> np.ndarray | None:
@@ -145,26 +145,26 @@ class Decoder:
         plain = self.mode in (None, stack_mode) and not (self.mask or self.named_like_mask)
         return stack if plain and 0 < stack.shape[1] * stack.shape[2] <= self.max_pixels else None
 
-    def _decode_file(self, data: bytes, seen: list[str]) -> _WithOrientation:
+    def _decode_file(self, data: bytes, events: list[str]) -> _WithOrientation:
         if data.startswith(png.SIGNATURE):
-            return self._decode_png(png.Png(data), seen)
+            return self._decode_png(png.Png(data), events)
         if data.startswith(tiff.SIGNATURES):
-            return self._decode_tiff(data, seen)
-        if (plain := self._decode_plain_jpeg(data, seen)) is not None:
+            return self._decode_tiff(data, events)
+        if (plain := self._decode_plain_jpeg(data, events)) is not None:
             return plain
         with opened(data) as image:
             self.check_size(*image.size)
             if image.format != "MPO" and getattr(image, "is_animated", False):
-                seen.append(ANIMATED)
-            pixels = self._pixels_of(image, seen)
+                events.append(ANIMATED)
+            pixels = self._pixels_of(image, events)
             deep = _DEEP.get(str(image.format))
             if deep and pixels.dtype == np.uint8 and self.mode is None and re.match(deep, data[:4096]):
-                seen.append(LOST_DEPTH)
+                events.append(LOST_DEPTH)
             return pixels, _orientation(image) if self._reads_exif else None
 
-    def _decode_as_rgb(self, data: bytes, seen: list[str]) -> _WithOrientation:
+    def _decode_as_rgb(self, data: bytes, events: list[str]) -> _WithOrientation:
         """As torchvision's `pil_loader`."""
-        if (plain := self._decode_plain_jpeg(data, seen)) is not None:
+        if (plain := self._decode_plain_jpeg(data, events)) is not None:
             return plain
         with opened(data, self.allows_truncated) as image:
             self.check_size(*image.size)
@@ -173,44 +173,44 @@ class Decoder:
             rgb = image.convert("RGB")
             return np.asarray(rgb), _orientation(rgb) if self._reads_exif else None
 
-    def _decode_png(self, file: png.Png, seen: list[str]) -> _WithOrientation:
+    def _decode_png(self, file: png.Png, events: list[str]) -> _WithOrientation:
         self.check_size(file.header.width, file.header.height)
         if file.is_animated:
-            seen.append(ANIMATED)
+            events.append(ANIMATED)
         pixels = None if self.mode in ("LA", "RGBA") and file.header.depth == 8 else file.decode_direct()
         if pixels is None:
             with opened(file.for_pillow()) as image:
-                pixels = self._pixels_of(image, seen)
+                pixels = self._pixels_of(image, events)
         metadata = file.metadata_only() if self._reads_exif else None
         return pixels, None if metadata is None else _orientation_in(metadata)
 
-    def _decode_tiff(self, data: bytes, seen: list[str]) -> _WithOrientation:
+    def _decode_tiff(self, data: bytes, events: list[str]) -> _WithOrientation:
         """Pillow turns a TIFF upright whatever `exif` says, and so does this."""
         file = tiff.Tiff.of(data)
         self.check_size(file.width, file.height, file.bands)
         if file.has_pages:
-            seen.append(PAGES)
+            events.append(PAGES)
         if file.is_raw:
-            return _upright(_checked_array(file.samples(data)), file.orientation, seen), None
+            return _upright(_checked_array(file.samples(data)), file.orientation, events), None
         with opened(data) as image:
             self.check_size(*image.size)
-            pixels = self._pixels_of(image, seen)
+            pixels = self._pixels_of(image, events)
         if file.bits > 8 * pixels.itemsize and self.mode is None:
-            seen.append(LOST_DEPTH)
+            events.append(LOST_DEPTH)
         return pixels, None
 
-    def _decode_plain_jpeg(self, data: bytes, seen: list[str]) -> _WithOrientation | None:
+    def _decode_plain_jpeg(self, data: bytes, events: list[str]) -> _WithOrientation | None:
         if (pixels := jpeg.decode_plain(data, self.max_pixels)) is None:
             return None
-        seen.append(PLAIN_JPEG)
+        events.append(PLAIN_JPEG)
         may_have_one = self._reads_exif and (b"Exif\0\0" in data or b"ns.adobe.com/xap" in data)
         return pixels, _orientation_in(data) if may_have_one else None
 
-    def _pixels_of(self, image: Image.Image, seen: list[str]) -> np.ndarray:
+    def _pixels_of(self, image: Image.Image, events: list[str]) -> np.ndarray:
         image.load()
         if (self.mask or self.named_like_mask) and image.mode in ("P", "1"):
             if image.mode == "P" and (palette := image.getpalette()):
-                seen.append(PALETTE + bytes(palette).hex())
+                events.append(PALETTE + bytes(palette).hex())
             return np.asarray(image) if image.mode == "P" else np.asarray(image.convert("L")) // 255
         if image.mode in ("P", "PA"):
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
@@ -231,9 +231,9 @@ class Decoder:
             )
 
 
-def unapplied_orientation(seen: list[str]) -> int:
+def unapplied_orientation(events: list[str]) -> int:
     """The EXIF orientation that a decoded image still has. 1 is upright."""
-    return next((int(event.removeprefix(_UNAPPLIED)) for event in seen if event.startswith(_UNAPPLIED)), 1)
+    return next((int(event.removeprefix(_UNAPPLIED)) for event in events if event.startswith(_UNAPPLIED)), 1)
 
 
 def decoder_versions() -> dict[str, str]:
@@ -258,12 +258,12 @@ def _checked_array(image: object) -> np.ndarray:
     return pixels.astype(np.uint8 if pixels.dtype == bool else pixels.dtype.newbyteorder("="), copy=False)
 
 
-def _upright(pixels: np.ndarray, orientation: int | None, seen: list[str]) -> np.ndarray:
+def _upright(pixels: np.ndarray, orientation: int | None, events: list[str]) -> np.ndarray:
     if orientation not in _ORIENTATIONS:
         return pixels
-    seen.append(ROTATED)
+    events.append(ROTATED)
     if orientation > 4 and pixels.shape[0] != pixels.shape[1]:
-        seen.append(SIDES_SWAPPED)
+        events.append(SIDES_SWAPPED)
     return _ORIENTATIONS[orientation](pixels)
 
 

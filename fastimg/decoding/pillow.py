@@ -13,10 +13,6 @@ from fastimg.decoding import other_formats
 _FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "JPEG2000")
 
 
-class Unrecognised(ValueError):
-    """The file is in no format that fastimg reads."""
-
-
 class _PillowSettings:
     """While any thread decodes, Pillow leaves the size limit to us, and treats truncated files as we say."""
 
@@ -58,6 +54,6 @@ def opened(data: bytes, allows_truncated: bool = False) -> Iterator[Image.Image]
                 if (other := other_formats.by_content(data[:256]))
                 else other_formats.not_data(data)
             )
-            raise Unrecognised(cause or f"it is not a readable image; it starts {data[:12]!r}") from None
+            raise ValueError(cause or f"it is not a readable image; it starts {data[:12]!r}") from None
         with image:
             yield image

@@ -26,7 +26,7 @@ def digest_of(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
-def group_metadata(attributes: dict[str, object] | None = None) -> dict[str, object]:
+def _group_metadata(attributes: dict[str, object] | None = None) -> dict[str, object]:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
 
 
@@ -152,7 +152,7 @@ class Manifest:
         """The Zarr metadata below the root, by file name. Only other programs read it."""
         groups = [column.path for split in self.splits for column in split.with_originals()]
         nodes = {
-            f"{path}/{ROOT}": group_metadata() for path in (*groups, *(split.path for split in self.splits))
+            f"{path}/{ROOT}": _group_metadata() for path in (*groups, *(split.path for split in self.splits))
         }
         return nodes | {f"{array.path}/{ROOT}": array.zarr_metadata() for array in self.arrays()}
 
@@ -161,7 +161,7 @@ class Manifest:
         return {name: size for array in self.arrays() for name, size in array.files().items()}
 
     def zarr_metadata(self) -> dict[str, object]:
-        return group_metadata({"fastimg": {**self._body(), "digest": self.digest}})
+        return _group_metadata({"fastimg": {**self._body(), "digest": self.digest}})
 
     def _body(self) -> dict[str, object]:
         return {"format": self.version, **asdict(self, dict_factory=_without_unused_keys)}

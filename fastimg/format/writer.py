@@ -1,7 +1,7 @@
 """Streams bytes into the shard files of one array."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any
@@ -11,7 +11,7 @@ import xxhash
 
 from fastimg.errors import StoreError
 from fastimg.format.folder import Buffer, Folder, start_writing_back
-from fastimg.format.layout import CHECKSUMS, ArraySpec, Grid, shard_index, shard_name
+from fastimg.format.layout import CHECKSUMS, ArraySpec, Grid, Sizing, shard_index, shard_name
 
 _WRITE_BACK_BYTES = 8 << 20
 
@@ -23,7 +23,7 @@ def as_bytes(content: Buffer) -> memoryview:
 
 
 @dataclass(frozen=True)
-class Head:
+class ExistingArray:
     """The rows that an array already has, in the store that is appended to."""
 
     folder: Folder
@@ -60,7 +60,7 @@ class ArrayTarget:
     dtype: str
     row_shape: tuple[int, ...]
     grid: Grid
-    head: Head | None = None
+    existing: ExistingArray | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -68,7 +68,7 @@ class ArrayTarget:
 
     @property
     def first_row(self) -> int:
-        return self.head.spec.rows if self.head else 0
+        return self.existing.spec.rows if self.existing else 0
 
     @property
     def first_shard(self) -> int:
@@ -77,8 +77,8 @@ class ArrayTarget:
 
     def finish(self, rows: int, checksums: bytes) -> ArraySpec:
         """Writes the array's checksums, given those of the new shards, which start at `first_shard`."""
-        if self.head:
-            checksums = self.head.checksums()[: 8 * self.first_shard * self.grid.shard_chunks] + checksums
+        if self.existing:
+            checksums = self.existing.checksums()[: 8 * self.first_shard * self.grid.shard_chunks] + checksums
         grid, digest = self.grid.shrunk_to(rows), xxhash.xxh3_128_hexdigest(checksums)
         shape = (rows, *self.row_shape)
         spec = ArraySpec(self.path, self.dtype, shape, grid.chunk_rows, grid.shard_chunks, digest)
@@ -103,10 +103,10 @@ class ShardWriter:
         self._name = ""
 
     def __enter__(self) -> "ShardWriter":
-        if self.target.head and self._first_shard == self.target.first_shard:
+        if self.target.existing and self._first_shard == self.target.first_shard:
             with ExitStack() as unless_it_fails:
                 unless_it_fails.push(self)
-                for content in self.target.head.rows_from(self._first_shard):
+                for content in self.target.existing.rows_from(self._first_shard):
                     self.write(content)
                 unless_it_fails.pop_all()
         return self
@@ -173,3 +173,37 @@ class ShardWriter:
         self.sizes[self._name] = self._file.tell()
         self._file = None
         self._open_files.close()
+
+
+@dataclass(frozen=True)
+class ArrayMaker:
+    """An array whose path is in `existing` continues that stored array's rows."""
+
+    folder: Folder
+    sizing: Sizing
+    existing: dict[str, ExistingArray]
+
+    def target(
+        self, path: str, dtype: str, row_shape: tuple[int, ...], *, packed: bool = False
+    ) -> ArrayTarget:
+        grid, existing = self.sizing.grid(dtype, row_shape, packed=packed), self.existing.get(path)
+        if existing is not None:
+            assert (existing.spec.dtype, existing.spec.shape[1:]) == (dtype, row_shape)
+            if (
+                existing.spec.shards > 1 or existing.spec.rows >= grid.shard_rows
+            ):  # else its grid was shrunk to fit
+                grid = existing.spec.grid
+        return ArrayTarget(self.folder, path, dtype, row_shape, grid, existing)
+
+    def write(
+        self, path: str, dtype: str, row_shape: tuple[int, ...], blocks: Iterable[np.ndarray]
+    ) -> ArraySpec:
+        target = self.target(path, dtype, row_shape)
+        with ShardWriter(target, target.first_shard) as writer:
+            for block in blocks:
+                writer.write(block)
+            return target.finish(writer.end_array(), bytes(writer.checksums))
+
+    def write_starts(self, path: str, first: int, lengths: np.ndarray) -> ArraySpec:
+        opening = np.zeros(0 if path in self.existing else 1, np.int64)
+        return self.write(path, "int64", (), [opening, first + np.cumsum(lengths, dtype=np.int64)])

@@ -12,7 +12,7 @@ from PIL import Image
 
 import fastimg
 from fastimg import augment
-from fastimg.conversion import shards as pack_values
+from fastimg.conversion import shards
 from fastimg.conversion.export import export
 from fastimg.store.boxes import looks_like_boxes, take_objects
 from fastimg.store.files import read_manifest
@@ -75,7 +75,7 @@ def test_boxes_and_keypoints_agree_with_torchvision(box_format, converted, monke
     from torchvision import tv_tensors
     from torchvision.transforms.v2 import functional
 
-    monkeypatch.setattr(pack_values, "_BATCH_ROWS", 7)
+    monkeypatch.setattr(shards, "_BATCH_ROWS", 7)
     rng = np.random.default_rng(0)
     sizes, counts = rng.integers(20, 40, (30, 2)).tolist(), [0, 0, *rng.integers(0, 5, 28)]
     boxes = [(rng.random((n, 4)) * 3 + [5, 5, 8, 8]).astype(np.float32) for n in counts]
@@ -325,7 +325,7 @@ def sanitized(store):
 @pytest.mark.parametrize("batch_rows", [1, 2, 100])
 @pytest.mark.parametrize("counts", [(2, 2, 3), (3, 2, 2), (2, 2, 0)])
 def test_the_whole_column_decides_which_fields_go_with_a_box(converted, monkeypatch, batch_rows, counts):
-    monkeypatch.setattr(pack_values, "_BATCH_ROWS", batch_rows)
+    monkeypatch.setattr(shards, "_BATCH_ROWS", batch_rows)
     whole = converted({"image": [pixels(0)] * 3, "objects": list(map(with_a_flat_box, counts))}, **MARK)
     only_pairs = whole.select([row for row, count in enumerate(counts) if count == 2])
     for store in (only_pairs, whole, pickle.loads(pickle.dumps(only_pairs))):
@@ -338,7 +338,7 @@ def test_the_whole_column_decides_which_fields_go_with_a_box(converted, monkeypa
 
 @pytest.mark.parametrize("batch_rows", [1, 100])
 def test_a_field_with_gaps_still_goes_with_its_boxes(converted, monkeypatch, batch_rows):
-    monkeypatch.setattr(pack_values, "_BATCH_ROWS", batch_rows)
+    monkeypatch.setattr(shards, "_BATCH_ROWS", batch_rows)
     rows = [with_a_flat_box(2), with_a_flat_box(3, ids=None), with_a_flat_box(3, ids=[0, None, 2])]
     store = converted({"image": [pixels(0)] * 3, "objects": rows}, **MARK)
     assert list(store[0]["objects"]["ids"]) == [0, 1]

@@ -29,8 +29,7 @@ from helpers import (
 from PIL import Image
 
 import fastimg
-from fastimg.conversion import job, object_store, workers
-from fastimg.conversion import shards as pack_shards
+from fastimg.conversion import job, object_store, shards, workers
 from fastimg.format import layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
@@ -193,7 +192,7 @@ def test_workers_write_to_an_object_store(tmp_path, dask, s3, small_shards):
 
 
 def test_an_object_store_resumes_and_takes_one_source(tmp_path, s3, small_shards, monkeypatch):
-    source, write, written = many_parquet(tmp_path, 4), pack_shards.ShardTask.__call__, []
+    source, write, written = many_parquet(tmp_path, 4), shards.ShardTask.__call__, []
     convert(source, tmp_path / "here")
 
     def failing(task):
@@ -202,7 +201,7 @@ def test_an_object_store_resumes_and_takes_one_source(tmp_path, s3, small_shards
         return write(task)
 
     with monkeypatch.context() as patch:
-        patch.setattr(pack_shards.ShardTask, "__call__", failing)
+        patch.setattr(shards.ShardTask, "__call__", failing)
         for data, prefix in ((source, "s"), (every_kind(range(40)), "memory")):
             with pytest.raises(fastimg.StoreError, match="network is down"):
                 convert(data, f"s3://data/{prefix}", storage_options=s3)

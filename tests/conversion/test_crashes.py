@@ -29,7 +29,7 @@ from helpers import (
 
 import fastimg
 from fastimg.conversion import decode as decode_task
-from fastimg.conversion import shards as pack_shards
+from fastimg.conversion import shards
 from fastimg.format import layout, publish
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -174,7 +174,7 @@ class Interrupter:
     def __init__(self, monkeypatch):
         monkeypatch.setattr(layout, "SIZING", layout.Sizing(256, 1024))
         self.reset()
-        decode, write = decode_task.RowDecoder.run, pack_shards.ShardTask.__call__
+        decode, write = decode_task.RowDecoder.run, shards.ShardTask.__call__
 
         def decoding(decoder):
             self.decoded += len(decoder.rows)
@@ -187,7 +187,7 @@ class Interrupter:
             return write(task)
 
         monkeypatch.setattr(decode_task.RowDecoder, "run", decoding)
-        monkeypatch.setattr(pack_shards.ShardTask, "__call__", writing)
+        monkeypatch.setattr(shards.ShardTask, "__call__", writing)
 
     def reset(self, shards=None):
         self.decoded, self.written, self.shards = 0, 0, shards

@@ -12,7 +12,7 @@ import pytest
 from helpers import encode, pack
 
 import fastimg
-from fastimg.conversion import room, sizes
+from fastimg.conversion import disk_space, sizes
 from fastimg.sources.python.image_list import ImageList
 
 ROW = 100 * 100 * 3
@@ -21,8 +21,8 @@ PHOTO, THUMBNAIL = (encode(np.zeros((side, side, 3), np.uint8), "JPEG") for side
 
 @pytest.fixture(autouse=True)
 def scaled_down(monkeypatch):
-    monkeypatch.setattr(room, "_CHECK_BYTES", ROW // 4)
-    monkeypatch.setattr(room, "_SAMPLE_BYTES", 2 * ROW)
+    monkeypatch.setattr(disk_space, "_CHECK_BYTES", ROW // 4)
+    monkeypatch.setattr(disk_space, "_SAMPLE_BYTES", 2 * ROW)
     monkeypatch.setattr(sizes, "_LARGE_BYTES", 30 * ROW)
 
 

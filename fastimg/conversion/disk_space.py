@@ -16,12 +16,12 @@ _SAMPLE_BYTES = 32 << 20
 _SAMPLE_ROWS = 8
 
 
-class NoRoom(StoreError):
+class NotEnoughSpace(StoreError):
     """The disk is too small for the store."""
 
 
 @dataclass
-class Room:
+class DiskSpace:
     """The room on the destination's disk. Threads share one, and another process gets a copy with each task."""
 
     destination: str
@@ -38,10 +38,10 @@ class Room:
     sample: list[tuple[int, int]] | None = field(default_factory=list)
     """The decoded and the encoded size of the first rows, until there is an estimate."""
     _refusal: str | None = None
-    _room_then: float | None = None
+    _available_at_refusal: float | None = None
     """At the refusal. Half-written parts are removed after it, and would count twice."""
 
-    def foresee(self, part: int, size: int, file_size: int) -> None:
+    def sample_row(self, part: int, size: int, file_size: int) -> None:
         """Notes a row before it is written."""
         if (sample := self.sample) is not None and (
             sample or not part
@@ -50,10 +50,10 @@ class Room:
             if len(sample) >= _SAMPLE_ROWS and self.written >= _SAMPLE_BYTES:
                 self._estimate()
 
-    def take(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         """Comes before each write. What is decoded must leave the room to pack it, so the disk never fills."""
         if self._refusal is not None:
-            raise NoRoom(self._refusal)
+            raise NotEnoughSpace(self._refusal)
         self.written = written = self.written + size
         is_due = written // _CHECK_BYTES > (written - size) // _CHECK_BYTES
         if is_due and size + self._to_pack(written) > self._free():
@@ -83,19 +83,19 @@ class Room:
         return size if self.is_reordered else min(size, max(self.workers, 1) * layout.SIZING.shard_bytes)
 
     def _available(self) -> float:
-        if self._room_then is not None:
-            return self._room_then
+        if self._available_at_refusal is not None:
+            return self._available_at_refusal
         return self._free() + self.kept + self.written
 
     def _free(self) -> float:
         return math.inf if self.folder is None else shutil.disk_usage(self.folder).free
 
     def _refuse(self, how: str, size: int) -> None:
-        self._room_then = self._available()
+        self._available_at_refusal = self._available()
         self._refusal = self._refusal or (
             f"{self.destination} would take {how} {format_bytes(size)}, and "
             f"{format_bytes(size + self._to_pack(size))} while it is written, but its disk has room for "
             f"{format_bytes(self._room_then)}. Make it smaller with resize= (--resize) or pixels= (--pixels), or "
             "choose another disk."
         )
-        raise NoRoom(self._refusal)
+        raise NotEnoughSpace(self._refusal)
