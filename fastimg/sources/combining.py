@@ -1,4 +1,4 @@
-"""Making one source from others: joining them, renaming their splits, and renumbering their labels."""
+"""Derives one source from others: joins them, relabels them, renames their splits, and samples or slices their rows."""
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -20,7 +20,7 @@ from fastimg.system.units import listing
 
 
 def combine(members: list[tuple[str | None, Source]], options: Options) -> Source:
-    """Joins sources. Each comes with the split to put its rows in, or None to keep its split names."""
+    """Joins sources. Each comes with the name of the split for its rows, or None to keep its own split names."""
     any_named = any(name or split for name, source in members for split in source.splits)
 
     def name_of(new_name: str | None, split: str | None) -> str | None:
@@ -71,6 +71,7 @@ def combine(members: list[tuple[str | None, Source]], options: Options) -> Sourc
 
 
 def _sum(first: int | None, second: int | None) -> int | None:
+    """The sum, or None if either count is unknown."""
     return None if first is None or second is None else first + second
 
 
@@ -180,7 +181,9 @@ def _renumbered(
 
 
 def spread_rows(count: int, limit: int | None) -> np.ndarray:
-    """One random row from each of `limit` equal stretches. Even steps could miss labels that repeat in a cycle."""
+    """Picks one random row from each of `limit` equal ranges. A fixed stride could miss labels that repeat in
+    a cycle.
+    """
     if limit is None or count <= limit:
         return np.arange(count)
     edges = np.arange(limit + 1) * count // limit
@@ -193,7 +196,7 @@ def split_with(fields: list[Field], count: int | None, taken: int) -> Split:
 
 
 def limited(source: Source, limit: int) -> Source:
-    """Cuts each split to `limit` rows. One that its reader has already sampled is left as it is."""
+    """Samples `limit` rows of each split, unless its reader has already done so."""
 
     def is_long(split: Split) -> bool:
         return split.rows is None or split.rows > limit
@@ -231,7 +234,7 @@ def _select_rows(parts: Iterator[Part], chosen: np.ndarray) -> Iterator[Part]:
 
 
 def sliced(source: Source, slices: list[Slice], options: Options) -> Source:
-    """One split, named after those that the slices come from."""
+    """Applies slices such as `train[:10%]`. The result has one split, named after the splits that were sliced."""
 
     def piece(cut: Slice) -> Source:
         split = source.splits[cut.split]

@@ -36,18 +36,18 @@ from fastimg.system.units import listing, some
 
 
 class FileReader(Protocol):
-    """What a module must have to read one kind of file."""
+    """What a module must define to read one kind of file."""
 
     def claims(self, name: str) -> bool:
-        """Whether a file of this name, found in a folder, is likely to be data of its kind."""
+        """Whether a file of this name, found in a folder, is likely to be data in this format."""
 
     def accepts(self, head: bytes, name: str) -> bool:
-        """Whether it reads a file that starts with these bytes."""
+        """Whether a file that starts with these bytes is in this format."""
 
     def read(self, files: FileSet, options: Options) -> Source: ...
 
 
-# In a mixed folder, the first whose files hold images wins.
+# In a folder with several formats, the first reader whose files hold images is used.
 FILE_READERS: tuple[FileReader, ...] = (parquet, arrow, idx, numpy_files, trees, text_tables)
 _MAX_ILLUSTRATIONS = 20
 _CHEAP_DOWNLOAD_BYTES = 1 << 20
@@ -146,7 +146,7 @@ def _data_files(root: str, files: list[File], options: Options) -> list[File]:
 def _is_index(
     reader: FileReader, tables: list[File], archives: list[File], images: list[File], options: Options
 ) -> bool:
-    """Whether tables only describe the archives or images beside them."""
+    """Whether the tables only list or label the archives or images beside them, and hold no images."""
     table = min(tables, key=lambda file: file.size)
     described_bytes = sum(file.size for file in archives + images)
     if is_url(table.path) and table.size > max(_CHEAP_DOWNLOAD_BYTES, described_bytes):

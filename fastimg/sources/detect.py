@@ -1,4 +1,4 @@
-"""Picks the reader for whatever the caller passed as a source."""
+"""The entry point: picks the reader for whatever the caller passed, and applies the options to its result."""
 
 import os
 import re
@@ -34,10 +34,12 @@ from fastimg.system.units import listing
 
 
 class ObjectReader(Protocol):
+    """What a module must define to read one kind of Python object."""
+
     def accepts(self, source: object) -> bool: ...
 
     def read(self, source: Any, options: Options) -> Source:
-        """`source` is one that it has accepted."""
+        """Only called with a source that `accepts` returned True for."""
 
 
 # The first that accepts a source reads it.
@@ -48,16 +50,17 @@ RULES_VERSION = 6
 
 
 def open_source(given: object, options: Options, read: Callable[[Options], Source] | None = None) -> Source:
-    """The source, cut down to the splits, columns and rows that `options` ask for, with every split named.
+    """Opens a source, keeps the splits, columns and rows that `options` ask for, and gives every split a
+    name.
 
-    `read` is for a caller that has already chosen the source's files.
+    `read` replaces the choice of a reader, for a caller that has already selected the source's files.
     """
     if (options.layout or options.annotations) and not is_only_names(given):
         option = "layout" if options.layout else "annotations"
         remedy = "" if options.layout else ". boxes= marks a table's boxes"
         raise UsageError(f"{option}= goes with a folder or an archive, not a {type(given).__name__}{remedy}")
     slices = slices_of(options.split)
-    # A reader knows nothing of slices, and must not take its sample before they are cut.
+    # Readers don't handle slices, and must not apply `limit` before the slices are taken.
     whole = replace(options, split=None, limit=None) if slices else options
     if read is None and (repo := hub.repo_id(given)):
         read = hub.choose(repo, options).read
@@ -157,7 +160,7 @@ def is_path(value: object) -> bool:
 
 
 def as_paths(given: Any) -> list[str] | None:
-    """The files and folders that `given` names, if that is all it does."""
+    """Expands `given` to a list of paths or URLs. Returns None if it is anything else, such as a Hub id."""
     names = given if isinstance(given, list | tuple) else [given]
     if not names or not all(map(is_path, names)) or (len(names) == 1 and hub.repo_id(names[0])):
         return None
@@ -165,7 +168,7 @@ def as_paths(given: Any) -> list[str] | None:
 
 
 def holds_splits(given: object) -> bool:
-    """Whether a mapping is one of splits, and not one of columns."""
+    """Whether `given` maps split names to sources, as opposed to column names to values."""
     if not isinstance(given, Mapping) or not given:
         return False
 
@@ -222,7 +225,7 @@ def _as_one_tree(members: list[tuple[str | None, object]], options: Options) -> 
 
 
 def _one_split(source: Source, name: str) -> Source:
-    """For a source that was given as one split and has several: keeps the split of that name."""
+    """Where the value for split `name` has several splits of its own, keeps the one of that name."""
     if len(source.splits) > 1:
         if (match := match_split(name, map(str, source.splits))) is None:
             raise UsageError(f"{source.name}, given as split {name!r}, has its own: {listing(source.splits)}")

@@ -1,4 +1,4 @@
-"""Telling images from other files, by their first bytes or their name."""
+"""Tells images, archives and tables apart, by a file's name or first bytes, or by a column's name."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Finding and opening the files of a source."""
+"""Lists, opens and decompresses the local or remote files of a source."""
 
 import bz2
 import glob
@@ -47,7 +47,7 @@ class File:
 
 @dataclass
 class FileSet:
-    """Files of one kind, by split."""
+    """The data files that one reader is to read, grouped by split."""
 
     name: str
     splits: dict[str | None, list[File]]
@@ -58,7 +58,9 @@ class FileSet:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     has_loose_images: bool = False
+    """The files are images, and not archives or tables."""
     keep_order: bool = False
+    """The caller listed the images one by one, so the rows keep that order."""
     is_named_by_caller: bool = False
     """The splits' names are the caller's own."""
     tables: list[File] = field(default_factory=list)
@@ -97,7 +99,7 @@ def open_file(path: str, *, read_ahead: bool = True, keep: bool = True) -> IO[by
 
 
 def prefetch(file: IO[bytes], spans: Iterable[tuple[int, int]]) -> None:
-    """Says which bytes are read next, so that a remote file needn't guess."""
+    """Downloads the byte ranges that will be read next. Does nothing for a local file."""
     if isinstance(file, RemoteFile):
         file.prefetch(spans)
 

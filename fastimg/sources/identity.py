@@ -1,4 +1,7 @@
-"""Telling whether a source has changed: cheaply by its files' stamps, or surely by its content."""
+"""Detects whether a source has changed: cheaply from its files' stamps, or reliably from its content.
+
+A stamp is a file's modification times, or its ETag or the like if it is remote.
+"""
 
 import io
 import os
@@ -22,7 +25,7 @@ _MAX_HASHED_BYTES = 1 << 30
 """Reading more than this only to hash it would delay the start too much."""
 
 _digests_seen: dict[File, str] = {}
-"""By the file without its name, which depends on where a source starts."""
+"""Hashes from `HashingReader`. The keys have no name, as a file's name depends on the source's root."""
 
 
 class Digesting(io.RawIOBase):
@@ -63,15 +66,15 @@ def files_under(paths: Iterable[str]) -> list[File]:
 
 
 def status_of(files: list[File]) -> str:
-    """Changes whenever the files may have, and perhaps with a new mount. Nothing is read."""
+    """A hash of the files' paths, sizes, stamps and inodes. It reads no content, but may change with a new mount."""
     return _hash_of((unsigned(file.path), file.size, file.stamp, file.inode) for file in files)
 
 
 def stamp_of(files: list[File]) -> str:
-    """A hash of the files' paths, sizes and stamps, which lasts from one mount to the next.
+    """A hash of the files' paths, sizes and stamps, which stays the same from one mount to the next.
 
-    Renaming a folder leaves its files' stamps as they are. So where files of different folders have the same size
-    and stamp, one of each folder is told by its content.
+    Renaming a folder doesn't change its files' stamps, so swapping two folders could go unnoticed. Where
+    files in different folders have the same size and stamp, the content of one in each folder is hashed too.
     """
     lines: list[object] = [(unsigned(file.path), file.size, file.stamp) for file in files]
     alike: dict[tuple[int, str], dict[str, File]] = {}

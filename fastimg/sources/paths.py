@@ -1,4 +1,4 @@
-"""From paths to a source: finds the data files, and picks their reader by content."""
+"""Opens a source that is given as paths or URLs: picks the reader by the files' content, and runs it."""
 
 import os
 from collections.abc import Sequence
@@ -49,9 +49,10 @@ def read_paths(paths: Sequence[str], options: Options) -> Source:
 
 
 def read_trees_together(groups: list[tuple[str | None, list[str]]], options: Options) -> Source | None:
-    """Image folders, or archives, as one tree, so that all get one list of classes. None for other files.
+    """Reads several image folders or archives as one tree, so that they share one list of classes.
 
-    Each group is a split's name, or None if the caller gave none, and its paths.
+    Each group is a split's name, or None if the caller gave none, and its paths. Returns None for any other
+    files.
     """
     name = ", ".join(paths[0] for _, paths in groups)
     whole = FileSet(name, {}, is_named_by_caller=groups[0][0] is not None)
@@ -144,6 +145,7 @@ def _named_files(paths: Sequence[str], options: Options) -> tuple[FileSet, Optio
 
 
 def _reader_of(file: File) -> FileReader:
+    """Picks a file's reader by its first bytes, or raises an error that says what the file is."""
     head = read_file(file.path, _HEAD_BYTES)
     other = other_formats.by_name(file.name) or other_formats.by_content(head)
     if (cause := other_formats.not_data(head)) is None and other is not None and not _is_misnamed(head):

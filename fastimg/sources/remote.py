@@ -1,4 +1,4 @@
-"""The files of a source that lie behind URLs."""
+"""Reads the files of a source that are given as URLs, with retries and with ranged requests."""
 
 import bisect
 import html
@@ -78,6 +78,8 @@ class Unreachable(SourceError):
 
 
 class Session:
+    """The state of one conversion's remote access: credentials, connections, file sizes and saved downloads."""
+
     def __init__(self, options: StorageOptions | None = None, option_name: str = "storage_options") -> None:
         self.options, self._option_name = options, option_name
         self.downloaders: dict[str, Callable[[str], str]] = {}
@@ -207,6 +209,7 @@ def _entries(system: "AbstractFileSystem", top: str, levels: float) -> dict[str,
 
 
 def session() -> Session:
+    """The active session, or a new one with no credentials."""
     return _current.get(None) or Session()
 
 
@@ -215,7 +218,7 @@ def at_once(request: Callable[[Item], Result], items: Sequence[Item], most: int 
     if len(items) < 2:
         return list(map(request, items))
     with ThreadPoolExecutor(most, "fastimg-download") as pool:
-        contexts = (copy_context() for _ in items)  # which hold the session
+        contexts = (copy_context() for _ in items)  # passes the active session to each thread
         return list(pool.map(lambda context, item: context.run(request, item), contexts, items))
 
 
@@ -228,6 +231,8 @@ _MAX_SKIP = 4 << 20  # reading through that takes about as long as a new request
 
 
 class RemoteFile(io.BufferedIOBase):
+    """A seekable remote file that downloads little more than is read from it."""
+
     def __init__(self, session: Session, url: str, *, read_ahead: bool, keep: bool) -> None:
         self._session, self._url, self._reads_ahead, self._keeps = session, url, read_ahead, keep
         self._size = session.size(url)

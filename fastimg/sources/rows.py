@@ -1,4 +1,8 @@
-"""What every source gives to the converter."""
+"""The interface between the readers and the converter.
+
+A `Source` has named splits. Each `Split` has a `Field` for each column. The rows come in `Part`s, which are
+the units of work for the workers, and reading a part gives batches of `Rows`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,21 +36,25 @@ class Field:
     kind: str = "value"
     """What each row holds: an Arrow "value", one "image", a list of "images", or a NumPy "array"."""
     classes: tuple[str, ...] | None = None
+    """The class names, for a column of labels."""
     feature: object = None
+    """The column's Hugging Face feature, as JSON."""
     mode: str | None = None
     mask: bool = False
     exif: bool = True
     as_torchvision: bool = False
-    """Its images are what Pillow's `convert("RGB")` gives, even where that clips them."""
+    """Decode as Pillow's `convert("RGB")` does, even where that clips the values."""
     allows_truncated: bool = False
     orientation_column: str | None = None
-    """A column of ones, in which decoding records each file's EXIF orientation if it leaves that unapplied."""
+    """A column, initially all ones, in which the decoder records any EXIF orientation that it didn't apply."""
     # A field's repr is part of the cache's keys. The attributes below go in the source's identity instead.
     objects: ObjectsSpec | None = field(default=None, repr=False)
     palette: tuple[int, ...] | None = field(default=None, repr=False)
     """For masks that come as arrays."""
     object_texts: frozenset[str] | None = field(default=None, repr=False)
-    """Set where lines were joined, so that a row has a value for each object. For labels, it holds their names."""
+    """Not None if the column has a value for each object, from a table with a line for each box. For a column
+    of labels, it holds all their names.
+    """
 
 
 @dataclass(frozen=True)
@@ -66,14 +74,14 @@ class WithOriginal:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for an image that the source failed to deliver."""
+    """A placeholder for an image that the source failed to read."""
 
     cause: str
 
 
 @dataclass(frozen=True)
 class Blank:
-    """Stands for a mask that a row needn't have: zeros, in the size of the row's first image."""
+    """A placeholder for a missing optional mask. It becomes zeros, in the size of the row's first image."""
 
 
 @dataclass
@@ -92,11 +100,11 @@ class Rows:
     positions: np.ndarray | None = None
     """Sort keys, where rows are not read in the order in which they belong."""
     numbers: np.ndarray | None = None
-    """For messages, where the rows don't simply follow `first_row`."""
+    """Each row's number for messages, if the rows are not consecutive from `first_row`."""
     files: dict[str, Sequence[str | None]] = field(default_factory=dict)
     """The name of each row's file, for the columns that come from files."""
     not_unicode: Counter[str] = field(default_factory=Counter)
-    """For each column, the texts whose bytes had to be escaped."""
+    """For each column, the number of texts whose bytes had to be escaped."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -133,13 +141,13 @@ class Part:
     split: str | None
     read: Callable[[], Iterable[Rows]]
     in_memory: bool = False
-    """`read` holds the rows themselves, because their source can't be read by several workers."""
+    """`read` holds the rows themselves, because several workers can't read their source."""
     read_in_other_process: Callable[[], Iterable[Rows]] | None = None
     """For rows in memory: reads them again from their file, so that they needn't be sent to another process."""
     member: int = 0
     """Which of several joined sources it comes from. `Rows.positions` start from 0 in each."""
     rows: int | None = None
-    """Where known, it lets a sample pass over the part without reading it."""
+    """The number of rows, if known, so that sampling can skip the part without reading it."""
 
     @classmethod
     def holding(cls, split: str | None, rows: Rows) -> "Part":
@@ -149,12 +157,14 @@ class Part:
 
 @dataclass(frozen=True)
 class Split:
+    """The columns and size of one split. `rows` is None if the length is unknown."""
+
     fields: Sequence[Field]
     rows: int | None
     source_bytes: int | None = None
     is_sample: bool = False
     all_rows: int | None = None
-    """For a sample: the rows that it was taken from, if known."""
+    """For a sample: the number of rows that it was taken from, if known."""
     origin: str = ""
     """What put the rows in this split, for a dry run."""
 
@@ -167,7 +177,7 @@ class Split:
 
 
 Parts = Callable[[Collection[str | None]], Iterator[Part]]
-"""Gives the parts of some splits, the same on every call."""
+"""Yields the parts of the given splits. Every call yields the same parts."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +191,7 @@ class Source:
     identity: Callable[[], object] = lambda: None
     """JSON that changes when the data does, or None where that can't be known."""
     paths: Sequence[str] = ()
-    """Every file or folder that decides the result, even by being absent."""
+    """Every file or folder that affects the rows, including those that would if they existed."""
     is_only_files: bool = False
     """The content of `paths`, together with `joined`, fully determines the rows."""
     joined: str = ""
@@ -191,11 +201,11 @@ class Source:
     repeatable: bool = True
     """False for a source that may be readable only once, such as a generator."""
     varies: str | None = None
-    """Says how a row came out differently when it was read twice."""
+    """A message, if reading one row twice gave different results."""
     unnamed: bool = False
     """The source named no split, so its one split has the caller's name or the default."""
     boxes: tuple[str, str] | None = None
-    """The `boxes=` and `box_format=` that the source states itself."""
+    """Defaults for `boxes=` and `box_format=`, where the source's own types give them."""
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
@@ -204,7 +214,7 @@ class Source:
         return replace(self, notes=(*self.notes, *notes), warnings=(*self.warnings, *warnings))
 
     def all_fields(self) -> list[Field]:
-        """Of every split, so a column may come several times."""
+        """The fields of every split, so a column may appear several times."""
         return [field for split in self.splits.values() for field in split.fields]
 
     def with_fields(self, change: Callable[[str | None, Sequence[Field]], Sequence[Field]]) -> "Source":
@@ -236,7 +246,10 @@ _ASSUMED_REMOTE_BYTES = 128 << 10  # asking would take a request for each
 
 
 def cut_by_file_size(source: Source) -> Source:
-    """Cuts parts by the size of the linked files, so that the first part predicts the disk space in time."""
+    """Regroups the rows of a table of image paths into parts by the size of those files.
+
+    The table's own size says little about the work, and the disk space is estimated from the first part.
+    """
 
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
         for part in source.parts(wanted):

@@ -1,4 +1,4 @@
-"""Which split a data file belongs to, going by its path as the Hugging Face Hub does."""
+"""Infers splits from file and folder names, by the rules of the Hugging Face Hub."""
 
 import re
 from typing import TypeVar
@@ -18,6 +18,7 @@ Value = TypeVar("Value")
 
 
 def usual_name(split: str | None) -> str | None:
+    """The standard spelling of a split's name, such as `validation` for `val`."""
     return SPLIT_SYNONYMS.get(str(split).lower(), split)
 
 
@@ -30,7 +31,7 @@ def split_in_name(name: str) -> str | None:
 
 
 def stated_split(path: str) -> str | None:
-    """The split in the name of a list or an annotation file, also where it is joined on, as in `valSet`."""
+    """The split in the name of a list or an annotation file. It may be part of a word, as in `valSet`."""
     stem = re.sub("(?<=[a-z])(?=[A-Z])", "_", stem_of(path)).lower().replace("test-dev", "test")
     words = _JOINED.findall(stem) if not re.search("train.?val", stem) else []
     return SPLIT_WORDS[words[-1]] if words else None
@@ -88,7 +89,7 @@ def _rank(file: File) -> int:
 
 
 def missing_shards(files: list[File]) -> str | None:
-    """Says so if files named `x-00000-of-00004` are not all there."""
+    """A warning if some of the files named like `x-00000-of-00004` are missing."""
     sets: dict[tuple[str, str], set[str]] = {}
     for file in files:
         if match := _SHARDED.search(file.name):

@@ -1,4 +1,4 @@
-"""Another fastimg store, or a view of one."""
+"""Reads another fastimg store, or a view of one, as a source."""
 
 from collections.abc import Collection, Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""From bytes to text, and names that have two spellings in Unicode."""
+"""Decodes text files, and normalises names that have two spellings in Unicode."""
 
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ ENCODING_ADVICE = "name the right one with encoding= (--encoding)"
 
 
 class NotText(SourceError):
-    pass
+    """A file can't be decoded as text."""
 
 
 def encoding_of(content: bytes, origin: str) -> str:

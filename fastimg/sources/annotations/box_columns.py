@@ -1,4 +1,4 @@
-"""Boxes, labels and keypoints that are columns of a table."""
+"""`boxes=`: finds the boxes, labels and keypoints among a table's columns, and converts them to the stored form."""
 
 import itertools
 import re
@@ -114,7 +114,7 @@ def as_boxes(columns: Mapping[str, pa.Array], box_format: str) -> pa.Array:
 
 
 def _in_box_order(names: Iterable[str], box_format: str) -> list[str]:
-    """Refuses a `box_format=` that the names contradict."""
+    """The four names in the order of a box's numbers. Raises if they contradict `box_format=`."""
     corners, formats = corners_among(names) or ([], ())
     relative, _, given = box_format.rpartition("_")
     if formats and given not in formats:
@@ -317,6 +317,7 @@ class _Marker:
 
 
 def with_boxes(source: Source, path: str, box_format: str, given_classes: tuple[str, ...] | None) -> Source:
+    """Applies `boxes=path`: replaces the source's box columns by one column of objects."""
     fields = {field.name: field for field in source.all_fields()}
     place = _locate_boxes(path, box_format, fields, source.name)
     source, probed = _probed(source, place)

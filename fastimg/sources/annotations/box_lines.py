@@ -1,4 +1,4 @@
-"""Tables with a line for each box, which become a row for each image."""
+"""Regroups a table of image paths: a line for each box becomes a row for each image, and `split` gives splits."""
 
 import os
 import re
@@ -32,7 +32,7 @@ _OF_OBJECTS = re.compile(
 
 
 class _Lines:
-    """One split's lines, and which belong to one image."""
+    """The lines of one split, grouped by image."""
 
     def __init__(self, fields: Sequence[Field], rows: Rows, image: str) -> None:
         self.fields, self.rows, firsts = fields, rows, dict[Hashable, int]()
@@ -64,7 +64,7 @@ class _Lines:
         return {*names, *varying, *usual}
 
     def joined(self, texts: Mapping[str, frozenset[str]]) -> tuple[list[Field], Rows]:
-        """`texts` has the objects' columns."""
+        """Merges each image's lines into one row. The keys of `texts` are the columns with a value for each object."""
         firsts, owners = np.unique(self.owners), self.owners[self.lines]
         counts, rows = np.bincount(owners, minlength=len(self.owners))[firsts], self.rows.take(firsts)
         for name in texts.keys() & self.items:
@@ -127,7 +127,7 @@ def as_its_lines_state(source: Source, options: Options) -> Source:
 
 
 def _in_memory(source: Source) -> Tables:
-    """Empty if the table holds the pixels itself."""
+    """Reads all rows of a table of image paths. Empty if the table holds the images themselves."""
     tables: Tables = {}
     for name, split in source.splits.items() if source.links_files or not source.paths else ():
         pieces = []
@@ -152,7 +152,7 @@ def _concatenated(pieces: list[pa.Array]) -> pa.Array | list[object]:
 
 
 def _likely_boxes(names: Collection[str]) -> list[str]:
-    """Four columns with usual names, four with no header, or one."""
+    """The columns that look like boxes: four with usual names, four with no header, or one named like boxes."""
     if corners := corners_among(names):
         return corners[0]
     unnamed = [name for name in names if re.fullmatch(r"column_\d", name)]
@@ -160,7 +160,7 @@ def _likely_boxes(names: Collection[str]) -> list[str]:
 
 
 def _advice(columns: Mapping[str, pa.Array]) -> str | None:
-    """None if they can't be boxes after all."""
+    """Suggests `boxes=` and `box_format=` for the columns. None if their types rule out boxes."""
     if any(is_number(column.type) != (len(columns) == 4) for column in columns.values()):
         return None
     box_format = ""

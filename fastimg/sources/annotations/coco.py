@@ -94,7 +94,7 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
 
 
 def _with_whole_ids(entry: dict[str, object]) -> dict[str, object]:
-    """pandas and detectors write the id 7 as 7.0. Beyond 2**53 a float may have been rounded, and so names nothing."""
+    """Turns ids such as 7.0, which pandas and detectors write, into integers. Beyond 2**53 a float may be rounded."""
     for key in ("id", "image_id", "category_id"):
         if isinstance(value := entry.get(key), float) and value.is_integer() and abs(value) < 2**53:
             entry[key] = int(value)

@@ -1,4 +1,4 @@
-"""What every reader of annotations gives."""
+"""What the annotation readers share: their result type, error handling, and the merging of class lists."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -48,7 +48,7 @@ class Stated:
 
 @dataclass(eq=False)
 class Annotations:
-    """A row for each image."""
+    """The result of an annotation reader, with a row for each image."""
 
     origin: str
     objects: pa.StructArray
@@ -56,7 +56,7 @@ class Annotations:
     names: dict[int, str]
     """The class names, by id."""
     names_origin: str = ""
-    """Where those are from, if that is another file."""
+    """The file that the class names came from, if it isn't `origin`."""
     values: dict[str, pa.Array] = field(default_factory=dict)
     """Columns about the images themselves."""
     notes: list[str] = field(default_factory=list)
@@ -143,7 +143,7 @@ def class_key(name: str) -> str:
 
 
 def match_classes(pieces: Sequence[Annotations]) -> tuple[tuple[str, ...] | None, list[str]]:
-    """One class list for all, and warnings. Where a piece numbers a class otherwise, its labels are changed."""
+    """Merges the class lists by name, and renumbers the pieces' labels in place. Returns the list and warnings."""
     names: dict[int, str] = {}
     warnings = []
     for piece in pieces:

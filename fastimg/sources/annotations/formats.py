@@ -1,4 +1,4 @@
-"""Tells the formats of annotation files apart, also those that aren't read."""
+"""Detects the format of an annotation file, including formats that fastimg doesn't read."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ UNREAD = {
     "COCO panoptic": "COCO's instances files have the same objects' boxes and masks",
 }
 FOR_EACH_IMAGE = ("Pascal VOC", "YOLO", "labelme", "KITTI")
-# The first that fits counts.
+# The first match wins.
 _SIGNS = {
     ("xml", "Pascal VOC"): rb"<bndbox",
     ("xml", "CVAT's XML"): rb"(?s)<annotations>.*<(image|track) ",
@@ -29,7 +29,7 @@ _SIGNS = {
 
 
 def kind_of(name: str, content: bytes, is_whole: bool) -> str | None:
-    """`content` is the whole file, or its start, or empty."""
+    """The file's format, or None. `content` is the whole file, its start, or empty."""
     ends = content[:HEAD_BYTES] + content[HEAD_BYTES:][-HEAD_BYTES:]
     signs = (
         kind for (suffix, kind), sign in _SIGNS.items() if suffix == extension(name) and re.search(sign, ends)

@@ -41,7 +41,7 @@ class Settings:
     keypoints: tuple[int, int] | None = None
     """`kpt_shape`: the number of keypoints, and of numbers in each."""
     splits: dict[str, list[str]] = field(default_factory=dict)
-    """The folders and lists of each."""
+    """For each split, its folders and list files."""
     yaml: str = ""
     """The YAML file that it is from, if any."""
 
@@ -85,7 +85,10 @@ def settings_in(content: bytes, origin: str, encoding: str | None) -> Settings |
 
 
 def combined(stated: list[Settings], *, has_names: bool) -> Settings:
-    """Each setting from the first that has it. Without `has_names`, classes with none get Ultralytics' own."""
+    """Merges settings files, taking each setting from the first that has it.
+
+    Classes with no names get Ultralytics' defaults, unless `has_names` says that the caller gave `classes=`.
+    """
     named = max(
         stated, key=lambda own: (bool(own.names), bool(own.count and not own.names)), default=Settings()
     )

@@ -1,4 +1,4 @@
-"""A dataset card: the YAML at the top of a Hub repository's README.md, and its `.huggingface.yaml`."""
+"""A Hub repository's conventions: the dataset card, configs, loading scripts and automatic parquet copies."""
 
 import posixpath
 import re
@@ -83,6 +83,8 @@ _MAX_ALIAS_GROWTH = 1 << 24
 
 
 class Card:
+    """A dataset card: the YAML at the top of README.md, and `.huggingface.yaml`."""
+
     def __init__(self, files: list[File]) -> None:
         """As in `datasets`, each key of the standalone file replaces the README's."""
         paths = {file.name: file.path for file in files if file.name in ("README.md", STANDALONE_YAML)}
@@ -194,7 +196,7 @@ def _matching(files: list[File], folder: str, pattern: str) -> list[File]:
             escaped = piece.replace("[!", "[^") if len(piece) > 1 else re.escape(piece)
             run += _GLOB_PIECES.get(piece, escaped)
             continue
-        # An atomic group: between two stars the first match will do, and backtracking takes exponential time.
+        # An atomic group: between two stars only the first match matters, and backtracking takes exponential time.
         regex += run if not after_star else f"(?>[^/]*?{run})" if piece == "*" else f"[^/]*{run}"
         regex, run, after_star = regex + _GLOB_PIECES.get(piece, ""), "", piece == "*"
     return in_natural_order(file for file in files if re.fullmatch(regex, file.name))

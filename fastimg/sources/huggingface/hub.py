@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face Hub: which of a repository's files make the source."""
+"""Datasets on the Hugging Face Hub: resolves an id to a commit, and downloads the files that are needed."""
 
 import json
 import os
@@ -48,6 +48,8 @@ class NoRevision(SourceError):
 
 @dataclass(frozen=True)
 class Repo:
+    """One revision of a dataset repository. If the Hub can't be reached, it is read from Hugging Face's cache."""
+
     id: str
     revision: str
     token: str | bool | None = field(repr=False)
@@ -55,7 +57,7 @@ class Repo:
     why_offline: str | None = None
 
     def current_commit(self) -> str:
-        """One request, with no second try."""
+        """Asks the Hub for the revision's commit, with no retries."""
         api, timeout = self._api(), filesystems.TIMEOUT_SECONDS
         return str(api.dataset_info(self.id, revision=self.revision, expand=["sha"], timeout=timeout).sha)
 
@@ -288,6 +290,7 @@ class Choice:
 
 
 def choose(name: str, options: Options) -> Choice:
+    """Resolves a Hub id, and selects the files for the config and split in `options`."""
     repo = Repo(name, options.revision or "main", options.token).resolved()
     try:
         whole = _data_files(repo, options)

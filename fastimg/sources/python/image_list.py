@@ -33,7 +33,9 @@ class ImageList:
         return [path.removeprefix(top) for path in self.paths]
 
     def status(self) -> str:
-        """As `status_of`, without an object for each file: this is most of the time that a later start takes."""
+        """Like `status_of`, but without making an object for each file, as this dominates the time of a
+        cached start.
+        """
         digest = xxhash.xxh3_128()
         for path in self.paths:
             try:

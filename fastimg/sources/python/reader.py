@@ -67,7 +67,7 @@ def read(source: Any, options: Options) -> Source:
 
 
 def _as_list(column: Any) -> list[object]:
-    """pandas marks a missing text with NaN, or with its own NA."""
+    """A data frame's column as a list, with None where pandas has NaN or NA for a missing text."""
     is_pandas = hasattr(column, "notna") and not (
         isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
     )
@@ -75,7 +75,7 @@ def _as_list(column: Any) -> list[object]:
 
 
 def torchvision_field(options: Options) -> Field:
-    """Files that are decoded as torchvision's datasets do it, unless `mode=` or `masks=` asks for something else."""
+    """An image column that is decoded as torchvision's datasets do, unless `mode=` or `masks=` asks otherwise."""
     is_plain = options.mode in (None, "RGB") and "image" not in options.masks
     image = Field("image", "image", mode="RGB", exif=False, as_torchvision=is_plain)
     return replace(image, allows_truncated=is_plain and bool(ImageFile.LOAD_TRUNCATED_IMAGES))
@@ -94,6 +94,7 @@ def _extra_items(columns: Iterable[str]) -> list[str]:
 def columns_source(
     given: Mapping[str, object], name: str, options: Options, fields: list[Field] | None = None
 ) -> Source:
+    """A source for a mapping of equally long columns. `fields` replaces the inferred column types."""
     columns = {column: _sliceable(column, values) for column, values in given.items()}
     lengths = {column: len(values) for column, values in columns.items()}
     if len(set(lengths.values())) != 1:

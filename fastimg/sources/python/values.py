@@ -1,4 +1,4 @@
-"""Columns of Python objects: which are images, which are arrays in memory or on disk, and the rest as Arrow."""
+"""Classifies columns of Python objects as images, arrays or Arrow values, and converts them to `Rows`."""
 
 import itertools
 import os
@@ -36,9 +36,9 @@ def as_numpy(value: Any) -> Any:
 
 
 def field_for(name: str, values: Iterable[object], *, as_given: bool = False) -> Field:
-    """Decides by the first value that isn't null or empty.
+    """Infers a column's kind from its first value that isn't null or empty.
 
-    `as_given` keeps whatever isn't plainly an image as it is, for values that will be read back.
+    With `as_given`, only unmistakable images count as images, so that other values are read back unchanged.
     """
     if not is_text(name):
         raise SourceError(f"column names must be strings of valid text, not {name!r}")
@@ -58,7 +58,7 @@ def field_for(name: str, values: Iterable[object], *, as_given: bool = False) ->
 
 
 def _tensor_feature(tensors: list[Any]) -> dict[str, object]:
-    """An empty tensor is often made with no care for its type."""
+    """Records the tensors' type. It prefers one that has elements, as empty ones often have an arbitrary dtype."""
     tensor = next((own for own in tensors if own.numel()), tensors[0])
     array, kind = as_numpy(tensor), type(tensor).__name__
     return {"_type": "Tensor", "kind": kind, "dtype": array.dtype.name, "item_shape": list(array.shape[1:])}
@@ -187,6 +187,8 @@ def as_mapping(source: Any) -> Any:
 
 
 class LazyColumn:
+    """An h5py, zarr or dask array, read one slice at a time."""
+
     def __init__(self, array: Any) -> None:
         metadata = array.dtype.metadata or {}
         is_text = "h5py_encoding" in metadata or metadata.get("vlen") in (str, bytes)
@@ -228,7 +230,7 @@ def _settled(cell: object) -> object:
 
 
 def image_state(image: Image.Image) -> tuple[object, ...]:
-    """All that decides an image's stored pixels. Pillow's own pickle drops a palette's alpha."""
+    """Everything that affects an image's stored pixels. Pillow's own pickle drops a palette's alpha."""
     content, palette = image.tobytes(), image.getpalette(None)
     colours = image.palette and palette and (bytes(palette), image.palette.mode)
     return image.mode, image.size, content, colours, image.info.get("transparency"), image.format

@@ -1,4 +1,4 @@
-"""CSV and other delimited text: its cells, and its header."""
+"""Parses CSV and space-separated text: detects the delimiter, the header and the column of image names."""
 
 import csv
 import re
@@ -28,6 +28,8 @@ class UnpairedQuotes(SourceError):
 
 @dataclass(frozen=True)
 class Delimited:
+    """A CSV dialect."""
+
     delimiter: str
     width: int
     """The usual number of cells in a row."""
@@ -75,7 +77,7 @@ class Delimited:
             raise UnpairedQuotes(f"{origin}, line {first}: its quotes don't pair up ({error})") from None
 
     def _holds_rows(self, cell: str) -> bool:
-        """Whether the further lines of a quoted cell are rather rows that a stray quote has swallowed."""
+        """Whether a quoted cell with several lines is really further rows, swallowed by a stray quote."""
         rows = [line.split(self.delimiter) for line in cell.splitlines()[1:] if line.strip()]
         if self.delimiter == "\t":
             return bool(rows) and len(rows[-1]) > 1 and all(len(cells) == self.width for cells in rows[:-1])

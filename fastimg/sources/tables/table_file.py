@@ -1,4 +1,4 @@
-"""What parquet and Arrow files have in common: a schema, and rows in batches."""
+"""What the parquet, Arrow and text readers share: turning files with a schema into a source."""
 
 import os
 from abc import ABC, abstractmethod
@@ -33,6 +33,8 @@ from fastimg.system.units import listing
 
 
 class TableFile(ABC):
+    """One file of a table. A subclass sets `schema`, and `rows` if it is known."""
+
     format_name: str
     schema: pa.Schema
     rows: int | None

@@ -1,4 +1,7 @@
-"""CSV and JSON Lines tables as a source. A column of image paths becomes a column of images."""
+"""CSV, space-separated and JSON Lines tables: as a source, or as the metadata of a tree.
+
+In a source, a column of image paths becomes a column of images.
+"""
 
 import io
 import itertools

@@ -1,4 +1,4 @@
-"""Finds the files that `annotations=` names, pairs them with images, and notices those that nobody named."""
+"""Finds the files that `annotations=` names, pairs them with images, and warns of annotations left unread."""
 
 import fnmatch
 import os
@@ -24,10 +24,11 @@ _MAX_PROBED_BYTES = 16 << 20
 _PROBED_FILES, _PROBED_FOLDERS = 8, 16
 _ROLES = IMAGE_FOLDERS | {"labels", "label", "annotations", "annotation", "xmls", "xml"}
 _DEPTHS = (1000, 2, 1, 0)
-"""How many of the folders above a file must agree with its image's, from the closest fit to the loosest."""
+"""How many parent folders of a file must match its image's, from the strictest match to the loosest."""
 
 
 def on_disk(name: str) -> str:
+    """The absolute path or URL for a name that the caller gave."""
     return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
 
 
@@ -36,17 +37,18 @@ def may_annotate(name: str) -> bool:
 
 
 class AnnotationFiles:
-    """A name is looked for on disk, and then inside the source."""
+    """Looks up annotation files and tables by name, first on disk and then inside the source."""
 
     def __init__(self, members: list[Member], options: Options) -> None:
         self.watched: list[str] = []
-        """The paths on disk that decide the result, even by being absent."""
+        """The paths on disk that were looked at. A cache must notice if one changes or appears."""
         self.used: set[Member | None] = set()
         self._options = options
         self._known = {member.path: member for member in members if not is_image_file(member.name)}
         self._outside = LooseFiles("", options.max_metadata_bytes)
 
     def named(self, name: str) -> list[Member]:
+        """The files that a name, a folder or a glob stands for."""
         self.watched.append(path := on_disk(name))
         if exists(path):
             return self._on_disk(path)
@@ -74,7 +76,7 @@ class AnnotationFiles:
         return [file for file in files if file.folder_path == folder]
 
     def beside(self, file: Member) -> list[Member]:
-        """All that is in a file's folder, at any depth."""
+        """Every file in this file's folder, at any depth."""
         folder = file.folder_path
         if file.container is self._outside:
             return self._on_disk(folder)
@@ -103,7 +105,7 @@ class AnnotationFiles:
 
 
 def _matching(pattern: str, files: Iterable[Member]) -> list[Member]:
-    """A pattern may fit the end of a file's path, or of a folder's above it."""
+    """The files whose path, or one of whose parent folders, ends with the glob `pattern`."""
     regex = re.compile("|".join(map(fnmatch.translate, (f"*/{pattern}", f"*/{pattern}/*"))))
     return [file for file in files if regex.match(f"/{file.name}")]
 
@@ -147,7 +149,7 @@ def paired(files: list[Member], images: list[Member]) -> dict[Member, Member]:
 
 
 def refuse_other_formats(files: list[Member]) -> None:
-    """COCO's own other kinds are told apart once they are parsed."""
+    """Raises for a known but unsupported format. COCO captions and panoptic files are refused when parsed."""
     for file, kind in _kinds(files, _PROBED_FILES).items():
         if kind in formats.UNREAD and not kind.startswith("COCO"):
             raise SourceError(f"{file.full_name} {formats.not_read(kind)}")
@@ -178,7 +180,7 @@ def unnamed_annotations(files: list[Member], images: list[Member]) -> tuple[set[
 
 
 def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str:
-    """A name or a pattern that takes these files and no others, or else a list."""
+    """A value for `annotations=` that selects exactly these files: a name, a pattern, or else a list."""
     if kind == "COCO":  # one file for each split, as COCO also has keypoints for the same images
         files = [file for file in files if "instances" in posixpath.basename(file.name)] or files
         files = list({split_of(file.name): file for file in reversed(files)}.values())[::-1]

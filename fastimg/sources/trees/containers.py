@@ -1,4 +1,4 @@
-"""A file in a folder or an archive."""
+"""One interface to folders and archives: a `Container` holds files, which are its `Member`s."""
 
 import re
 from abc import ABC, abstractmethod
@@ -23,11 +23,13 @@ MemberPlace = int | str | tuple[int, ...]
 
 @dataclass(slots=True, eq=False, repr=False)
 class Member:
+    """A file in a folder or an archive. `name` is its path from the container's root."""
+
     name: str
     size: int
     container: "Container"
     place: MemberPlace
-    """Where its container finds it. Places sort in the order in which they are best read."""
+    """Where the container finds it. Sorting by this gives the fastest order to read members in."""
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -42,7 +44,7 @@ class Member:
 
     @property
     def path(self) -> str:
-        """As if its archive were a folder."""
+        """The full path, treating an archive as a folder."""
         return self.place if isinstance(self.place, str) else f"{self.container.path}/{self.name}"
 
     @property
@@ -57,14 +59,14 @@ class Container(ABC):
     path: str
     max_member_bytes: int
     is_stream: bool = False
-    """It can only be read from its start."""
+    """The container can't seek, as with a compressed tar."""
     warnings: list[str] = field(default_factory=list)
     encoding: str | None = None
     """The encoding of the file names that aren't UTF-8."""
 
     @abstractmethod
     def read(self, members: Iterable[Member]) -> Iterator[bytes | Unreadable]:
-        """The content of each. A stream needs them in the order of their places."""
+        """Yields each member's content. For a stream, the members must be sorted by `place`."""
 
     def decoded(self, name: str, by_default: str = "utf-8") -> str:
         """Decodes a name that isn't UTF-8, whose bytes are held as surrogates. Different bytes stay different."""
@@ -79,9 +81,10 @@ class Container(ABC):
         return text
 
     def member_name(self, name: str, by_default: str = "utf-8") -> str | None:
-        """An archive entry's tidy name, or None for clutter.
+        """An archive entry's normalised name, or None for clutter such as `__MACOSX`.
 
-        A stated encoding is applied first, as in Shift JIS the byte of a backslash can be half of a character.
+        A stated encoding is applied first, as in Shift JIS the byte of a backslash can be half of a
+        character.
         """
         if self.encoding is not None:
             return tidy_name(self.decoded(name))
@@ -101,6 +104,8 @@ StatedSplits = dict[Member | Container, str | None]
 
 
 class LooseFiles(Container):
+    """Files that are in no archive, local or remote."""
+
     def read(self, members: Iterable[Member]) -> Iterator[bytes | Unreadable]:
         members = list(members)
         is_remote = bool(members) and is_url(str(members[0].place))
@@ -127,7 +132,7 @@ def tidy_name(name: str) -> str | None:
 
 
 def unify_spellings(members: list[Member]) -> None:
-    """macOS decomposes accents in names, so one folder may come in two spellings."""
+    """Renames members so that each folder has one spelling. macOS decomposes accents, so there may be two."""
     accented = [member for member in members if not member.name.isascii()]
     if respelt := respellings(piece for member in accented for piece in member.name.split("/")):
         for member in accented:
@@ -135,7 +140,7 @@ def unify_spellings(members: list[Member]) -> None:
 
 
 def contents_of(members: Sequence[Member | None], limit: int) -> Iterator[tuple[str, bytes]]:
-    """The name and content of each list or annotation file. None stands for an empty file."""
+    """Yields the name and content of each table or annotation file. None stands for an empty file."""
     if large := next((file for file in members if file and file.size > limit), None):
         raise SourceError(
             f"{large.full_name} has {format_bytes(large.size)}, over the limit of {format_bytes(limit)}; "

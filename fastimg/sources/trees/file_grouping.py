@@ -1,4 +1,4 @@
-"""Which files belong together in one row: WebDataset's `key.field` names, or masks in a folder of their own."""
+"""Groups the files of one sample: by WebDataset's `key.field` names, or by parallel image and mask folders."""
 
 import re
 from collections import Counter
@@ -20,13 +20,17 @@ _FIELD_NAME = re.compile(r"[A-Za-z_][\w-]*")
 
 @dataclass
 class GroupedFiles:
-    """Rows of members, by column. The first column is an image."""
+    """The files of each sample, by column. The first column is an image."""
 
     names: list[str]
+    """A name for each sample, from which its split, class and order are inferred."""
     columns: dict[str, list[Member | None]]
     images: list[str] = field(default_factory=lambda: ["image"])
+    """The names of the columns that hold images."""
     in_archive_order: bool = False
+    """The files were grouped by WebDataset keys, so the rows keep the archive's order."""
     unused: list[Member] = field(default_factory=list)
+    """The files that belong to no sample."""
     keep_order: bool = False
     """The caller listed the files one by one."""
     values: dict[str, pa.Array] = field(default_factory=dict)

@@ -77,7 +77,7 @@ def _shared_top(group: list[Meaning]) -> str | None:
 
 
 def _skip_shared(group: list[Meaning]) -> None:
-    """Drops the top folder that the group shares, and leaves out the few images outside it."""
+    """Strips the top folder that the group shares, and leaves out the few images outside it."""
     if _shared_top(group) is None:
         for meaning in group:  # loose images and one subfolder: just images, with no classes
             meaning.below = ()
@@ -109,7 +109,7 @@ def _find_splits(group: list[Meaning]) -> None:
 
 
 def _split_names(group: list[Meaning]) -> dict[str, str]:
-    """A split's name for each top folder, or nothing if they are classes, of which one may be `train`."""
+    """Maps each top folder to a split's name. Empty if the folders are classes, even if one is called `train`."""
     subfolders: dict[str, set[str]] = {}
     for meaning in group:
         subfolders.setdefault(meaning.below[0], set()).update(meaning.below[1:2])

@@ -1,4 +1,4 @@
-"""`layout=`: path patterns such as `{split}/{label}/*.jpg`, and the samples that they give with nothing guessed."""
+"""`layout=`: groups files into samples by path patterns such as `{split}/{label}/*.jpg`, with no inference."""
 
 import posixpath
 import re
@@ -23,6 +23,8 @@ Matches = dict[Member, dict[str, str]]
 
 
 class Pattern:
+    """The path pattern for one column."""
+
     def __init__(self, column: str, text: str) -> None:
         self.column, self.is_optional = column.removesuffix("?"), column.endswith("?")
         self.text = text
@@ -40,7 +42,7 @@ class Pattern:
         self._readings = self._compiled(self.fields)
         self._numbered = self._compiled(self.fields | {"id": "d"}) if "id" in self.fields else None
         self.unclear: list[tuple[str, dict[str, str], dict[str, str]]] = []
-        """Paths that it has matched, and that it could have matched in another way."""
+        """Each path that matched in two ways, with the fields that were taken and the alternative."""
 
     def match(self, path: str) -> dict[str, str] | None:
         """The path's fields, or None. If it fits in two ways, prefers a numeric `id`, then a longer first field."""

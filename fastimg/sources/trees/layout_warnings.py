@@ -1,4 +1,4 @@
-"""Warnings for trees whose paths could well mean something other than what was assumed."""
+"""Warns where a tree's folders and file names may mean something other than what was inferred."""
 
 import re
 import statistics
@@ -118,7 +118,7 @@ def other_readings(tree: Tree, tables: dict[str | None, Table]) -> Iterator[str]
 
 
 def _layout(tree: Tree, rest: str, image: Member | None = None) -> str:
-    """A `layout=` that goes down to an image's class folder, or else to its own, and then on with `rest`."""
+    """Suggests a `layout=`: the folders above an image's class folder (or down to the image), followed by `rest`."""
     image = image or next(lead for lead in tree.leads if tree.meaning_of(lead).label)
     pieces, meaning = list(filter(None, image.folder.split("/"))), tree.meaning_of(image)
     pieces = pieces[: len(pieces) - len(meaning.below)]

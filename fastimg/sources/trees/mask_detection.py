@@ -1,4 +1,4 @@
-"""Finds the images that are other images' masks, by their names and their pixels, so that none is served as a photo."""
+"""Detects which images are masks of other images, by names and pixels, so that no mask becomes a row of its own."""
 
 import posixpath
 import re
@@ -105,6 +105,7 @@ def _with_twins(samples: GroupedFiles, images: list[Member], *, may_pair: bool) 
 
 
 def _is_mask(photo: _PixelStats, mask: _PixelStats) -> bool:
+    """A mask is mostly flat, and plainer than its photo."""
     is_plainer = photo.flatness < 0.6 or 4 * mask.levels < photo.levels or photo.is_colour > mask.is_colour
     return mask.flatness >= 0.8 and is_plainer
 

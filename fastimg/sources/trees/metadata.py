@@ -1,4 +1,4 @@
-"""The tables that label a tree: given by the caller, named `metadata.*`, or lists that name its images."""
+"""Finds and parses the tables that label a tree: `metadata=`, files named `metadata.*`, and other lists of images."""
 
 import io
 import os
@@ -226,6 +226,7 @@ def _moves_images(name_list: Listing, tree: Tree, finder: Finder) -> bool:
 
 
 def _adds_information(name_list: Listing, tree: Tree, finder: Finder) -> bool:
+    """Whether the table says something about splits or labels that the folders don't."""
     if not (meanings := _meanings(name_list, tree, finder)) or _moves_images(name_list, tree, finder):
         return True
     folders = [meaning and (meaning.split, meaning.label) for meaning in meanings]

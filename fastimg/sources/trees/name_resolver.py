@@ -1,4 +1,8 @@
-"""Resolves the names in a list to the images of a tree. All names of one list are resolved by the same rule."""
+"""Resolves the image names in a table or an annotation file to the files of a tree.
+
+A name may be a full path, only its end, another machine's path, or lack its extension. All names of one list
+are resolved by the same rule.
+"""
 
 import posixpath
 import re

@@ -144,7 +144,7 @@ def direct_parts(split: str | None, table: Table, fields: list[Field]) -> Iterat
 def streamed_parts(
     tables: dict[str | None, tuple[Table, list[Field]]], containers: list[Container]
 ) -> Iterator[Part]:
-    """One pass over the containers for all splits. A row goes out once its last member has gone by."""
+    """Parts for all splits in one pass over the containers. A row is emitted once its last member has been read."""
     rank = {container: number for number, container in enumerate(containers)}
 
     def place(member: Member) -> tuple[int, MemberPlace]:
@@ -190,7 +190,7 @@ def streamed_parts(
 
 
 class _PendingMembers:
-    """Members whose rows are not complete yet. If an archive keeps a row's files far apart, they go to disk."""
+    """Content of members whose rows are not complete yet. Past a size limit, it spills to a temporary file."""
 
     def __init__(self, spill: IO[bytes]) -> None:
         self._held: dict[Member, Content | int] = {}

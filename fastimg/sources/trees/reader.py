@@ -1,4 +1,4 @@
-"""The reader for folders of images and for archives."""
+"""The reader for folders and archives of images. The package's docstring lists its steps."""
 
 from collections.abc import Collection, Iterator
 
@@ -61,14 +61,14 @@ def read(files: FileSet, options: Options) -> Source:
     is_annotated = bool(options.annotations and not options.boxes)
     has_table = is_chosen or any(is_metadata(member.name) for member in members)
 
-    # What the paths suggest.
+    # Group the files into samples, and infer splits and classes from their paths.
     voc = None if options.layout or has_table else voc_folder(members, options)
     samples, lists = voc or (_samples(members, stated, options, has_table), [])
     samples.keep_order, has_classes = files.keep_order, bool(has_table or options.layout or not is_annotated)
     tree = Tree(samples, stated, has_classes=has_classes, is_named_by_caller=files.is_named_by_caller)
     tree.warnings[:0] = (warning for container in containers for warning in container.warnings)
 
-    # What the files state.
+    # Read the annotations and tables, which override the paths.
     named = AnnotationFiles(members, options)
     finder = Finder(images, samples.columns.get("mask", ()), files.name)
     annotated = Annotated(named, tree, files.name, options) if is_annotated else None
@@ -78,6 +78,7 @@ def read(files: FileSet, options: Options) -> Source:
         listings = metadata.found_listings(named, archives, tree, finder, options)
     lists += selections_of(listings, tree, finder)
 
+    # Either the tables or the annotations select the rows. The other only contributes splits.
     lists_choose = annotated is None or has_table or (bool(lists) and not annotated.states_splits)
     statements = [lists, annotated.selections if annotated else []]
     selections, others = statements if lists_choose else statements[::-1]

@@ -41,7 +41,7 @@ def describe(
         if not winner.split or winner.is_option:
             return winner.split or folder
         if tree.is_named_by_caller and usual_name(folder) != usual_name(winner.split):
-            if usual_name(folder) not in stated:  # only another name for it
+            if usual_name(folder) not in stated:  # the caller merely renamed the split
                 return folder
             clashes[f"in split {winner}, and not in {folder!r} by the source's mapping"].append(lead)
         return spelling.get(usual_name(winner.split), winner.split)

@@ -1,4 +1,4 @@
-"""Carries out a description: joins lists to the images that they name, and makes each split's table."""
+"""Builds each split's table: joins metadata to the images that it names, and adds labels from the folders."""
 
 import re
 from dataclasses import replace
@@ -124,7 +124,7 @@ def _with_further_images(name_list: Listing, finder: Finder, tree: Tree) -> tupl
             continue
         try:
             resolved, _ = _resolve_names(values[title].to_pylist(), name_list, finder)
-        except SourceError:  # names with several readings stay text
+        except SourceError:  # ambiguous names stay text
             continue
         pairs = [pair for pair in zip(leads, resolved, strict=True) if isinstance(pair[0], Member)]
         if not pairs or any(other in (None, lead) for lead, other in pairs):

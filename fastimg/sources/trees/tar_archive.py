@@ -1,4 +1,9 @@
-"""Drives `tarfile` header by header. On its own it keeps every header in memory, and takes damage for the end."""
+"""Tar archives, plain or compressed. A compressed one is read twice: once to list it, and once for its
+images.
+
+`tarfile` parses the headers, but this module iterates over them, because `tarfile` would keep every header in
+memory and would treat damage as the end of the archive.
+"""
 
 import io
 import posixpath
@@ -61,7 +66,7 @@ class _Header(tarfile.TarInfo):
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        """Of a plain header, reads only the name and size. Owners and times took a third of a conversion."""
+        """Parses only the name and size of a plain header. Parsing owners and times takes a third of a conversion."""
         kind = bytes(buf[156:157])
         size, checksum = _OCTAL.fullmatch(buf[124:136]), _OCTAL.fullmatch(buf[148:156])
         has_whole_name = len(buf) == tarfile.BLOCKSIZE and not buf[345]

@@ -89,13 +89,16 @@ class Selection:
 
 
 class Tree:
-    """The samples of a folder or an archive, each with the split and the class that its path suggests."""
+    """The samples of a folder or an archive, each with the split and the class that its path suggests.
+
+    `photos` and `roles` have an entry for each sample. Later steps add to `notes` and `warnings`.
+    """
 
     def __init__(
         self, samples: GroupedFiles, stated: StatedSplits, *, has_classes: bool, is_named_by_caller: bool
     ) -> None:
         self.is_named_by_caller = is_named_by_caller
-        """Whether `stated` has the caller's own names."""
+        """Whether the split names in `stated` came from the caller's mapping."""
         self.notes, self.warnings, self.samples = list(samples.notes), list(samples.warnings), samples
         columns = (samples.columns[name] for name in samples.images)
         self.leads = [next(filter(None, row)) for row in zip(*columns, strict=True)]
@@ -116,6 +119,7 @@ class Tree:
 
     @cached_property
     def row_of(self) -> dict[Member | None, int]:
+        """The index of the sample that each image belongs to."""
         columns = (self.samples.columns[name] for name in self.samples.images)
         return {member: row for column in columns for row, member in enumerate(column) if member}
 

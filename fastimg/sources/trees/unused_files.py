@@ -1,4 +1,4 @@
-"""Accounts for the files of a tree that are in no row. Those that may be images or labels get a warning."""
+"""Reports the files of a tree that are in no row. Those that may be images or labels get a warning."""
 
 import posixpath
 import re

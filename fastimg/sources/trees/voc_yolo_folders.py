@@ -88,6 +88,8 @@ _LEVELS = 3  # from labels/train up to the folder with data.yaml
 
 
 class YoloFolder:
+    """Finds a YOLO dataset's label files, class names and splits, as Ultralytics does."""
+
     def __init__(self, files: AnnotationFiles, tree: Tree, finder: Finder, options: Options) -> None:
         self._files, self._tree, self._finder, self._options = files, tree, finder, options
         self._read, self._in_folder = cache(self._settings_in), cache(self._settings_files)
@@ -106,7 +108,9 @@ class YoloFolder:
         return texts if any(stem_of(file.name) in stems for file in texts) else self._files.beside(yaml)
 
     def settings_for(self, label: Member, given: list[Member], yaml: Member | None) -> yolo.Settings:
-        """What the named YAML file states, and then the nearest files above a label file, or else the given ones."""
+        """The settings for a label file. The named YAML file comes first, then the nearest files above, then
+        `given`.
+        """
         folder, files = label.path, list[Member]()
         for level in range(max(_LEVELS, label.name.count("/") + 1)):
             folder = posixpath.dirname(folder)
@@ -143,7 +147,7 @@ class YoloFolder:
 
     @cached_property
     def _photos(self) -> dict[str, list[Member]]:
-        """By the full path of their folder."""
+        """The tree's photos, by the full path of their folder."""
         photos: dict[str, list[Member]] = {}
         for photo in self._tree.leads:
             photos.setdefault(photo.folder_path, []).append(photo)

@@ -1,4 +1,4 @@
-"""Zip archives."""
+"""Zip archives. The directory is parsed once, and workers then read entries by their offsets."""
 
 import bisect
 import bz2
