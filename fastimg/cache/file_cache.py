@@ -25,6 +25,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from fastimg.system import this_run
 from fastimg.system.cache_settings import cache_folder, cache_limit
+from fastimg.system.eviction import CacheItem, evict, files_in, remove_file, total_bytes
 from fastimg.system.finalizers import OnDrop
 from fastimg.system.machine import memory_bytes
 from fastimg.system.memory_maps import map_range
@@ -124,30 +125,25 @@ def files_folder() -> str:
     return os.path.join(cache_folder(), f"files-{os.geteuid()}" if IS_SUPPORTED else "files")
 
 
-def sizes_in(folder: str) -> dict[str, os.stat_result]:
-    found = {}
+def list_segments() -> list[CacheItem]:
+    return [file for file in files_in(files_folder(), allocated=IS_SUPPORTED) if file.path.endswith(SEGMENT)]
+
+
+def remove_segment(segment: CacheItem) -> bool:
+    """This is safe at any time: a run that uses the segment decodes its files again. The index goes with the last."""
+    is_gone = remove_file(segment)
     with suppress(OSError):
-        for name in os.listdir(folder):
-            with suppress(FileNotFoundError):  # another process has just removed it
-                found[name] = os.stat(os.path.join(folder, name))
-    return found
-
-
-def remove_segment(path: str) -> bool:
-    """A run that uses it only decodes those files again. The index goes with the last one."""
-    try:
-        os.unlink(path)
-    except OSError:
-        return False
-    if list(sizes_in(folder := os.path.dirname(path))) == [INDEX]:
-        with suppress(OSError):
+        if os.listdir(folder := os.path.dirname(segment.path)) == [INDEX]:
             os.unlink(os.path.join(folder, INDEX))
-    return True
+    return is_gone
 
 
-def budget(folder: str, used: int) -> int:
+def budget(folder: str) -> int:
     """Raw pixels that don't fit in memory are slower than their files, so the default follows the memory too."""
-    room, limit = used + shutil.disk_usage(folder).free, cache_limit()
+    room, limit = (
+        total_bytes(files_in(folder, allocated=True)) + shutil.disk_usage(folder).free,
+        cache_limit(),
+    )
     return int(min(memory_bytes() / 2, room / 5) if limit is None else min(limit, room * 0.9))
 
 
@@ -328,8 +324,7 @@ class FileCache:
         is_gone = self._writer is not None and not os.fstat(self._writer.number).st_nlink
         if self._writer is not None and not is_gone and self._used + size <= self._reserved:
             return self._writer
-        files = sizes_in(self.folder)
-        limit = budget(self.folder, sum(status.st_blocks * 512 for status in files.values()))
+        limit = budget(self.folder)
         # The segment is the unit of eviction, so a small cache has small ones.
         if self._writer is None or is_gone or self._used + size > min(_SEGMENT_BYTES, limit // 8):
             self._end_segment()
@@ -355,14 +350,13 @@ class FileCache:
 
         An epoch reads every file once, so evicting what this run uses would only lose hits.
         """
-        files = sizes_in(self.folder)
-        excess = sum(status.st_size for status in files.values()) - limit
-        for name in sorted(files, key=lambda name: files[name].st_mtime):
-            if excess > 0 and name != INDEX and files[name].st_mtime < this_run.started:
-                with suppress(FileNotFoundError):
-                    os.unlink(os.path.join(self.folder, name))
-                excess, self._next_refresh = excess - files[name].st_size, 0
-        return max(excess, 0)
+
+        def is_in_use(file: CacheItem) -> bool:
+            return file.last_use >= this_run.started or file.path.endswith(INDEX)
+
+        if removed := evict(files := files_in(self.folder), limit, is_in_use=is_in_use):
+            self._next_refresh = 0
+        return max(total_bytes(files) - total_bytes(removed) - limit, 0)
 
     def _end_segment(self) -> None:
         with suppress(OSError):

@@ -1,88 +1,80 @@
-"""Listing the cache, and making it smaller without breaking anything that is in use."""
+"""Listing the whole cache, and removing what is too old, over the limit or superseded, unless it is in use."""
 
 import json
+import math
 import os
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastimg.cache.entries import Entry
-from fastimg.cache.file_cache import SEGMENT, files_folder, remove_segment, sizes_in
+from fastimg.cache.file_cache import list_segments, remove_segment
 from fastimg.errors import StoreError
 from fastimg.format.publish import Build, build_folder
 from fastimg.store.chunk_cache import ChunkCache, chunks_folder
 from fastimg.store.files import Hold
 from fastimg.system.cache_settings import cache_folder, cache_limit
+from fastimg.system.eviction import CacheItem, evict, files_in, total_bytes
 
-DOWNLOADS, FILES = "remote", "files"
+_DOWNLOADS, FILES = "remote", "files"
 
 
 @dataclass
-class Listed:
-    """One entry of the cache, as `fastimg cache` shows it."""
+class Listed(CacheItem):
+    """A cached store, a segment of the file cache, or all downloaded chunks, as `fastimg cache` shows it."""
 
     kind: str
-    path: str
-    bytes: int
-    last_use: float
     origin: str
     parents: list[str] = field(default_factory=list)
+    """The keys of the stores that this one was made from."""
+
+    @property
+    def key(self) -> str:
+        return os.path.basename(self.path)
 
 
 def list_cache() -> list[Listed]:
-    """The least recently used first. Unfinished work counts, and all downloaded chunks are one entry."""
-    listed = []
-    for kind in ("load", "map"):
-        folder = os.path.join(cache_folder(), kind)
-        names = (
-            [entry.name for entry in os.scandir(folder) if entry.is_dir()] if os.path.isdir(folder) else []
-        )
-        for key in sorted({name.removeprefix(".").removesuffix(".building") for name in names}):
-            entry = Entry.named(kind, key)
-            (size, written), note = _measure(entry.path, build_folder(entry.path)), entry.note()
-            with suppress(OSError):
-                written = os.path.getmtime(entry.note_path)
-            listed.append(
-                Listed(
-                    kind, entry.path, size, written, note.get("origin", "unfinished"), note.get("parents", [])
-                )
-            )
-    for name, status in sizes_in(files_folder()).items():
-        if name.endswith(SEGMENT):
-            path = os.path.join(files_folder(), name)
-            listed.append(Listed(FILES, path, status.st_blocks * 512, status.st_mtime, "decoded image files"))
-    chunks = chunks_folder()
-    if (measured := _measure(chunks))[0]:
-        listed.append(Listed(DOWNLOADS, chunks, *measured, "chunks of remote stores"))
+    """The least recently used item comes first."""
+    listed = _list_stores()
+    listed += [
+        Listed(file.path, file.bytes, file.last_use, FILES, "decoded image files") for file in list_segments()
+    ]
+    size, last_use = _measure(chunks_folder())
+    if size:
+        listed.append(Listed(chunks_folder(), size, last_use, _DOWNLOADS, "chunks of remote stores"))
     return sorted(listed, key=lambda item: item.last_use)
 
 
+def _list_stores() -> list[Listed]:
+    """Unfinished stores are included."""
+    listed = []
+    for kind in ("load", "map"):
+        names = [path.name for path in Path(cache_folder(), kind).glob("*") if path.is_dir()]
+        for key in sorted({name.removeprefix(".").removesuffix(".building") for name in names}):
+            entry = Entry.named(kind, key)
+            (size, last_use), note = _measure(entry.path, build_folder(entry.path)), entry.note()
+            with suppress(OSError):
+                last_use = os.path.getmtime(entry.note_path)
+            origin, parents = note.get("origin", "unfinished"), note.get("parents", [])
+            listed.append(Listed(entry.path, size, last_use, kind, origin, parents))
+    return listed
+
+
+def _measure(*tops: str) -> tuple[int, float]:
+    """The size and the last use of all files in these folders, at any depth."""
+    files = [file for top in tops for folder, _, _ in os.walk(top) for file in files_in(folder)]
+    return total_bytes(files), max((file.last_use for file in files), default=0.0)
+
+
 def prune(*, older_than: float | None = None, max_bytes: int | None = None) -> list[Listed]:
-    """Returns what was removed. A store stays while it is open, or while a remaining one was made from it."""
-    remaining, removed, in_use = list_cache(), list[Listed](), set[str]()
-
-    def is_due(item: Listed) -> bool:
-        too_old = older_than is not None and time.time() - item.last_use >= older_than
-        return too_old or (max_bytes is not None and total > max_bytes)
-
-    while True:
-        needed, total = (
-            {key for item in remaining for key in item.parents},
-            sum(item.bytes for item in remaining),
-        )
-        removable = (
-            item
-            for item in remaining
-            if os.path.basename(item.path) not in needed and item.path not in in_use
-        )
-        if (item := next(filter(is_due, removable), None)) is None:
-            return removed
-        if remove(item):
-            remaining.remove(item)
-            removed.append(item)
-        else:
-            in_use.add(item.path)
+    """Returns what was removed. `older_than` is in seconds since the last use."""
+    return _evict(
+        list_cache(),
+        max_bytes=math.inf if max_bytes is None else max_bytes,
+        last_used_by=-math.inf if older_than is None else time.time() - older_than,
+    )
 
 
 def enforce_limit() -> None:
@@ -90,22 +82,30 @@ def enforce_limit() -> None:
         prune(max_bytes=limit)
 
 
-def _measure(*folders: str) -> tuple[int, float]:
-    size, latest = 0, 0.0
-    for folder, _, names in (level for top in folders for level in os.walk(top)):
-        for name in names:
-            with suppress(OSError):
-                status = os.stat(os.path.join(folder, name))
-                size, latest = size + status.st_size, max(latest, status.st_mtime)
-    return size, latest
+def _evict(items: list[Listed], *, max_bytes: float = math.inf, last_used_by: float) -> list[Listed]:
+    """A store stays while it is open, or while a remaining store was made from it."""
+    children = Counter(key for item in items for key in item.parents)
+
+    def remove(item: Listed) -> bool:
+        if is_gone := _remove(item):
+            children.subtract(item.parents)
+        return is_gone
+
+    return evict(
+        items,
+        max_bytes,
+        last_used_by=last_used_by,
+        is_in_use=lambda item: children[item.key] > 0,
+        remove=remove,
+    )
 
 
-def remove(item: Listed) -> bool:
-    if item.kind == DOWNLOADS:
+def _remove(item: Listed) -> bool:
+    if item.kind == _DOWNLOADS:
         ChunkCache(limit=0).clear()
         return True
     if item.kind == FILES:
-        return remove_segment(item.path)
+        return remove_segment(item)
     build = Build(item.path)
     try:
         with Hold(item.path, create=True, exclusive=True) as hold:
@@ -125,8 +125,8 @@ def remove(item: Listed) -> bool:
     return True
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Removes the cached store of a source that has changed and been converted again, once nobody needs it.
+# ---- Superseded stores ----
+# A store is superseded when its source has changed and been converted again. A marker file says so until it is removed.
 
 
 def mark_superseded(key: str) -> None:
@@ -136,26 +136,26 @@ def mark_superseded(key: str) -> None:
 
 
 def remove_superseded() -> None:
-    """A store that is open stays marked, and goes at a later `load`. What `map` made from it goes with it."""
+    """The results of a store's `map` calls go with it. An open store stays marked, and a later `load` removes it."""
     if not (markers := list(_markers().glob("*"))):
         return
-    listed, wanted = {os.path.basename(item.path): item for item in list_cache()}, _wanted_keys()
-
-    def is_free(key: str) -> bool:
-        with Hold(Entry.named("load", key).path, create=True, exclusive=True) as hold:
-            return hold.is_taken
-
-    def remove_with_children(key: str) -> bool:
-        children = [child for child, item in listed.items() if key in item.parents]
-        is_gone = all(map(remove_with_children, children)) and (key not in listed or remove(listed[key]))
-        if is_gone:
-            listed.pop(key, None)
-        return is_gone
-
+    wanted = _wanted_keys()
     for marker in markers:
-        if marker.name in wanted or (is_free(marker.name) and remove_with_children(marker.name)):
+        if marker.name in wanted or _remove_with_descendants(marker.name):
             with suppress(OSError):  # the cache may be read-only
                 marker.unlink()
+
+
+def _remove_with_descendants(key: str) -> bool:
+    """Whether all of them are gone."""
+    with Hold(Entry.named("load", key).path, create=True, exclusive=True) as hold:
+        if not hold.is_taken:
+            return False
+    stores, keys = _list_stores(), {key}
+    while children := {item.key for item in stores if not keys.isdisjoint(item.parents)} - keys:
+        keys |= children
+    family = [item for item in stores if item.key in keys]
+    return len(_evict(family, last_used_by=math.inf)) == len(family)
 
 
 def _markers() -> Path:

@@ -13,6 +13,7 @@ from filelock import Timeout
 from fastimg.errors import StoreError
 from fastimg.format.folder import Folder
 from fastimg.system.cache_settings import cache_folder, cache_limit
+from fastimg.system.eviction import evict, files_in, total_bytes
 from fastimg.system.locks import file_lock
 from fastimg.system.memory_maps import map_file
 from fastimg.system.units import format_bytes
@@ -53,9 +54,11 @@ class ChunkCache:
         with self._explained(), self._exclusive():
             used = self._used()
             if used is None or used + len(content) > self.limit:
-                # A tenth more than is needed goes, so that listing the files stays rare.
-                used = self._evict_down_to(self.limit * 9 // 10 - len(content), self.limit - len(content))
-            # Counted first: a crash then leaves the count too high, which the next eviction mends.
+                used = total_bytes(files := files_in(self._chunks))
+                if used + len(content) > self.limit:
+                    # Evict a tenth more than is needed, so that listing the files stays rare.
+                    used -= total_bytes(evict(files, self.limit * 9 // 10 - len(content)))
+            # Count before writing: a crash then leaves the count too high, which the next listing corrects.
             with open(os.path.join(self.folder, "used"), "w", encoding="ascii") as file:
                 file.write(str(used + len(content)))
             chunks.write(name, content)
@@ -64,7 +67,7 @@ class ChunkCache:
     def clear(self) -> None:
         """A reader keeps what it has mapped, and fetches the rest again."""
         with self._explained(), self._exclusive():
-            self._evict_down_to(0)
+            evict(files_in(self._chunks), 0)
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
@@ -80,27 +83,6 @@ class ChunkCache:
             yield
         finally:
             lock.release()
-
-    def files(self) -> list[tuple[float, int, str]]:
-        """Last use, size and path of each, the oldest first."""
-        listed = []
-        with suppress(FileNotFoundError), os.scandir(self._chunks) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    listed.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-        return sorted(listed)
-
-    def _evict_down_to(self, target: int, allowed: int = 0) -> int:
-        """If more than `allowed` bytes are used, removes the oldest files. Returns the bytes left."""
-        files = self.files()
-        used = sum(size for _, size, _ in files)
-        for _, size, path in files if used > allowed else ():
-            if used <= target:
-                break
-            with suppress(OSError):
-                os.unlink(path)
-                used -= size
-        return used
 
     def _used(self) -> int | None:
         try:
