@@ -13,9 +13,9 @@ from typing import Any, Unpack
 
 from fastimg.access.store import Store
 from fastimg.access.store import open as open_store
-from fastimg.cache.entries import Entry
 from fastimg.cache.pruning import enforce_limit, remove_superseded
 from fastimg.cache.shortcuts import Converted, Shortcut, retire_earlier_lists
+from fastimg.cache.stores import CachedStore
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.errors import DataWarning, SourceError, UsageError, printable
@@ -28,7 +28,7 @@ from fastimg.sources.detect import (
     RULES_VERSION,
     as_paths,
     holds_splits,
-    is_only_names,
+    is_only_paths,
     open_source,
 )
 from fastimg.sources.file_types import is_table, stem_of
@@ -46,59 +46,8 @@ from fastimg.store.splits import sliced_rows, slices_of, split_names
 from fastimg.system.cache_settings import cache_folder
 from fastimg.system.units import format_bytes
 
-# ------------------------------------------------------------------------------------------------------------
-# Gives the splits of a Hub dataset the same channels, though each is downloaded and converted alone.
-
-
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-Channels = dict[str, int]
-"""The number of channels of each image column."""
-
-
-def shared_modes(repo: str, options: Options, manifest: Manifest) -> dict[str, str]:
-    """The mode for each column whose channels must change to match the splits loaded so far."""
-    key = digest_of([repo, options.revision, replace(options, split=None).identity()])
-    path = os.path.join(cache_folder(), "sources", f"{key}.channels.json")
-    earlier: dict[str, Channels] = {}
-    with suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
-        earlier = json.load(file)
-    current = {
-        split.name: {
-            column.name: column.channels
-            for column in split.columns
-            if column.kind == "image" and column.channels in _MODES and column.dtype == "uint8"
-        }
-        for split in manifest.splits
-        if split.rows
-    }
-    combined = earlier | current
-    if combined != earlier:
-        write_atomically(path, json.dumps(combined))
-    for split in earlier.keys() - current.keys():
-        for column in earlier[split]:
-            if (old := _common(earlier, column)) != (new := _common(combined, column)):
-                warnings.warn(
-                    f"split {split!r} of {repo} was loaded with {column!r} as {_MODES[old]}, and together with "
-                    f"{options.split!r} it is {_MODES[new]}. Load {split!r} again to get that, or give mode=",
-                    DataWarning,
-                    stacklevel=5,
-                )
-    return {
-        column: _MODES[_common(combined, column)]
-        for columns in current.values()
-        for column, count in columns.items()
-        if count != _common(combined, column)
-    }
-
-
-def _common(splits: dict[str, Channels], column: str) -> int:
-    """As in one conversion: colour if any image has it, and alpha if all do."""
-    counts = [channels[column] for channels in splits.values() if column in channels]
-    return (3 if max(counts) >= 3 else 1) + all(count % 2 == 0 for count in counts)
-
-
-# ------------------------------------------------------------------------------------------------------------
-# `fastimg.load`: opens a store, and converts anything else once, into the cache.
+_Address = str | list[str] | list[tuple[str, list[str]]]
+"""A source that is only names: a Hub dataset, some paths, or the paths of each split."""
 
 
 @shows_options
@@ -120,13 +69,13 @@ def load(source: object, split: str | None = None, **options: Unpack[LoadOptions
     if not isinstance(key, str | None):
         raise UsageError(f"key must be a text, not {key!r:.60}")
     with Session(parsed.credentials()).active():
-        if (store := _as_it_is(source, parsed)) is not None:
+        if (store := _open_if_store(source, parsed)) is not None:
             return store
         return _from_cache(source, parsed, key)
 
 
-def _as_it_is(source: object, options: Options) -> Store | None:
-    """A store, where no option calls for converting it."""
+def _open_if_store(source: object, options: Options) -> Store | None:
+    """The source as a `Store`, if it already is a store and no option calls for converting it."""
     names = split_names(options.split)
     if isinstance(source, Store) and options.split not in (None, source.split) and names != [source.split]:
         raise UsageError(
@@ -160,11 +109,11 @@ def _from_cache(source: object, options: Options, key: str | None) -> Store:
     name = None if is_cut or not names else names[0]
     # All splits are converted together, so that they share classes and channels; from the Hub, only one is fetched.
     whole = options if is_cut else replace(options, split=name if hub.repo_id(source) else None)
-    with writing(cache_folder()), ExitStack() as holds:
+    with writing(cache_folder()), ExitStack() as locks:
         converted = (
-            _converted(source, whole, holds)
+            _from_source(source, whole, locks)
             if key is None
-            else _keyed(source, [key, options.split], whole, holds)
+            else _from_key(source, [key, options.split], whole, locks)
         )
         try:
             store = open_store(converted.entry.path, None if converted.unnamed or is_cut else options.split)
@@ -193,88 +142,90 @@ def _refuse_another_name(source: object, options: Options, split: str) -> None:
             )
 
 
-def _converted(given: Any, options: Options, holds: ExitStack) -> Converted:
+def _from_source(given: object, options: Options, locks: ExitStack) -> Converted:
     if repo := hub.repo_id(given):
         commit = hub.current_commit(repo, options)
-        converted = _from_hub(repo, commit, {}, options, holds)
-        modes = shared_modes(repo, options, read_manifest(converted.entry.path))
-        return _from_hub(repo, commit, modes, options, holds) if modes else converted
+        converted = _from_hub(repo, commit, {}, options, locks)
+        modes = _shared_modes(repo, options, read_manifest(converted.entry.path))
+        return _from_hub(repo, commit, modes, options, locks) if modes else converted
     if isinstance(given, ImageList):
-        return _from_list(given, options, holds)
+        return _from_list(given, options, locks)
     if (address := _address(given)) is None:
-        return _from_object(given, options, holds)
-    return _remembered(
+        return _from_object(given, options, locks)
+    return _through_shortcut(
         Shortcut(address, options),
-        lambda: _entry_for(open_source(given, options), options, holds, _arrangement(address)),
-        holds,
+        lambda: _entry_for(open_source(given, options), options, locks, _arrangement(address)),
+        locks,
     )
 
 
-def _from_object(given: Any, options: Options, holds: ExitStack) -> Converted:
+def _from_object(given: object, options: Options, locks: ExitStack) -> Converted:
     source = replace(open_source(given, options), is_only_files=False)
     if source.varies:
         raise SourceError(source.varies)
     is_one_table = len(source.splits) == 1 and not holds_splits(given)
-    return _entry_for(source, options, holds)._replace(unnamed=is_one_table)
+    return _entry_for(source, options, locks)._replace(unnamed=is_one_table)
 
 
-def _from_list(listed: ImageList, options: Options, holds: ExitStack) -> Converted:
+def _from_list(listed: ImageList, options: Options, locks: ExitStack) -> Converted:
     """Each list of a root's files has its own shortcut."""
     root = ["image list", os.path.abspath(listed.root), image_field(options).allows_truncated]
     shortcut = Shortcut([root, digest_of(listed.names())], options)
 
     def convert() -> Converted:
-        converted = _from_object(listed, options, holds)
+        converted = _from_object(listed, options, locks)
         retire_earlier_lists(shortcut, Shortcut(root, options), listed)
         return converted
 
-    return _remembered(shortcut, convert, holds, listed.status())
+    return _through_shortcut(shortcut, convert, locks, listed.status())
 
 
-def _remembered(
-    shortcut: Shortcut, convert: Callable[[], Converted], holds: ExitStack, commit: str | None = None
+def _through_shortcut(
+    shortcut: Shortcut, convert: Callable[[], Converted], locks: ExitStack, commit: str | None = None
 ) -> Converted:
     """Follows the shortcut if it is still valid, and otherwise converts and saves it."""
-    if converted := shortcut.follow(holds, commit):
+    if converted := shortcut.follow(locks, commit):
         return converted
     with ExitStack() as lock:
         with suppress(OSError):  # a read-only cache may have the store all the same
             # Even listing a large archive is worth doing once.
             lock.enter_context(Build(shortcut.path).locked(wait=True))
-        return shortcut.follow(holds, commit) or shortcut.save(convert(), commit)
+        return shortcut.follow(locks, commit) or shortcut.save(convert(), commit)
 
 
 def _from_hub(
-    repo: str, commit: str | None, modes: dict[str, str], options: Options, holds: ExitStack
+    repo: str, commit: str | None, modes: dict[str, str], options: Options, locks: ExitStack
 ) -> Converted:
-    """Known by its commit, and after a new commit by its files' hashes, so that a README's edit downloads nothing."""
+    """Looks up the commit first, and then the files' hashes, so that a commit to the README downloads nothing."""
 
     def by_files() -> Converted:
         choice = hub.choose(repo, options)
 
         def convert() -> Converted:
             source = with_modes(open_source(repo, options, choice.read), modes)
-            return _entry_for(source, options, holds, modes)
+            return _entry_for(source, options, locks, modes)
 
-        return _remembered(Shortcut([repo, choice.identity, modes], options, is_named=False), convert, holds)
+        return _through_shortcut(
+            Shortcut([repo, choice.identity, modes], options, is_named=False), convert, locks
+        )
 
-    return _remembered(Shortcut([repo, modes], options), by_files, holds, commit)
+    return _through_shortcut(Shortcut([repo, modes], options), by_files, locks, commit)
 
 
-def _keyed(given: Any, key: object, options: Options, holds: ExitStack) -> Converted:
+def _from_key(given: object, key: object, options: Options, locks: ExitStack) -> Converted:
     """For `key=`. The source's address or type, and its length, guard against one key on two sources."""
-    is_sized = isinstance(given, Sized) and not is_only_names(given)
-    shortcut = Shortcut([key, _address(given) or type(given).__qualname__, is_sized and len(given)], options)
-    return _remembered(
-        shortcut, lambda: _converted(given, options, holds)._replace(paths=[], stamp=status_of([])), holds
+    length = isinstance(given, Sized) and not is_only_paths(given) and len(given)
+    shortcut = Shortcut([key, _address(given) or type(given).__qualname__, length], options)
+    return _through_shortcut(
+        shortcut, lambda: _from_source(given, options, locks)._replace(paths=[], stamp=status_of([])), locks
     )
 
 
-def _address(given: Any) -> Any:
-    """JSON for a source that is only names; None for one that holds data."""
+def _address(given: Any) -> _Address | None:
+    """None for a source that holds data."""
     if holds_splits(given):
-        inner = {str(name): as_paths(value) for name, value in given.items()}
-        return list(inner.items()) if all(inner.values()) else None
+        splits = {str(name): as_paths(value) or [] for name, value in given.items()}
+        return list(splits.items()) if all(splits.values()) else None
     return hub.repo_id(given) or (None if isinstance(given, Mapping) else as_paths(given))
 
 
@@ -285,10 +236,10 @@ def _arrangement(address: Any) -> object:
     return names_below_top(address) if len(address) > 1 else None
 
 
-def _entry_for(source: Source, options: Options, holds: ExitStack, arrangement: object = None) -> Converted:
-    """The entry named by the source's content and the options, converted now if it isn't there."""
+def _entry_for(source: Source, options: Options, locks: ExitStack, arrangement: object = None) -> Converted:
+    """The cached store for the source's content and the options. It is converted now if it is missing."""
     if not source.repeatable:
-        return Converted(_convert_once(source, options, holds), source.unnamed, [], None)
+        return Converted(_convert_stream(source, options, locks), source.unnamed, [], None)
     identity, paths = source.identity(), list(source.paths)
     if identity is None or source.links_files:  # data in memory, or rows that point to other files
         identity, linked = rows_digest(source)
@@ -300,36 +251,36 @@ def _entry_for(source: Source, options: Options, holds: ExitStack, arrangement: 
             content_of(files) or identity,
             [(name, repr(split.fields)) for name, split in source.splits.items()],
         ]
-    entry = Entry.named(
+    entry = CachedStore.named(
         "load", digest_of([RULES_VERSION, identity, source.joined, arrangement, options.identity()])
     )
-    holds.enter_context(entry.held())
-    if not entry.is_whole():
+    locks.enter_context(entry.in_use())
+    if not entry.is_intact():
         build = Build(entry.path)
         with build.locked(wait=True):
-            if not entry.is_whole():
+            if not entry.is_intact():
                 _convert(source, options, build, entry.path)
-                entry.describe(source.name)
+                entry.write_metadata(source.name)
         enforce_limit()
     return Converted(entry, source.unnamed, paths, status_of(files))
 
 
-def _convert_once(source: Source, options: Options, holds: ExitStack) -> Entry:
-    """A stream can be known only by reading it, so it is converted first and named by the result."""
-    temporary = Entry.named("load", f"stream-{secrets.token_hex(8)}")
+def _convert_stream(source: Source, options: Options, locks: ExitStack) -> CachedStore:
+    """A stream can be read only once, so it is converted first and named by the result."""
+    temporary = CachedStore.named("load", f"stream-{secrets.token_hex(8)}")
     build = Build(temporary.path)
     with build.locked(wait=True):
         try:
             _convert(source, options, build, os.path.dirname(temporary.path))
         finally:
             build.discard()  # no later run would find it
-        entry = Entry.named("load", read_manifest(temporary.path).digest)
-        holds.enter_context(entry.held())
+        entry = CachedStore.named("load", read_manifest(temporary.path).digest)
+        locks.enter_context(entry.in_use())
         with Build(entry.path).locked(wait=True):
-            if not entry.is_whole():
+            if not entry.is_intact():
                 shutil.rmtree(entry.path, ignore_errors=True)
                 os.rename(temporary.path, entry.path)
-                entry.describe(source.name)
+                entry.write_metadata(source.name)
         shutil.rmtree(temporary.path, ignore_errors=True)
     enforce_limit()
     return entry
@@ -345,3 +296,53 @@ def _convert(source: Source, options: Options, build: Build, place: str) -> None
         print(report, file=sys.stderr)
     for warning in report.warnings:
         warnings.warn(warning, DataWarning, stacklevel=2)
+
+
+# ---- Channels of a Hub dataset ----
+# Each split is downloaded and converted alone, but all of them must get the same channels.
+
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_Channels = dict[str, int]
+"""The number of channels of each image column."""
+
+
+def _shared_modes(repo: str, options: Options, manifest: Manifest) -> dict[str, str]:
+    """The mode for each column whose channels must change to match the splits loaded so far."""
+    key = digest_of([repo, options.revision, replace(options, split=None).identity()])
+    path = os.path.join(cache_folder(), "sources", f"{key}.channels.json")
+    earlier: dict[str, _Channels] = {}
+    with suppress(OSError, ValueError), open(path, encoding="utf-8") as file:
+        earlier = json.load(file)
+    current = {
+        split.name: {
+            column.name: column.channels
+            for column in split.columns
+            if column.kind == "image" and column.channels in _MODES and column.dtype == "uint8"
+        }
+        for split in manifest.splits
+        if split.rows
+    }
+    combined = earlier | current
+    if combined != earlier:
+        write_atomically(path, json.dumps(combined))
+    for split in earlier.keys() - current.keys():
+        for column in earlier[split]:
+            if (old := _common_channels(earlier, column)) != (new := _common_channels(combined, column)):
+                warnings.warn(
+                    f"split {split!r} of {repo} was loaded with {column!r} as {_MODES[old]}, and together with "
+                    f"{options.split!r} it is {_MODES[new]}. Load {split!r} again to get that, or give mode=",
+                    DataWarning,
+                    stacklevel=5,
+                )
+    return {
+        column: _MODES[_common_channels(combined, column)]
+        for columns in current.values()
+        for column, count in columns.items()
+        if count != _common_channels(combined, column)
+    }
+
+
+def _common_channels(splits: dict[str, _Channels], column: str) -> int:
+    """As in one conversion: colour if any image has it, and alpha if all do."""
+    counts = [channels[column] for channels in splits.values() if column in channels]
+    return (3 if max(counts) >= 3 else 1) + all(count % 2 == 0 for count in counts)

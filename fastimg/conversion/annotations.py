@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fastimg.conversion.events import BACKWARDS, FRACTIONS, OUTSIDE, TURNED
 from fastimg.format.columns import POLYGONS, RUN_LENGTHS, SOURCE_SIZE, ObjectsSpec
-from fastimg.sources.annotations.common import STATED, Stated
+from fastimg.sources.annotations.common import IMAGE_INFO, ImageInfo
 from fastimg.store.columns.objects import as_xyxy
 from fastimg.store.nested import (
     children,
@@ -30,8 +30,8 @@ class ObjectsFitter:
     def __init__(self, values: pa.StructArray, spec: ObjectsSpec) -> None:
         self.spec = spec
         self._fields = children(values)
-        stated = self._fields.pop(STATED, None)
-        self._stated = None if stated is None else [Stated(**entry) for entry in stated.to_pylist()]
+        stated = self._fields.pop(IMAGE_INFO, None)
+        self._stated = None if stated is None else [ImageInfo(**entry) for entry in stated.to_pylist()]
         self._before = np.ones((len(values), 2), np.int64)
         self._after = np.ones((len(values), 2), np.int64)
         self._are_turned = np.zeros(len(values), bool)
@@ -44,7 +44,7 @@ class ObjectsFitter:
         """Notes the image's size before and after resizing. Returns the problem if the annotation states another."""
         self._before[row], self._after[row], self._has_sizes = before, after, True
         self._are_turned[row] = is_turned
-        stated = self._stated[row] if self._stated else Stated()
+        stated = self._stated[row] if self._stated else ImageInfo()
         if stated.height is None or (stated.height, stated.width) == before:
             return None
         cause = ""

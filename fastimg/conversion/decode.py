@@ -48,7 +48,7 @@ from fastimg.sources.annotations.common import SKIP_ADVICE
 from fastimg.sources.file_types import is_mask_name
 from fastimg.sources.files import open_file
 from fastimg.sources.identity import part_digest
-from fastimg.sources.python.values import settled
+from fastimg.sources.python.values import with_images_loaded
 from fastimg.sources.remote import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
 from fastimg.store.boxes import boxes_in, boxes_in_array, has_points, is_corner
@@ -84,7 +84,7 @@ class DecodeTask:
     def _run(self) -> PartSummary:
         pieces, digest = self.part.read(), None
         if not self.is_identified:
-            pieces = [settled(rows, self.fields) for rows in pieces]
+            pieces = [with_images_loaded(rows, self.fields) for rows in pieces]
             digest = part_digest(self.part.split, pieces)
         saved = saved_summary(self.scratch, self.number) if self.may_reuse else None
         if (

@@ -33,7 +33,7 @@ from fastimg.format.validate import parse_manifest
 from fastimg.options import Options
 from fastimg.sources.combining import spread_rows
 from fastimg.sources.detect import RULES_VERSION
-from fastimg.sources.identity import known_as
+from fastimg.sources.identity import cheap_identity
 from fastimg.sources.remote import session
 from fastimg.sources.rows import Part, Source
 from fastimg.system.progress import ProgressBar, progress_bar
@@ -70,7 +70,7 @@ class Job:
     def run(self) -> Report:
         """Builds and publishes the store. The caller holds the build's lock."""
         started = time.perf_counter()
-        identity, self._is_identified = known_as(self.source)
+        identity, self._is_identified = cheap_identity(self.source)
         # An object store has no lock, so only the key tells writers apart, and data in memory has no key.
         can_resume = identity is not None or self.build.is_local
         with workers_of(self.executor, self.options) as workers:

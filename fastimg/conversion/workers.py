@@ -22,7 +22,7 @@ from fastimg.decoding.decoder import decoder_versions
 from fastimg.errors import Error, StoreError, UsageError, import_extra
 from fastimg.format.folder import Folder
 from fastimg.options import Options
-from fastimg.sources.python.values import image_from_state, image_state, settled
+from fastimg.sources.python.values import image_from_state, image_state, with_images_loaded
 from fastimg.sources.rows import Field, Part, Rows
 from fastimg.system.threads import run_in_order
 
@@ -154,7 +154,7 @@ def sendable(part: Part, fields: list[Field], scratch: Folder, number: int) -> P
     if not part.in_memory or part.read_in_other_process is not None:
         return Part(part.split, part.read_in_other_process or part.read)
     outline, content = io.BytesIO(), io.BytesIO()
-    _Splitter(outline, content).dump([settled(rows, fields) for rows in part.read()])
+    _Splitter(outline, content).dump([with_images_loaded(rows, fields) for rows in part.read()])
     scratch.write(spool_file(number), written := content.getvalue())
     spooled = _Spooled(scratch, spool_file(number), xxhash.xxh3_64_intdigest(written), outline.getvalue())
     return replace(part, read=spooled.read)

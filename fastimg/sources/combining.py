@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from fastimg.errors import SourceError, UsageError
 from fastimg.options import Options
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, require_same_fields, wanted_fields
-from fastimg.sources.text import composed
+from fastimg.sources.text import nfc
 from fastimg.store.nested import children, lengths, lists_of, struct_of
 from fastimg.store.roles import LABEL_NAMES, choose
 from fastimg.store.splits import Slice
@@ -153,7 +153,7 @@ def _renumbered(
     labels: pa.Array, owners: np.ndarray, rows: Rows, field: Field, classes: tuple[str, ...], whose: str
 ) -> pa.Array:
     """Each label's number in `classes`. `owners` has each label's row, for the error message."""
-    numbers = {composed(name): number for number, name in enumerate(classes)}
+    numbers = {nfc(name): number for number, name in enumerate(classes)}
     numbers |= {name: number for number, name in enumerate(classes)}
     kind = labels.type
     if not (pa.types.is_integer(kind) or pa.types.is_string(kind) or pa.types.is_null(kind)):
@@ -169,7 +169,7 @@ def _renumbered(
         if field.classes and isinstance(label, int) and label < len(field.classes):
             name = field.classes[label]
         if isinstance(name, str) and name not in numbers:
-            name = composed(name)
+            name = nfc(name)
         if name not in numbers:
             where = rows.where(int(owners[labels.to_pylist().index(label)]))
             raise SourceError(f"{where}: its label {name!r} is not among {whose}, {listing(classes)}")
@@ -190,7 +190,7 @@ def spread_rows(count: int, limit: int | None) -> np.ndarray:
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
-def split_with(fields: list[Field], count: int | None, taken: int) -> Split:
+def sampled_split(fields: list[Field], count: int | None, taken: int) -> Split:
     """For a reader that has itself taken some of its `count` rows, or all of them."""
     return Split(fields, count) if count in (None, taken) else Split(fields, count).sampled(taken)
 

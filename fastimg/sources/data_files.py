@@ -10,7 +10,7 @@ from fastimg.network.filesystems import is_url
 from fastimg.options import Options
 from fastimg.sources import idx, numpy_files
 from fastimg.sources.annotations.formats import is_named_like_coco
-from fastimg.sources.file_types import is_archive_name, is_image_file, is_metadata, is_prose, is_table
+from fastimg.sources.file_types import is_archive_name, is_documentation, is_image_file, is_metadata, is_table
 from fastimg.sources.files import (
     STANDALONE_YAML,
     File,
@@ -70,7 +70,7 @@ def choose_files(root: str, files: list[File], options: Options, *, is_repo: boo
         if not are_images(kept := set(data)):
             for split, listed in chosen.splits.items():
                 chosen.splits[split] = [file for file in listed if file in kept]
-        chosen.stated_features = card.features_in(entry)
+        chosen.config_features = card.features_in(entry)
     elif are_images(data := _data_files(root, files, options)):
         chosen = FileSet(root, {None: [file for file in files if file.name != "README.md"]})
     else:
@@ -169,7 +169,7 @@ def _may_label_archives(name: str, options: Options) -> bool:
 def _report_other_files(chosen: FileSet, files: list[File], data: list[File], options: Options) -> None:
     """Adds a warning or a note for the files left out. Tables beside archives are reported by their reader."""
     used = set(data)
-    rest = [file.name for file in files if file not in used and not is_prose(file.name)]
+    rest = [file.name for file in files if file not in used and not is_documentation(file.name)]
     if any(is_archive_name(file.name) for file in data):
         rest = [name for name in rest if not _may_label_archives(name, options)]
     has_many_images = sum(map(is_image_file, rest)) > _MAX_ILLUSTRATIONS

@@ -12,13 +12,13 @@ from fastimg.options import Options
 from fastimg.sources import stores
 from fastimg.sources.annotations import torchvision_datasets
 from fastimg.sources.annotations.box_columns import with_boxes
-from fastimg.sources.annotations.box_lines import as_its_lines_state
+from fastimg.sources.annotations.box_lines import apply_split_and_box_columns
 from fastimg.sources.combining import combine, limited, sliced, with_classes
 from fastimg.sources.file_types import is_archive_name
 from fastimg.sources.files import expand, is_folder
 from fastimg.sources.huggingface import dataset as hf_dataset
 from fastimg.sources.huggingface import hub
-from fastimg.sources.huggingface.card import partial_advice
+from fastimg.sources.huggingface.card import partial_split_advice
 from fastimg.sources.paths import read_paths, read_trees_together
 from fastimg.sources.python import image_list
 from fastimg.sources.python import reader as objects
@@ -26,7 +26,7 @@ from fastimg.sources.python.values import as_mapping, is_lazy_array
 from fastimg.sources.remote import session
 from fastimg.sources.rows import Source, wanted_fields
 from fastimg.sources.splits import SPLIT_WORDS
-from fastimg.sources.text import composed
+from fastimg.sources.text import nfc
 from fastimg.store.opening import is_store_at
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.store.splits import slices_of
@@ -55,7 +55,7 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
 
     `read` replaces the choice of a reader, for a caller that has already selected the source's files.
     """
-    if (options.layout or options.annotations) and not is_only_names(given):
+    if (options.layout or options.annotations) and not is_only_paths(given):
         option = "layout" if options.layout else "annotations"
         remedy = "" if options.layout else ". boxes= marks a table's boxes"
         raise UsageError(f"{option}= goes with a folder or an archive, not a {type(given).__name__}{remedy}")
@@ -64,15 +64,15 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
     whole = replace(options, split=None, limit=None) if slices else options
     if read is None and (repo := hub.repo_id(given)):
         read = hub.choose(repo, options).read
-    with session().keeping(), hub.hinting(given):
-        source = as_its_lines_state(_read(given, whole) if read is None else read(whole), options)
+    with session().saving_downloads(), hub.with_hub_id_hint(given):
+        source = apply_split_and_box_columns(_read(given, whole) if read is None else read(whole), options)
     slices = [] if options.split in source.splits else slices
     names = [cut.split for cut in slices] or ([] if options.split is None else [options.split])
     if None in source.splits:
         source = replace(combine([(names[0] if names else "train", source)], options), unnamed=True)
     unlabelled = _unlabelled_splits(source, options)
     if names:
-        names = [_split_called(name, source) for name in names]
+        names = [_find_split(name, source) for name in names]
         source = replace(source, splits={name: source.splits[name] for name in names})
     source = source.reporting(warnings=[unlabelled[name] for name in source.splits if name in unlabelled])
     if slices:
@@ -93,11 +93,14 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
     boxes, box_format = (options.boxes, options.box_format) if options.boxes else source.boxes or ("", "")
     if boxes and box_format and (options.boxes or boxes.partition(".")[0] in (options.columns or fields)):
         source = with_boxes(source, boxes, box_format, options.classes)
-    source = _checked_for_boxes(source)
+    source = _check_boxes(source)
     source = source if options.classes is None else with_classes(source, options.classes)
     lists: dict[str, list[str]] = {}
     for field in source.all_fields():
-        if field.classes and lists.setdefault(field.name, own := list(map(composed, field.classes))) != own:
+        if (
+            field.classes
+            and lists.setdefault(field.name, classes := list(map(nfc, field.classes))) != classes
+        ):
             raise SourceError(
                 f"the splits of {source.name} have different classes in column {field.name!r}, so one number would "
                 "mean two things. Give one list for all with classes= (--classes)."
@@ -105,7 +108,7 @@ def open_source(given: object, options: Options, read: Callable[[Options], Sourc
     return source
 
 
-def _checked_for_boxes(source: Source) -> Source:
+def _check_boxes(source: Source) -> Source:
     """Refuses relative boxes without their image column, and warns of a COCO file that was read as a table."""
     for split in source.splits.values():
         names = {field.name for field in split.fields}
@@ -123,9 +126,9 @@ def _checked_for_boxes(source: Source) -> Source:
     return source
 
 
-def _split_called(name: str, source: Source) -> str:
+def _find_split(name: str, source: Source) -> str:
     if (split := match_split(name, map(str, source.splits))) is None:
-        advice = partial_advice(name, source.splits)
+        advice = partial_split_advice(name, source.splits)
         raise UsageError(f"{source.name} has no split {name!r}; it has {listing(source.splits)}{advice}")
     return split
 
@@ -134,11 +137,11 @@ def _unlabelled_splits(source: Source, options: Options) -> dict[str | None, str
     """A warning for each split that lacks labels that another has."""
     columns = {name: wanted_fields(split.fields, options.columns) for name, split in source.splits.items()}
     owned = [(field, split) for split, fields in reversed(columns.items()) for field in fields]
-    labels = {own.name: split for own, split in owned if own.classes or own.objects or own.mask}
-    labels |= {own.name: split for own, split in owned if own.name.lower() in LABEL_NAMES}
+    labels = {field.name: split for field, split in owned if field.classes or field.objects or field.mask}
+    labels |= {field.name: split for field, split in owned if field.name.lower() in LABEL_NAMES}
     # Labels may have any name. If one split has nothing but images, any other column counts as one.
     if not labels and any(all(field.kind == "image" for field in fields) for fields in columns.values()):
-        labels = {own.name: split for own, split in owned}
+        labels = {field.name: split for field, split in owned}
     return {
         split: f"split {split!r} lacks {listing(lacking)}, which {labels[lacking[0]]!r} has. If its labels lie "
         f"elsewhere, give them with {'annotations=' if options.annotations else 'metadata= or layout='}; if it has "
@@ -148,21 +151,21 @@ def _unlabelled_splits(source: Source, options: Options) -> dict[str | None, str
     }
 
 
-def is_only_names(given: object) -> bool:
+def is_only_paths(given: object) -> bool:
     """Whether a source is paths or a Hub id, and holds no data itself."""
     if isinstance(given, Mapping):
-        return all(map(is_only_names, given.values()))
-    return all(map(is_path, given if isinstance(given, list | tuple) else [given]))
+        return all(map(is_only_paths, given.values()))
+    return all(map(_is_path, given if isinstance(given, list | tuple) else [given]))
 
 
-def is_path(value: object) -> bool:
+def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
 def as_paths(given: Any) -> list[str] | None:
     """Expands `given` to a list of paths or URLs. Returns None if it is anything else, such as a Hub id."""
     names = given if isinstance(given, list | tuple) else [given]
-    if not names or not all(map(is_path, names)) or (len(names) == 1 and hub.repo_id(names[0])):
+    if not names or not all(map(_is_path, names)) or (len(names) == 1 and hub.repo_id(names[0])):
         return None
     return [path for name in names for path in expand(os.fspath(name))]
 
@@ -176,7 +179,7 @@ def holds_splits(given: object) -> bool:
         is_dataset = any(
             kind.__name__ in ("Dataset", "IterableDataset", "Store") for kind in type(value).__mro__
         )
-        return (is_dataset and not is_lazy_array(value)) or is_path(value) or isinstance(value, Mapping)
+        return (is_dataset and not is_lazy_array(value)) or _is_path(value) or isinstance(value, Mapping)
 
     return all(map(is_source, given.values())) or all(name in SPLIT_WORDS for name in given)
 
@@ -188,7 +191,7 @@ def _read(given: object, options: Options) -> Source:
             if together := _as_one_tree([(None, path) for path in paths], options):
                 return together
             folders = {path.rstrip("/") for path in paths if is_folder(path)}
-            copies = [own for own in filter(is_archive_name, paths) if _ENDING.sub("", own) in folders]
+            copies = [path for path in filter(is_archive_name, paths) if _ENDING.sub("", path) in folders]
             advice = "and the folder of its name both became rows. If their images are the same, give one"
             joined = combine([(None, _read(path, options)) for path in paths], options)
             return joined.reporting(warnings=[f"{path} {advice}" for path in copies])

@@ -10,7 +10,7 @@ IMAGE_EXTENSIONS = frozenset(
 _IMAGE_SUFFIXES = tuple(f".{suffix}" for suffix in ("jpg", "png", "jpeg", *IMAGE_EXTENSIONS))  # usual first
 TABLE_EXTENSIONS = ("csv", "tsv", "txt", "jsonl", "parquet", "lst")
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_PROSE = ("readme", "license", "licence", "notice", "citation", "changelog", "copying")
+_DOCUMENTATION_NAMES = ("readme", "license", "licence", "notice", "citation", "changelog", "copying")
 _ARCHIVE_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst|zstd))?|tgz|tbz2?|txz|tzst|zip)$", re.IGNORECASE)
 _SIGNATURE = re.compile(
     rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8[79]a|BM....\0\0\0\0|RIFF....WEBP|II[*+]\0|MM\0[*+]"
@@ -60,8 +60,8 @@ def looks_like_image(value: object) -> bool:
     return isinstance(value, bytes) and _SIGNATURE.match(value) is not None
 
 
-def is_prose(name: str) -> bool:
-    return name.rpartition("/")[2].lower().startswith(_PROSE)
+def is_documentation(name: str) -> bool:
+    return name.rpartition("/")[2].lower().startswith(_DOCUMENTATION_NAMES)
 
 
 def is_metadata(name: str) -> bool:
@@ -69,4 +69,4 @@ def is_metadata(name: str) -> bool:
 
 
 def is_table(name: str) -> bool:
-    return extension(name) in TABLE_EXTENSIONS and not is_prose(name)
+    return extension(name) in TABLE_EXTENSIONS and not is_documentation(name)

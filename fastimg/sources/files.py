@@ -20,7 +20,7 @@ import pyarrow as pa
 from fastimg.errors import Error, SourceError
 from fastimg.network.filesystems import is_http, is_url, without_query
 from fastimg.sources.remote import Info, RemoteFile, Unreachable, session
-from fastimg.sources.text import shared_start
+from fastimg.sources.text import common_prefix
 from fastimg.store.files import is_store
 
 _REMOTE_STAMP = re.compile("etag|mtime|last[-_]?modified|generation|created|crc")
@@ -53,7 +53,7 @@ class FileSet:
     splits: dict[str | None, list[File]]
     features: dict[str, Any] = field(default_factory=dict)
     """Hugging Face features from a dataset card's `dataset_info`."""
-    stated_features: dict[str, Any] = field(default_factory=dict)
+    config_features: dict[str, Any] = field(default_factory=dict)
     """Features from a card's `configs`. Unlike `features`, these also set the order of class folders."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -61,11 +61,11 @@ class FileSet:
     """The files are images, and not archives or tables."""
     keep_order: bool = False
     """The caller listed the images one by one, so the rows keep that order."""
-    is_named_by_caller: bool = False
+    splits_are_given: bool = False
     """The splits' names are the caller's own."""
     tables: list[File] = field(default_factory=list)
     """Files beside archives that may hold their labels."""
-    look_beside: bool = False
+    look_for_tables: bool = False
     """The reader should look for `tables` itself, because the caller named the archives and not their folder."""
 
     def all(self) -> list[File]:
@@ -77,14 +77,14 @@ def is_clutter(name: str) -> bool:
     return (name.startswith(".") and name != STANDALONE_YAML) or name.lower() in CLUTTER
 
 
-def natural_key(name: str) -> tuple[list[int | str], str]:
+def _natural_key(name: str) -> tuple[list[int | str], str]:
     """Sorts `part-2` before `part-10`."""
     pieces = re.split(r"([0-9]{1,30})", name)
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
 def in_natural_order(files: Iterable[File]) -> list[File]:
-    return sorted(files, key=lambda file: natural_key(file.name))
+    return sorted(files, key=lambda file: _natural_key(file.name))
 
 
 def open_file(path: str, *, read_ahead: bool = True, keep: bool = True) -> IO[bytes]:
@@ -162,7 +162,7 @@ def expand(pattern: str) -> list[str]:
             matches = _remote_glob(expanded) if is_url(expanded) else glob.glob(expanded, recursive=True)
             if not (matches := [path for path in matches if not is_clutter(os.path.basename(path))]):
                 raise SourceError(f"no file matches {expanded}")
-            paths += sorted(matches, key=lambda path: natural_key(_unquoted(path)))
+            paths += sorted(matches, key=lambda path: _natural_key(_unquoted(path)))
     if len(paths) >= _MAX_EXPANDED:
         advice = "convert their folder instead"
         raise SourceError(f"{pattern} stands for {_MAX_EXPANDED:,} paths or more; {advice}")
@@ -223,7 +223,7 @@ def _unquoted(path: str) -> str:
 def names_below_top(paths: Sequence[str]) -> list[str]:
     """Each path or URL, relative to the deepest folder that holds them all."""
     paths = list(map(_unquoted, paths))
-    top = os.path.dirname(shared_start(paths))  # commonpath would mangle URLs
+    top = os.path.dirname(common_prefix(paths))  # commonpath would mangle URLs
     return [path[len(top) :].replace(os.sep, "/").lstrip("/") for path in paths]
 
 
@@ -279,7 +279,7 @@ def decompressed(raw: IO[bytes], compression: str) -> IO[bytes]:
     return bz2.BZ2File(raw) if compression == "bz2" else lzma.LZMAFile(raw)
 
 
-def plain_head(head: bytes, size: int = 4096) -> bytes:
+def decompressed_head(head: bytes, size: int = 4096) -> bytes:
     """Decompresses a file's first bytes as far as possible, which may give nothing."""
     try:
         match compression_of(head):

@@ -28,7 +28,7 @@ _digests_seen: dict[File, str] = {}
 """Hashes from `HashingReader`. The keys have no name, as a file's name depends on the source's root."""
 
 
-class Digesting(io.RawIOBase):
+class HashingReader(io.RawIOBase):
     """Wraps a file and hashes it as it is read, so that `content_of` needn't read it again."""
 
     def __init__(self, raw: IO[bytes], file: File) -> None:
@@ -80,9 +80,11 @@ def stamp_of(files: list[File]) -> str:
     alike: dict[tuple[int, str], dict[str, File]] = {}
     for file in (file for file in files if file.inode):
         alike.setdefault((file.size, file.stamp), {}).setdefault(file.path.rpartition(os.sep)[0], file)
-    twins = {folder: file for group in alike.values() if len(group) > 1 for folder, file in group.items()}
-    if witnesses := list(twins.values()):
-        lines.append(content_of(witnesses) or status_of(witnesses))
+    lookalikes = {
+        folder: file for group in alike.values() if len(group) > 1 for folder, file in group.items()
+    }
+    if compared := list(lookalikes.values()):
+        lines.append(content_of(compared) or status_of(compared))
     return _hash_of(lines)
 
 
@@ -121,7 +123,7 @@ def part_digest(split: str | None, pieces: Iterable[Rows]) -> str:
     return digest.hash.hexdigest()
 
 
-def known_as(source: Source) -> tuple[object, bool]:
+def cheap_identity(source: Source) -> tuple[object, bool]:
     """JSON for what can be told of a source without reading it, or None; and whether that covers all of it."""
     identity = source.identity()
     if identity is None and not source.is_only_files:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
-from fastimg.sources.files import File, FileSet, file_at, open_file, plain_head, reading
+from fastimg.sources.files import File, FileSet, decompressed_head, file_at, open_file, reading
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, rows_per_part
 from fastimg.sources.splits import split_of
 from fastimg.system.units import listing
@@ -32,7 +32,7 @@ def claims(name: str) -> bool:
 
 
 def accepts(head: bytes, name: str) -> bool:
-    return (plain_head(head, 4) if head.startswith(_GZIP) else head[:4]) in _MAGICS
+    return (decompressed_head(head, 4) if head.startswith(_GZIP) else head[:4]) in _MAGICS
 
 
 def read(files: FileSet, options: Options) -> Source:

@@ -23,7 +23,7 @@ from fastimg.sources.files import (
     walk,
 )
 from fastimg.sources.huggingface.card import (
-    partial_warnings,
+    partial_split_warnings,
 )
 from fastimg.sources.identity import files_under, stamp_of
 from fastimg.sources.rows import Source
@@ -45,7 +45,7 @@ def read_paths(paths: Sequence[str], options: Options) -> Source:
         # Tables of boxes that have only their images' names are about the folder that they are in.
         folder = os.path.commonpath(list(map(os.path.dirname, paths)))
         return read_paths([folder], replace(options, annotations=tuple((None, path) for path in paths)))
-    return _watching(source, paths)
+    return _with_file_identity(source, paths)
 
 
 def read_trees_together(groups: list[tuple[str | None, list[str]]], options: Options) -> Source | None:
@@ -55,7 +55,7 @@ def read_trees_together(groups: list[tuple[str | None, list[str]]], options: Opt
     files.
     """
     name = ", ".join(paths[0] for _, paths in groups)
-    whole = FileSet(name, {}, is_named_by_caller=groups[0][0] is not None)
+    whole = FileSet(name, {}, splits_are_given=groups[0][0] is not None)
     kinds = set()
     for split, paths in groups:
         if len(paths) > 1 and any(map(is_folder, paths)):
@@ -77,7 +77,7 @@ def read_trees_together(groups: list[tuple[str | None, list[str]]], options: Opt
         whole.has_loose_images = are_loose
         whole.notes += files.notes
         whole.warnings += files.warnings
-    return _watching(read_files(whole, options), [path for _, paths in groups for path in paths])
+    return _with_file_identity(read_files(whole, options), [path for _, paths in groups for path in paths])
 
 
 def _choose(paths: Sequence[str], options: Options) -> tuple[FileSet, Options]:
@@ -89,7 +89,7 @@ def _choose(paths: Sequence[str], options: Options) -> tuple[FileSet, Options]:
     return arrow.saved_dataset(paths[0], files) or choose_files(paths[0], files, options), options
 
 
-def _watching(source: Source, paths: Sequence[str]) -> Source:
+def _with_file_identity(source: Source, paths: Sequence[str]) -> Source:
     """Makes the source's identity follow the files under `paths`, so that a cache notices changes."""
     watched = [*paths, *source.paths]
     identity = source.identity if source.links_files else lambda: stamp_of(files_under(watched))
@@ -110,21 +110,21 @@ def read_files(files: FileSet, options: Options) -> Source:
     if options.annotations and reader is not trees:
         advice = "boxes= marks its boxes"
         raise UsageError(f"annotations= goes with image files, and {files.name} is a table. {advice}")
-    source = _as_the_card_says(reader.read(files, options), files)
-    return source.reporting(files.notes, [*files.warnings, *partial_warnings(files.all())])
+    source = _apply_card_features(reader.read(files, options), files)
+    return source.reporting(files.notes, [*files.warnings, *partial_split_warnings(files.all())])
 
 
-def _as_the_card_says(source: Source, files: FileSet) -> Source:
+def _apply_card_features(source: Source, files: FileSet) -> Source:
     """Applies the card's image modes and class names, where the reader hasn't done so."""
     fields = source.all_fields()
-    for name, feature in {**files.features, **files.stated_features}.items():
+    for name, feature in {**files.features, **files.config_features}.items():
         if (field := next((field for field in fields if field.name == name), None)) is None:
             continue
         if field.kind == "image" and feature.get("mode") in MODES:
             source = with_modes(source, {name: feature["mode"]})
         elif field.kind == "value" and (names := tuple(feature.get("names", ()))) and field.classes != names:
             # `datasets` numbers class folders in the order of their names, whatever `dataset_info` says.
-            is_numbered = field.classes is not None and name not in files.stated_features
+            is_numbered = field.classes is not None and name not in files.config_features
             source = source if is_numbered else relabelled(source, name, names, "the card's classes")
     return source
 
@@ -141,7 +141,7 @@ def _named_files(paths: Sequence[str], options: Options) -> tuple[FileSet, Optio
         return FileSet(name, {None: files}, has_loose_images=True, keep_order=True), options
     keep_strays = bool(options.layout or options.annotations)
     named = group_by_split(name, files, named_by_user=True, keep_strays=keep_strays)
-    return replace(named, look_beside=True), options
+    return replace(named, look_for_tables=True), options
 
 
 def _reader_of(file: File) -> FileReader:

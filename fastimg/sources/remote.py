@@ -33,7 +33,7 @@ Item = TypeVar("Item")
 _current: ContextVar["Session"] = ContextVar("session")
 
 
-class Kept:
+class _DownloadedRanges:
     def __init__(self) -> None:
         self._pieces: dict[str, list[tuple[int, int, int]]] = {}
         """For each URL, in order: a piece's start and stop, and its offset in the temporary file."""
@@ -84,7 +84,7 @@ class Session:
         self.options, self._option_name = options, option_name
         self.downloaders: dict[str, Callable[[str], str]] = {}
         """For URLs that start with a key: takes the rest, downloads that file whole, and gives its path."""
-        self.kept = Kept()
+        self.kept = _DownloadedRanges()
         self.keeps = False
         """Whether downloads are saved in `kept`. True while a source is opened, as its rows need the same bytes."""
         self._has_answer = False
@@ -109,7 +109,7 @@ class Session:
             _current.reset(token)
 
     @contextmanager
-    def keeping(self) -> Iterator[None]:
+    def saving_downloads(self) -> Iterator[None]:
         before, self.keeps = self.keeps, True
         try:
             yield
@@ -213,7 +213,7 @@ def session() -> Session:
     return _current.get(None) or Session()
 
 
-def at_once(request: Callable[[Item], Result], items: Sequence[Item], most: int = 16) -> list[Result]:
+def map_in_threads(request: Callable[[Item], Result], items: Sequence[Item], most: int = 16) -> list[Result]:
     """Runs `request` for each item, in up to `most` threads, and returns the results in order."""
     if len(items) < 2:
         return list(map(request, items))
@@ -280,7 +280,7 @@ class RemoteFile(io.BufferedIOBase):
                     merged[-1][1] = max(merged[-1][1], stop)
                 else:
                     merged.append([start, stop])
-        self._pieces = at_once(lambda span: (span[0], self._fetch(*span)), merged)
+        self._pieces = map_in_threads(lambda span: (span[0], self._fetch(*span)), merged)
 
     def _buffered(self, start: int, stop: int) -> bytes:
         if not (after := bisect.bisect_right(self._pieces, start, key=lambda piece: piece[0])):

@@ -218,7 +218,9 @@ class Source:
         return [field for split in self.splits.values() for field in split.fields]
 
     def with_fields(self, change: Callable[[str | None, Sequence[Field]], Sequence[Field]]) -> "Source":
-        splits = {name: replace(own, fields=change(name, own.fields)) for name, own in self.splits.items()}
+        splits = {
+            name: replace(split, fields=change(name, split.fields)) for name, split in self.splits.items()
+        }
         return replace(self, splits=splits)
 
 

@@ -34,7 +34,7 @@ def text_of(content: bytes, origin: str, encoding: str | None) -> str:
     return content.decode(encoding).lstrip("\ufeff")
 
 
-def shared_start(texts: Collection[str]) -> str:
+def common_prefix(texts: Collection[str]) -> str:
     """As `os.path.commonprefix`, which is deprecated."""
     first, last = min(texts, default=""), max(texts, default="")
     return first[: next((at for at, letter in enumerate(first) if letter != last[at]), len(first))]
@@ -45,16 +45,16 @@ def escape_surrogates(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def composed(name: str) -> str:
+def nfc(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def respellings(names: Iterable[str]) -> dict[str, str]:
+def unicode_respellings(names: Iterable[str]) -> dict[str, str]:
     """Maps to its composed form each name that occurs in two Unicode spellings. Others are left out."""
     spellings: dict[str, set[str]] = {}
     for name in set(names):
         if not name.isascii():
-            spellings.setdefault(composed(name), set()).add(name)
+            spellings.setdefault(nfc(name), set()).add(name)
     return {
         name: form
         for form, variants in spellings.items()

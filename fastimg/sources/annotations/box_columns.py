@@ -11,14 +11,14 @@ import pyarrow as pa
 from fastimg.errors import ColumnError, SourceError, UsageError
 from fastimg.format.columns import RELATIVE, ObjectsSpec
 from fastimg.sources.annotations.common import (
+    IMAGE_INFO,
     OBJECTS,
-    STATED,
-    Stated,
+    ImageInfo,
     as_floats,
     class_key,
     class_list,
+    image_info_array,
     numbered,
-    stated_array,
 )
 from fastimg.sources.combining import with_rows
 from fastimg.sources.file_types import is_mask_name
@@ -44,7 +44,7 @@ from fastimg.system.units import listing
 # ---- Converting values to the stored form ----
 
 
-LABEL_NAMES = (
+OBJECT_LABEL_NAMES = (
     *("labels", "label", "category", "categories", "categoryid", "categoryids", "class", "classes"),
     *("classid", "classids", "classlabels", "cls", "name", "names", "classname", "classnames"),
     *("labelname", "categoryname"),
@@ -59,7 +59,7 @@ _CORNERS: dict[str, tuple[str, ...]] = {
 }
 
 
-def fields_in(values: pa.Array) -> dict[str, pa.Array]:
+def _fields_in(values: pa.Array) -> dict[str, pa.Array]:
     """Each field as a list for each row, whether `values` is a struct of lists or a list of structs."""
     if pa.types.is_struct(values.type):
         return children(values)
@@ -69,14 +69,14 @@ def fields_in(values: pa.Array) -> dict[str, pa.Array]:
     return {name: lists_of(items, counts) for name, items in children(values.flatten()).items()}
 
 
-def plain_name(name: str) -> str:
+def normalised_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def corners_among(names: Iterable[str]) -> tuple[list[str], tuple[str, ...]] | None:
     """Four names that make a box, in a box's order, and its possible formats."""
     # `bbox_width` comes last, and so outranks the image's `width`.
-    named = {re.sub("^b?box", "", plain_name(name)): name for name in sorted(names, key=len)}
+    named = {re.sub("^b?box", "", normalised_name(name)): name for name in sorted(names, key=len)}
     fitting = (scheme for scheme in _CORNERS if named.keys() >= set(scheme.split()))
     return next((([named[name] for name in scheme.split()], _CORNERS[scheme]) for scheme in fitting), None)
 
@@ -95,13 +95,15 @@ def as_boxes(columns: Mapping[str, pa.Array], box_format: str) -> pa.Array:
     if others and is_list(first.type):
         if any(not np.array_equal(lengths(first), lengths(other)) for other in others):
             raise SourceError(f"in some row, the lists in {listing(columns)} differ in length")
-        items = {name: own.flatten() for name, own in columns.items()}
+        items = {name: column.flatten() for name, column in columns.items()}
         return lists_of(as_boxes(items, box_format), lengths(first))
     if others:
         if (names := _in_box_order(columns, box_format)) and names != list(columns):
             raise UsageError(f'the order must be that of the format: give boxes="{",".join(names)}"')
         table = np.column_stack(list(map(_floats, columns.values())))
-        is_blank = np.all([np.asarray(own.is_null(nan_is_null=True)) for own in columns.values()], axis=0)
+        is_blank = np.all(
+            [np.asarray(column.is_null(nan_is_null=True)) for column in columns.values()], axis=0
+        )
         return fixed_lists(table).take(pa.array(np.arange(len(table)), mask=is_blank))
     if pa.types.is_string(first.type):
         boxes = [_boxes_in(text or "", box_format) for text in first.to_pylist()]
@@ -130,20 +132,22 @@ def _boxes_in(text: str, box_format: str) -> list[list[float]]:
     text = re.sub(r"np\.\w+\((.*?)\)", r"\1", text)
     if bodies := re.findall(r"\{([^{}]+)\}", text):
         dicts = [dict(re.findall(r"(\w+)\W?\s*:\s*['\"]?([^,\s'\"]+)", body)) for body in bodies]
-        groups = [[own[name] for name in _in_box_order(own, box_format)] for own in dicts]
+        groups = [[entry[name] for name in _in_box_order(entry, box_format)] for entry in dicts]
     else:
         groups = [
-            own.replace(",", " ").split() for own in re.split(r"[][;|()]", text) if re.search(r"\d", own)
+            chunk.replace(",", " ").split()
+            for chunk in re.split(r"[][;|()]", text)
+            if re.search(r"\d", chunk)
         ]
-        groups = [[own for (own,) in groups]] if [len(own) for own in groups] == [1] * 4 else groups
+        groups = [[word for (word,) in groups]] if [len(group) for group in groups] == [1] * 4 else groups
     return [[(as_floats([word]) or [np.nan])[0] for word in words] for words in groups]
 
 
-def object_counts(boxes: pa.Array) -> np.ndarray:
+def _object_counts(boxes: pa.Array) -> np.ndarray:
     return np.minimum(lengths(boxes), 1) if _is_one_box(boxes) else lengths(boxes)
 
 
-def keypoint_shape(keypoints: pa.Array, boxes: pa.Array) -> tuple[int, int] | None:
+def _keypoint_shape(keypoints: pa.Array, boxes: pa.Array) -> tuple[int, int] | None:
     """The number of keypoints for an object, and of numbers in each. None if these aren't keypoints."""
     inner, depth = innermost(keypoints.type)
     if not is_number(inner) or not 0 < depth - (not _is_one_box(boxes)) <= 2:
@@ -170,16 +174,16 @@ def in_stored_form(
     """
     spec = field.objects
     assert spec is not None
-    fields, missing = fields_in(values), pa.nulls(len(values))
+    fields, missing = _fields_in(values), pa.nulls(len(values))
     boxes = fields.get(spec.boxes, missing)
     if not pa.types.is_null(boxes.type) and not is_list(boxes.type):
         raise SourceError(f"{rows.where(0)}, column {field.name!r}: its boxes are {boxes.type}, not lists")
-    objects = _Objects(object_counts(boxes), _is_one_box(boxes))
+    objects = _Objects(_object_counts(boxes), _is_one_box(boxes))
 
     items = objects.items(boxes, "boxes")
-    table, sizes = _table(items, 4)
+    table, sizes = _as_matrix(items, 4)
     is_bad = (sizes != 4) | ~np.isfinite(table).all(axis=1)
-    objects.refuse(is_bad, items, "its box is {}, and not four numbers")
+    objects.flag(is_bad, items, "its box is {}, and not four numbers")
     fields[spec.boxes] = lists_of(fixed_lists(table), objects.counts)
     if spec.labels is not None:
         items = objects.items(fields.get(spec.labels, missing), "labels")
@@ -188,19 +192,19 @@ def in_stored_form(
         is_bad = ~(np.abs(labels) < 1 << 53) | (labels != np.round(labels))
         is_bad |= labels >= len(field.classes) if field.classes else False
         known = f"one of the {len(field.classes):,} classes" if field.classes else "a whole number"
-        objects.refuse(is_bad, items, f"its label {{}} is not {known}")
+        objects.flag(is_bad, items, f"its label {{}} is not {known}")
         labels = np.where(is_bad, -1, labels).astype(np.int64)
         fields[spec.labels] = lists_of(pa.array(labels), objects.counts)
     if spec.keypoints is not None:
         width = spec.keypoint_count * spec.keypoint_size
         items = objects.items(fields.get(spec.keypoints, missing), "keypoints", is_optional=True)
-        table, sizes = _table(items, width)
+        table, sizes = _as_matrix(items, width)
         is_bad = (sizes != width) & (sizes > 0)
-        objects.refuse(is_bad, items, f"its keypoints are {{}}, and not {width} numbers")
+        objects.flag(is_bad, items, f"its keypoints are {{}}, and not {width} numbers")
         fields[spec.keypoints] = lists_of(fixed_lists(table), objects.counts)
     if objects.problems:
-        stated = [Stated(problem=objects.problems.get(row)) for row in range(len(values))]
-        fields[STATED] = stated_array(stated)
+        stated = [ImageInfo(problem=objects.problems.get(row)) for row in range(len(values))]
+        fields[IMAGE_INFO] = image_info_array(stated)
     return struct_of(fields)
 
 
@@ -226,7 +230,7 @@ class _Objects:
         is_missing = self._places >= sizes[self._rows]
         return values.take(pa.array(starts_of(sizes)[self._rows] + self._places, mask=is_missing))
 
-    def refuse(self, are_bad: np.ndarray, items: pa.Array, problem: str) -> None:
+    def flag(self, are_bad: np.ndarray, items: pa.Array, problem: str) -> None:
         """Records `problem` for the row of each bad item, with the item in place of `{}`."""
         for item in np.flatnonzero(are_bad).tolist():
             text = problem.format(f"{items[item].as_py()!r:.80}")
@@ -248,7 +252,7 @@ def _floats(values: pa.Array) -> np.ndarray:
     return np.array([(as_floats([value]) or [np.nan])[0] for value in values.to_pylist()], np.float64)
 
 
-def _table(items: pa.Array, width: int) -> tuple[np.ndarray, np.ndarray]:
+def _as_matrix(items: pa.Array, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The items as a matrix, and how many numbers each has. An item without `width` numbers gives zeros."""
     ends = np.arange(len(items) + 1)
     while is_list(items.type):
@@ -292,7 +296,7 @@ class _BoxLocation:
         boxes = {name: _as_arrow(rows, name) for name in self.columns}
         if self.field is None:
             fields = {name: _as_arrow(rows, name) for name in self.siblings}
-        elif self.field in (fields := fields_in(boxes[self.column])):
+        elif self.field in (fields := _fields_in(boxes[self.column])):
             boxes = {self.field: fields[self.field]}
         else:
             return boxes[self.column]
@@ -300,18 +304,18 @@ class _BoxLocation:
 
 
 @dataclass(frozen=True)
-class _Marker:
+class _ObjectsConverter:
     """Rewrites a batch of rows with its objects in the stored form. A class, so that it can be pickled."""
 
-    place: _BoxLocation
+    location: _BoxLocation
     marked: Field
     dropped: tuple[str, ...]
     ids: dict[str, int] | None
 
     def __call__(self, rows: Rows) -> Rows:
-        if self.place.column not in rows.columns:
+        if self.location.column not in rows.columns:
             return rows
-        objects = in_stored_form(self.place.values(rows), self.marked, rows, self.ids)
+        objects = in_stored_form(self.location.values(rows), self.marked, rows, self.ids)
         columns = {name: values for name, values in rows.columns.items() if name not in self.dropped}
         return replace(rows, columns={**columns, self.marked.name: objects})
 
@@ -319,48 +323,55 @@ class _Marker:
 def with_boxes(source: Source, path: str, box_format: str, given_classes: tuple[str, ...] | None) -> Source:
     """Applies `boxes=path`: replaces the source's box columns by one column of objects."""
     fields = {field.name: field for field in source.all_fields()}
-    place = _locate_boxes(path, box_format, fields, source.name)
-    source, probed = _probed(source, place)
-    inner_fields, boxes = fields_in(probed), place.name
+    location = _locate_boxes(path, box_format, fields, source.name)
+    source, probed = _first_objects(source, location)
+    inner_fields, boxes = _fields_in(probed), location.name
     if boxes not in inner_fields and (inner_fields or not is_list(probed.type)):
         raise ColumnError(
-            f"column {place.column!r} of {source.name} has no field {boxes!r}; it holds {probed.type}"
+            f"column {location.column!r} of {source.name} has no field {boxes!r}; it holds {probed.type}"
         )
     if inner_fields and not _may_be_numbers(inner_fields[boxes].type):
         inner_path = boxes_in(path, kind := inner_fields[boxes].type)
         example = f", as in {inner_path!r}" if inner_path else ""
         raise UsageError(f"boxes= must name lists of four numbers{example}, and {path!r} holds {kind}")
 
-    features = nested_features(fields[place.column].feature)
+    features = nested_features(fields[location.column].feature)
     classes_of = {name: class_names(feature) for name, feature in features.items()}
-    classes_of |= {name: fields[name].classes for name in place.siblings}
-    if earlier := fields[place.column].objects:
-        classes_of[earlier.labels or ""] = fields[place.column].classes
+    classes_of |= {name: fields[name].classes for name in location.siblings}
+    if earlier := fields[location.column].objects:
+        classes_of[earlier.labels or ""] = fields[location.column].classes
     labels = _label_field(inner_fields, boxes, classes_of)
     spec = ObjectsSpec(_image_of(fields, source.name), boxes, box_format, labels)
     for name in (name for name in _KEYPOINT_NAMES if name in inner_fields and spec.keypoints is None):
-        if shape := keypoint_shape(inner_fields[name], inner_fields[boxes]):
+        if shape := _keypoint_shape(inner_fields[name], inner_fields[boxes]):
             spec = replace(spec, keypoints=name, keypoint_count=shape[0], has_visibility=shape[1] == 3)
 
     classes, ids = classes_of.get(labels or ""), None
     if labels is not None and pa.types.is_string(innermost(inner_fields[labels].type)[0]):
-        classes = classes or given_classes or _classes_in(source, place, labels)
+        classes = classes or given_classes or _classes_in(source, location, labels)
         ids = {class_key(name): number for number, name in enumerate(classes)}
-    name, dropped = place.column, list[str]()
-    if place.field is None:
-        of_objects = {own for own in fields if fields[own].object_texts is not None} | {
+    name, dropped = location.column, list[str]()
+    if location.field is None:
+        of_objects = {column for column in fields if fields[column].object_texts is not None} | {
             labels,
             spec.keypoints,
         }
-        place = replace(place, siblings=tuple(own for own in place.siblings if own in of_objects))
+        location = replace(
+            location, siblings=tuple(sibling for sibling in location.siblings if sibling in of_objects)
+        )
         # The one label of an image with one box stays a column too, as a classifier wants it.
-        dropped = [*place.columns, *(own for own in place.siblings if is_list(inner_fields[own].type))]
-        name = place.column if OBJECTS in fields else OBJECTS
+        dropped = [
+            *location.columns,
+            *(sibling for sibling in location.siblings if is_list(inner_fields[sibling].type)),
+        ]
+        name = location.column if OBJECTS in fields else OBJECTS
     marked = Field(name, classes=classes, feature=features or None, objects=spec)
-    source = with_rows(source, _Marker(place, marked, tuple(dropped), ids))
+    source = with_rows(source, _ObjectsConverter(location, marked, tuple(dropped), ids))
     source = source.with_fields(
-        lambda _, own: [
-            marked if field.name == place.column else field for field in own if field.name not in dropped[1:]
+        lambda _, split_fields: [
+            marked if field.name == location.column else field
+            for field in split_fields
+            if field.name not in dropped[1:]
         ]
     )
     if labels is None:
@@ -381,12 +392,14 @@ def _locate_boxes(path: str, box_format: str, fields: dict[str, Field], origin: 
         raise UsageError(f"boxes= names column {columns[0]!r}, which holds images")
     if not whole:
         return _BoxLocation(box_format, tuple(columns), path[len(columns[0]) + 1 :])
-    others = (own for own in fields.values() if own.name not in columns and not own.kind.startswith("image"))
-    usual = (*LABEL_NAMES, *_KEYPOINT_NAMES)
+    others = (
+        field for field in fields.values() if field.name not in columns and not field.kind.startswith("image")
+    )
+    usual = (*OBJECT_LABEL_NAMES, *_KEYPOINT_NAMES)
     siblings = (
-        own.name
-        for own in others
-        if own.classes or own.object_texts is not None or plain_name(own.name) in usual
+        field.name
+        for field in others
+        if field.classes or field.object_texts is not None or normalised_name(field.name) in usual
     )
     return _BoxLocation(box_format, tuple(columns), None, tuple(siblings))
 
@@ -413,13 +426,15 @@ def _may_be_numbers(arrow_type: pa.DataType) -> bool:
     return pa.types.is_null(inner) or (depth in (1, 2) and (is_number(inner) or pa.types.is_string(inner)))
 
 
-def _probed(source: Source, place: _BoxLocation) -> tuple[Source, pa.Array]:
+def _first_objects(source: Source, location: _BoxLocation) -> tuple[Source, pa.Array]:
     """Reads up to the first rows with objects, whose fields can then be inspected.
 
     A source that can be read only once is returned as one that replays those parts.
     """
     splits = [
-        name for name, own in source.splits.items() if place.column in (field.name for field in own.fields)
+        name
+        for name, split in source.splits.items()
+        if location.column in (field.name for field in split.fields)
     ]
     parts = source.parts(splits if source.repeatable else list(source.splits))
     values, consumed = pa.array([], pa.list_(pa.null())), list[Part]()
@@ -429,8 +444,8 @@ def _probed(source: Source, place: _BoxLocation) -> tuple[Source, pa.Array]:
             consumed.append(part)
             yield from part.read() if part.split in splits else ()
 
-    for values in map(place.values, probed_rows()):
-        if _has_objects(values, place):
+    for values in map(location.values, probed_rows()):
+        if _has_objects(values, location):
             break
 
     def replayed(_: Collection[str | None]) -> Iterator[Part]:
@@ -441,9 +456,9 @@ def _probed(source: Source, place: _BoxLocation) -> tuple[Source, pa.Array]:
     return source if source.repeatable else replace(source, parts=replayed), values
 
 
-def _has_objects(values: pa.Array, place: _BoxLocation) -> bool:
-    fields = fields_in(values)
-    if (boxes := fields.get(place.name)) is None:
+def _has_objects(values: pa.Array, location: _BoxLocation) -> bool:
+    fields = _fields_in(values)
+    if (boxes := fields.get(location.name)) is None:
         return bool(fields)
     return not _may_be_numbers(boxes.type) or bool(lengths(boxes).any())
 
@@ -456,18 +471,24 @@ def _label_field(
     def fits(values: pa.Array) -> bool:
         inner, depth = innermost(values.type)
         is_label = is_number(inner) or pa.types.is_string(inner) or pa.types.is_null(inner)
-        return is_label and (depth == 1 or (depth == 0 and bool((object_counts(fields[boxes]) <= 1).all())))
+        return is_label and (depth == 1 or (depth == 0 and bool((_object_counts(fields[boxes]) <= 1).all())))
 
-    rank = {name: LABEL_NAMES.index(plain_name(name)) for name in fields if plain_name(name) in LABEL_NAMES}
+    rank = {
+        name: OBJECT_LABEL_NAMES.index(normalised_name(name))
+        for name in fields
+        if normalised_name(name) in OBJECT_LABEL_NAMES
+    }
     names = [
-        own for own in fields if own != boxes and (classes_of.get(own) or own in rank) and fits(fields[own])
+        name
+        for name in fields
+        if name != boxes and (classes_of.get(name) or name in rank) and fits(fields[name])
     ]
     return min(
-        names, key=lambda own: (own not in rank, not classes_of.get(own), rank.get(own, 0)), default=None
+        names, key=lambda name: (name not in rank, not classes_of.get(name), rank.get(name, 0)), default=None
     )
 
 
-def _classes_in(source: Source, place: _BoxLocation, labels: str) -> tuple[str, ...]:
+def _classes_in(source: Source, location: _BoxLocation, labels: str) -> tuple[str, ...]:
     """Labels that are names are numbered in sorted order, which may take a pass over the source."""
     names = {
         text for field in source.all_fields() if field.name == labels for text in field.object_texts or ()
@@ -479,6 +500,9 @@ def _classes_in(source: Source, place: _BoxLocation, labels: str) -> tuple[str, 
     for rows in (
         rows for part in ([] if names else source.parts(list(source.splits))) for rows in part.read()
     ):
-        if place.column in rows.columns and (values := fields_in(place.values(rows)).get(labels)) is not None:
+        if (
+            location.column in rows.columns
+            and (values := _fields_in(location.values(rows)).get(labels)) is not None
+        ):
             names.update(filter(None, (values.flatten() if is_list(values.type) else values).to_pylist()))
     return class_list(numbered({class_key(str(name)) for name in names} - {""})) or ()

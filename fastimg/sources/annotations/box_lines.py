@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from fastimg.options import Options
 from fastimg.sources.annotations.box_columns import (
-    LABEL_NAMES,
+    OBJECT_LABEL_NAMES,
     as_boxes,
     box_columns,
     corners_among,
-    plain_name,
+    normalised_name,
 )
 from fastimg.sources.rows import Field, ImageFile, Part, Rows, Source, Split, cut_by_file_size, wanted_fields
 from fastimg.sources.splits import in_usual_order
@@ -37,9 +37,10 @@ class _Lines:
     def __init__(self, fields: Sequence[Field], rows: Rows, image: str) -> None:
         self.fields, self.rows, firsts = fields, rows, dict[Hashable, int]()
         cells = (
-            os.path.normpath(own.path) if isinstance(own, ImageFile) else own for own in rows.columns[image]
+            os.path.normpath(cell.path) if isinstance(cell, ImageFile) else cell
+            for cell in rows.columns[image]
         )
-        self.owners = np.array([firsts.setdefault(own or at, at) for at, own in enumerate(cells)])
+        self.owners = np.array([firsts.setdefault(key or at, at) for at, key in enumerate(cells)])
         """The first line of each line's image."""
         self.repeats = len(firsts) < len(self.owners)
 
@@ -59,7 +60,7 @@ class _Lines:
         usual = (
             name
             for name in values
-            if plain_name(name) in LABEL_NAMES or _OF_OBJECTS.fullmatch(plain_name(name))
+            if normalised_name(name) in OBJECT_LABEL_NAMES or _OF_OBJECTS.fullmatch(normalised_name(name))
         )
         return {*names, *varying, *usual}
 
@@ -72,7 +73,7 @@ class _Lines:
         return [replace(field, object_texts=texts.get(field.name)) for field in self.fields], rows
 
 
-def by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
+def group_lines_by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
     """The splits whose lines were joined, and warnings.
 
     A column that varies within some image of any split belongs to the objects, as the boxes and labels do.
@@ -86,18 +87,22 @@ def by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
         lines = _Lines(fields, rows, image)
         if options.box_format and (columns := lines.find_objects(values, names, options.box_format)):
             splits[split], of_objects = lines, of_objects | columns
-        elif not options.boxes and lines.repeats and (advice := _advice({own: values[own] for own in names})):
+        elif (
+            not options.boxes
+            and lines.repeats
+            and (advice := _advice({name: values[name] for name in names}))
+        ):
             return {}, [f"{rows.origin} seems to have a line for each box. {advice}"]
     if all(lines.is_plain for lines in splits.values()):
         return {}, []
     texts = dict.fromkeys(of_objects, frozenset[str]())
     for name, items in (pair for lines in splits.values() for pair in lines.items.items()):
-        if plain_name(name) in LABEL_NAMES and pa.types.is_string(items.type):
+        if normalised_name(name) in OBJECT_LABEL_NAMES and pa.types.is_string(items.type):
             texts[name] |= frozenset(items.unique().drop_null().to_pylist())
     return {split: lines.joined(texts) for split, lines in splits.items()}, []
 
 
-def as_its_lines_state(source: Source, options: Options) -> Source:
+def apply_split_and_box_columns(source: Source, options: Options) -> Source:
     """For a table that gives its images by their paths: applies its `split` column, and joins its lines."""
     names = {field.name for field in wanted_fields(source.all_fields(), options.columns)}
     has_boxes = box_columns(options.boxes, names) if options.boxes else _likely_boxes(names)
@@ -106,17 +111,17 @@ def as_its_lines_state(source: Source, options: Options) -> Source:
         advice = "its column 'split' was not used, so all rows are in one split. store.filter divides them"
         return source.reporting(warnings=[f"{source.name}: {advice}"] * bool(has_splits and source.paths))
     if has_splits and all(
-        isinstance(own, str) and own for own in tables[None][1].columns["split"].to_pylist()
+        isinstance(value, str) and value for value in tables[None][1].columns["split"].to_pylist()
     ):
         fields, rows = tables.pop(None)
         stated, fields = (
             np.array(rows.columns.pop("split").to_pylist()),
-            [own for own in fields if own.name != "split"],
+            [field for field in fields if field.name != "split"],
         )
         tables = in_usual_order(
-            {str(own): (fields, rows.take(np.flatnonzero(stated == own))) for own in np.unique(stated)}
+            {str(split): (fields, rows.take(np.flatnonzero(stated == split))) for split in np.unique(stated)}
         )
-    joined, warnings = by_image(tables, options)
+    joined, warnings = group_lines_by_image(tables, options)
     tables |= joined
 
     def parts(wanted: Collection[str | None]) -> Iterator[Part]:
@@ -138,7 +143,8 @@ def _in_memory(source: Source) -> Tables:
             pieces.append(rows)
         if pieces:
             columns = {
-                own: _concatenated([rows.columns[own] for rows in pieces]) for own in pieces[0].columns
+                column: _concatenated([rows.columns[column] for rows in pieces])
+                for column in pieces[0].columns
             }
             tables[name] = split.fields, Rows(columns, pieces[0].origin)
     return tables

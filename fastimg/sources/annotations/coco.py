@@ -12,14 +12,14 @@ import pyarrow as pa
 from fastimg.errors import SourceError
 from fastimg.format.columns import MAX_KEYPOINTS, ObjectsSpec
 from fastimg.sources.annotations.common import (
+    AnnotationProblems,
     Annotations,
-    Problems,
-    Stated,
+    ImageInfo,
     as_floats,
     float_lists,
     objects_array,
 )
-from fastimg.sources.annotations.formats import not_read
+from fastimg.sources.annotations.formats import unsupported_message
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import require_shallow
 from fastimg.sources.text import escape_surrogates
@@ -39,7 +39,7 @@ def parse(content: bytes, origin: str, encoding: str | None) -> object:
         return json.loads(text, object_hook=lambda entry: _compacted(_with_whole_ids(entry)))
 
 
-def read(document: object, origin: str, problems: Problems) -> tuple[list[str], Annotations]:
+def read(document: object, origin: str, problems: AnnotationProblems) -> tuple[list[str], Annotations]:
     """The images' file names, and their annotations. Rows are sorted by image id, as in torchvision."""
     images, entries, categories = (
         _entries(document, key, origin) for key in ("images", "annotations", "categories")
@@ -48,12 +48,16 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
         raise SourceError(f'{origin} is not a COCO file: it has no list of "images"')
     if entries and not any("bbox" in entry for entry in entries):
         kind = next((kind for key, kind in _OTHER_KINDS.items() if key in entries[0]), None)
-        cause = not_read(kind) if kind else f"has no boxes: its annotations have only {listing(entries[0])}"
+        cause = (
+            unsupported_message(kind)
+            if kind
+            else f"has no boxes: its annotations have only {listing(entries[0])}"
+        )
         raise SourceError(f"{origin} {cause}")
     names = _class_names(categories, origin)
     images = sorted(_by_id(images, "image", origin).values(), key=_id_order)
     row_of = {str(image["id"]): row for row, image in enumerate(images)}
-    rows = [Stated(f"{origin}, image {image['id']!r:.60}") for image in images]
+    rows = [ImageInfo(f"{origin}, image {image['id']!r:.60}") for image in images]
     for row, image in zip(rows, images, strict=True):
         row.set_size(image.get("height"), image.get("width"))
 
@@ -68,9 +72,9 @@ def read(document: object, origin: str, problems: Problems) -> tuple[list[str], 
         where = f"{origin}, annotation " + (f"{entry['id']!r:.60}" if "id" in entry else f"number {index}")
         if owner is None:
             image_id = entry.get("image_id")
-            problems.without_row(f"{where}: its image_id {image_id!r:.60} is not among the images")
+            problems.add_orphan(f"{where}: its image_id {image_id!r:.60} is not among the images")
         else:
-            problems.in_row(rows[owner], f"{where}: {fault}")
+            problems.add_for_row(rows[owner], f"{where}: {fault}")
 
     ordered = [entry for image_entries in by_image for entry in image_entries]
     fields = {

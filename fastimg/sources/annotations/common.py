@@ -11,16 +11,16 @@ from fastimg.format.columns import ObjectsSpec
 from fastimg.options import Options
 from fastimg.sources.files import reading
 from fastimg.sources.rows import Field
-from fastimg.sources.text import composed, escape_surrogates
+from fastimg.sources.text import escape_surrogates, nfc
 from fastimg.store.nested import children, fixed_lists, lengths, lists_of, starts_of, struct_of
 from fastimg.system.units import counted, listing
 
 OBJECTS = "objects"
 BACKGROUND = "__background__"
-STATED = "__stated__"
+IMAGE_INFO = "__stated__"
 """A field that travels with a row's objects until its image is decoded, and is not stored."""
 SKIP_ADVICE = 'To leave such rows out, use on_error="skip" (--on-error skip).'
-_STATED_TYPE = pa.struct(
+_IMAGE_INFO_TYPE = pa.struct(
     [("where", pa.string()), ("height", pa.int64()), ("width", pa.int64()), ("problem", pa.string())]
 )
 MAX_CLASSES = 1 << 20
@@ -29,7 +29,7 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass
-class Stated:
+class ImageInfo:
     """What the annotations say of one image."""
 
     where: str = ""
@@ -63,7 +63,7 @@ class Annotations:
     warnings: list[str] = field(default_factory=list)
 
 
-class Problems:
+class AnnotationProblems:
     """Faults in annotations. The first ends the conversion before it starts, unless rows may be skipped."""
 
     def __init__(self, options: Options) -> None:
@@ -71,17 +71,17 @@ class Problems:
         self._first: str | None = None
         self._dropped: list[str] = []
 
-    def in_row(self, row: Stated, problem: str) -> None:
+    def add_for_row(self, row: ImageInfo, problem: str) -> None:
         """A fault that costs one image its row."""
         row.problem, self._first = row.problem or problem, self._first or problem
 
-    def without_row(self, problem: str) -> None:
+    def add_orphan(self, problem: str) -> None:
         """A fault in an annotation that belongs to no image."""
         self._dropped.append(problem)
 
-    def settle(self, pieces: Iterable[Annotations]) -> list[str]:
+    def raise_or_warn(self, pieces: Iterable[Annotations]) -> list[str]:
         """Raises, or gives the warnings. Skipping is no remedy where it would leave no object."""
-        if self._first and not any(lengths(own.objects.field(own.spec.boxes)).any() for own in pieces):
+        if self._first and not any(lengths(piece.objects.field(piece.spec.boxes)).any() for piece in pieces):
             raise SourceError(f"{self._first}. No object at all can be read, so its format may be another.")
         if (first := self._first or next(iter(self._dropped), None)) and not self._may_skip:
             raise SourceError(f"{first}. {SKIP_ADVICE}")
@@ -109,18 +109,18 @@ def float_lists(values: Sequence[Sequence[float]], width: int) -> pa.Array:
     return fixed_lists(table)
 
 
-def stated_array(rows: Sequence[Stated]) -> pa.Array:
+def image_info_array(rows: Sequence[ImageInfo]) -> pa.Array:
     text = escape_surrogates
     items = [(text(row.where), row.height, row.width, row.problem and text(row.problem)) for row in rows]
-    return pa.array(items, _STATED_TYPE)
+    return pa.array(items, _IMAGE_INFO_TYPE)
 
 
 def objects_array(
-    fields: Mapping[str, pa.Array], counts: np.ndarray | Sequence[int], rows: Sequence[Stated]
+    fields: Mapping[str, pa.Array], counts: np.ndarray | Sequence[int], rows: Sequence[ImageInfo]
 ) -> pa.StructArray:
     """`fields` have an entry for each object, and `counts` says how many of those each row has."""
     lists = {name: lists_of(items, counts) for name, items in fields.items()}
-    return struct_of({**lists, STATED: stated_array(rows)})
+    return struct_of({**lists, IMAGE_INFO: image_info_array(rows)})
 
 
 def numbered(names: Iterable[str]) -> dict[int, str]:
@@ -139,7 +139,7 @@ def class_list(names: Mapping[int, str]) -> tuple[str, ...] | None:
 
 def class_key(name: str) -> str:
     """Names with the same key are one class."""
-    return composed(name.strip())
+    return nfc(name.strip())
 
 
 def match_classes(pieces: Sequence[Annotations]) -> tuple[tuple[str, ...] | None, list[str]]:
@@ -168,7 +168,7 @@ def match_classes(pieces: Sequence[Annotations]) -> tuple[tuple[str, ...] | None
     return class_list(names), warnings
 
 
-def joined(
+def annotation_columns(
     rows: Sequence[tuple[Annotations, int]], classes: tuple[str, ...] | None, image: str
 ) -> list[tuple[Field, pa.Array]]:
     """The columns for those rows of some `Annotations`, with the objects first."""
@@ -182,4 +182,7 @@ def joined(
         table = pa.concat_tables(tables, promote_options="permissive")
     table = table.take([starts[piece] + row for piece, row in rows])
     marked = Field(OBJECTS, classes=classes, objects=replace(pieces[0].spec, image=image))
-    return [(own, table[own.name].combine_chunks()) for own in (marked, *map(Field, table.column_names[1:]))]
+    return [
+        (column, table[column.name].combine_chunks())
+        for column in (marked, *map(Field, table.column_names[1:]))
+    ]

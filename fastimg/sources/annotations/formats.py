@@ -8,14 +8,14 @@ from fastimg.sources.file_types import extension
 
 HEAD_BYTES = 1 << 16
 _EXPORT = "Export or convert its shapes to COCO, Pascal VOC or YOLO"
-UNREAD = {
+UNSUPPORTED = {
     **dict.fromkeys(("CVAT's XML", "labelme", "CreateML", "KITTI", "VGG Image Annotator"), _EXPORT),
     "COCO captions": "A table with the columns file_name and caption can be given as metadata= (--metadata)",
     "COCO panoptic": "COCO's instances files have the same objects' boxes and masks",
 }
-FOR_EACH_IMAGE = ("Pascal VOC", "YOLO", "labelme", "KITTI")
+PER_IMAGE_FORMATS = ("Pascal VOC", "YOLO", "labelme", "KITTI")
 # The first match wins.
-_SIGNS = {
+_SIGNATURES = {
     ("xml", "Pascal VOC"): rb"<bndbox",
     ("xml", "CVAT's XML"): rb"(?s)<annotations>.*<(image|track) ",
     ("txt", "KITTI"): rb"\A\s*[A-Za-z]\S*( +[-+.\deE]+){14,15}\s*(\n|\Z)",
@@ -32,9 +32,11 @@ def kind_of(name: str, content: bytes, is_whole: bool) -> str | None:
     """The file's format, or None. `content` is the whole file, its start, or empty."""
     ends = content[:HEAD_BYTES] + content[HEAD_BYTES:][-HEAD_BYTES:]
     signs = (
-        kind for (suffix, kind), sign in _SIGNS.items() if suffix == extension(name) and re.search(sign, ends)
+        kind
+        for (suffix, kind), sign in _SIGNATURES.items()
+        if suffix == extension(name) and re.search(sign, ends)
     )
-    kind = next(signs, "YOLO" if extension(name) == "txt" and yolo.fits(content) else None)
+    kind = next(signs, "YOLO" if extension(name) == "txt" and yolo.looks_like_labels(content) else None)
     if b'"bbox"' in content or not (kind == "COCO" or (not content and is_named_like_coco(name))):
         return kind
     word = re.search("captions|panoptic", posixpath.basename(name))  # the start shows only its images
@@ -47,5 +49,5 @@ def is_named_like_coco(name: str) -> bool:
     )
 
 
-def not_read(kind: str) -> str:
-    return f"has no boxes in a format that fastimg reads: it is {kind}. {UNREAD[kind]}"
+def unsupported_message(kind: str) -> str:
+    return f"has no boxes in a format that fastimg reads: it is {kind}. {UNSUPPORTED[kind]}"

@@ -7,7 +7,12 @@ from typing import Protocol, cast
 from fastimg.errors import SourceError
 from fastimg.options import Options
 from fastimg.sources.annotations import coco, voc
-from fastimg.sources.annotations.common import Annotations, Problems, joined, match_classes
+from fastimg.sources.annotations.common import (
+    AnnotationProblems,
+    Annotations,
+    annotation_columns,
+    match_classes,
+)
 from fastimg.sources.files import read_file
 from fastimg.sources.python.reader import columns_source, refuse_transforms, torchvision_field
 from fastimg.sources.rows import Source
@@ -42,7 +47,7 @@ def accepts(source: object) -> bool:
 
 def read(source: object, options: Options) -> Source:
     refuse_transforms(source)
-    (kind,), rows, problems = _kinds(source), _rows(source), Problems(options)
+    (kind,), rows, problems = _kinds(source), _rows(source), AnnotationProblems(options)
     name = f"the {kind}"
     if not rows:
         raise SourceError(f"{name} has no rows")
@@ -50,8 +55,8 @@ def read(source: object, options: Options) -> Source:
         _coco(rows, name, problems) if kind == "CocoDetection" else _voc(rows, name, problems, options)
     )
     pieces = list(dict.fromkeys(piece for piece, _ in entries))
-    warnings, (classes, class_warnings) = problems.settle(pieces), match_classes(pieces)
-    columns = joined(entries, classes, "image")
+    warnings, (classes, class_warnings) = problems.raise_or_warn(pieces), match_classes(pieces)
+    columns = annotation_columns(entries, classes, "image")
     fields = [torchvision_field(options), *(field for field, _ in columns)]
     values = {"image": paths} | {field.name: values for field, values in columns}
     return columns_source(values, name, options, fields).reporting(warnings=[*warnings, *class_warnings])
@@ -92,7 +97,7 @@ def _rows(source: object) -> _Rows:
     return [rows[index] for index in vars(source)["indices"]] if is_subset else rows
 
 
-def _coco(rows: _Rows, name: str, problems: Problems) -> _Found:
+def _coco(rows: _Rows, name: str, problems: AnnotationProblems) -> _Found:
     parsed = {}
     for dataset in {id(dataset): dataset for dataset, _ in rows}.values():
         files, annotations = coco.read(dataset.coco.dataset, name, problems)
@@ -103,7 +108,7 @@ def _coco(rows: _Rows, name: str, problems: Problems) -> _Found:
     return [path for path, _ in found], [entry for _, entry in found]
 
 
-def _voc(rows: _Rows, name: str, problems: Problems, options: Options) -> _Found:
+def _voc(rows: _Rows, name: str, problems: AnnotationProblems, options: Options) -> _Found:
     files = (os.fspath(dataset.annotations[row]) for dataset, row in rows)
     annotations = voc.read(((path, read_file(path)) for path in files), name, problems, options.encoding)
     paths = [os.path.abspath(dataset.images[row]) for dataset, row in rows]

@@ -9,9 +9,9 @@ import pyarrow as pa
 from fastimg.format.columns import ObjectsSpec
 from fastimg.sources.annotations.common import (
     BACKGROUND,
+    AnnotationProblems,
     Annotations,
-    Problems,
-    Stated,
+    ImageInfo,
     as_floats,
     class_key,
     float_lists,
@@ -32,16 +32,16 @@ _MAX_LEVELS = 8
 
 
 def read(
-    files: Iterable[tuple[str, bytes]], origin: str, problems: Problems, encoding: str | None
+    files: Iterable[tuple[str, bytes]], origin: str, problems: AnnotationProblems, encoding: str | None
 ) -> Annotations:
     """`files` has each image's file, as its name and its content."""
     rows, counts, boxes, names, extras = [], [], [], [], []
     for name, content in files:
-        rows.append(row := Stated(name))
+        rows.append(row := ImageInfo(name))
         try:
-            objects = _objects(parsed(content, encoding), row)
+            objects = _objects(_parse_xml(content, encoding), row)
         except ValueError as error:
-            problems.in_row(row, f"{name}{error}")
+            problems.add_for_row(row, f"{name}{error}")
             objects = []
         counts.append(len(objects))
         for box, label, extra in objects:
@@ -58,7 +58,7 @@ def read(
     return Annotations(origin, objects_array(fields, counts, rows), ObjectsSpec("image"), classes)
 
 
-def parsed(content: bytes, encoding: str | None = None) -> Element:
+def _parse_xml(content: bytes, encoding: str | None = None) -> Element:
     """Parses XML, and refuses entity declarations: an entity could stand for another file, or for gigabytes."""
 
     def refuse(name: str, *_: object) -> None:
@@ -76,7 +76,7 @@ def parsed(content: bytes, encoding: str | None = None) -> Element:
     return builder.close()
 
 
-def _objects(root: Element, row: Stated) -> list[tuple[list[float], str, dict[str, object]]]:
+def _objects(root: Element, row: ImageInfo) -> list[tuple[list[float], str, dict[str, object]]]:
     if root.tag.lower() != "annotation":
         raise ValueError(f": it starts with <{root.tag:.60}>, and Pascal VOC's files with <annotation>")
     row.set_size(root.findtext("size/height"), root.findtext("size/width"))

@@ -11,9 +11,9 @@ from fastimg.errors import SourceError
 from fastimg.format.columns import MAX_KEYPOINTS, ObjectsSpec
 from fastimg.sources.annotations.common import (
     MAX_CLASSES,
+    AnnotationProblems,
     Annotations,
-    Problems,
-    Stated,
+    ImageInfo,
     as_floats,
     float_lists,
     objects_array,
@@ -79,7 +79,7 @@ def settings_in(content: bytes, origin: str, encoding: str | None) -> Settings |
                 raise SourceError(f"{origin}: its kpt_shape is [{count}, {size}], not [points, 2 or 3]")
         for key in (key for key in _SPLIT_KEYS if isinstance(document.get(key), str | list)):
             entries = [document[key]] if isinstance(document[key], str) else document[key]
-            paths = (posixpath.join(document.get("path", ""), own.replace("\\", "/")) for own in entries)
+            paths = (posixpath.join(document.get("path", ""), entry.replace("\\", "/")) for entry in entries)
             settings.splits[key] = [posixpath.normpath(path.replace("\\", "/")) for path in paths]
         return settings
 
@@ -90,15 +90,17 @@ def combined(stated: list[Settings], *, has_names: bool) -> Settings:
     Classes with no names get Ultralytics' defaults, unless `has_names` says that the caller gave `classes=`.
     """
     named = max(
-        stated, key=lambda own: (bool(own.names), bool(own.count and not own.names)), default=Settings()
+        stated,
+        key=lambda settings: (bool(settings.names), bool(settings.count and not settings.names)),
+        default=Settings(),
     )
-    main = max(stated, key=lambda own: (bool(own.splits), bool(own.yaml)), default=Settings())
+    main = max(stated, key=lambda settings: (bool(settings.splits), bool(settings.yaml)), default=Settings())
     names = named.names or {number: f"class_{number}" for number in range(0 if has_names else named.count)}
-    keypoints = next((own.keypoints for own in stated if own.keypoints), None)
+    keypoints = next((settings.keypoints for settings in stated if settings.keypoints), None)
     return Settings(named.origin, names, named.count or main.count, keypoints, main.splits, main.yaml)
 
 
-def fits(content: bytes) -> bool:
+def looks_like_labels(content: bytes) -> bool:
     """Whether a text file looks like YOLO labels, going by its first line."""
     lines = [line.split() for line in content[:4096].decode("utf-8-sig", "replace").splitlines()]
     words = next(filter(None, lines), [])
@@ -110,20 +112,20 @@ def read(
     files: Iterable[tuple[str, bytes]],
     origin: str,
     settings: Settings,
-    problems: Problems,
+    problems: AnnotationProblems,
     encoding: str | None,
 ) -> Annotations:
     """`files` has each image's file, as its name and its content."""
     rows, lines = [], list[list[list[float]]]()
     for name, content in files:
-        rows.append(row := Stated(name))
+        rows.append(row := ImageInfo(name))
         lines.append([])
         try:
             lines[-1] = _lines(text_of(content, name, encoding), settings)
         except (NotText, UnicodeError) as error:
-            problems.in_row(row, f"{name}: it can't be read as text ({error})")
+            problems.add_for_row(row, f"{name}: it can't be read as text ({error})")
         except ValueError as error:
-            problems.in_row(row, f"{name}, {error}")
+            problems.add_for_row(row, f"{name}, {error}")
     objects, warnings = [line for file_lines in lines for line in file_lines], []
     shape = settings.keypoints or _keypoint_shape(objects)
     polygons = [line[1:] if len(line) > 6 and not shape else None for line in objects]

@@ -59,14 +59,14 @@ def parquet_copy(root: str, files: list[File], config: str | None, revision: str
     return FileSet(root, dict(sorted(configs[config].items(), key=lambda item: item[0] != "train")))
 
 
-def partial_warnings(files: Iterable[File]) -> list[str]:
+def partial_split_warnings(files: Iterable[File]) -> list[str]:
     matches = (_PARTIAL.search(file.path) or _PARTIAL.search(file.name) for file in files)
     folders = dict.fromkeys(match[1] for match in matches if match)
     remark = "is only the start of its split: the Hub copies at most 5 GB to parquet"
     return [f"{folder!r} {remark}" for folder in folders]
 
 
-def partial_advice(wanted: str, splits: Iterable[str | None]) -> str:
+def partial_split_advice(wanted: str, splits: Iterable[str | None]) -> str:
     if f"partial-{wanted}" not in splits:
         return ""
     return f". The Hub has copied only the first 5 GB of it; split='partial-{wanted}' takes those"
@@ -131,10 +131,10 @@ class Card:
     def features(self, config: str | None) -> dict[str, Any]:
         """The images and class labels that `dataset_info` describes."""
         infos = self._entries("dataset_info")
-        own = [info for info in infos if str(info.get("config_name", config)) == (config or "default")]
+        matching = [info for info in infos if str(info.get("config_name", config)) == (config or "default")]
         if len(infos) == 1 and (config in (None, "default") or "config_name" not in infos[0]):
-            own = infos
-        return {name: feature for info in own for name, feature in self.features_in(info).items()}
+            matching = infos
+        return {name: feature for info in matching for name, feature in self.features_in(info).items()}
 
     def features_in(self, entry: dict[str, Any]) -> dict[str, Any]:
         with reading(self._path, "a dataset card"):

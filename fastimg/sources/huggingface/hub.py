@@ -19,11 +19,11 @@ from fastimg.network import filesystems
 from fastimg.network.retries import Failed, Result, retried
 from fastimg.options import Options
 from fastimg.sources.data_files import choose_files, is_claimed
-from fastimg.sources.file_types import extension, is_archive_name, is_prose
+from fastimg.sources.file_types import extension, is_archive_name, is_documentation
 from fastimg.sources.files import File, FileSet, NoDataset, file_at, is_clutter
-from fastimg.sources.huggingface.card import PARQUET_BRANCH, ScriptOnly, partial_advice
+from fastimg.sources.huggingface.card import PARQUET_BRANCH, ScriptOnly, partial_split_advice
 from fastimg.sources.paths import read_files
-from fastimg.sources.remote import Unreachable, at_once, session
+from fastimg.sources.remote import Unreachable, map_in_threads, session
 from fastimg.sources.rows import Source
 from fastimg.sources.tables import arrow
 from fastimg.store.splits import split_names
@@ -38,11 +38,11 @@ _CAUSES = {
     "GatedRepoError": "it is gated. Accept its terms on the Hub, and pass token= or log in",
     "RepositoryNotFoundError": "there is no such dataset, or it is private and needs token=",
 }
-RepoFiles = dict[str, tuple[int, str]]
+_RepoFiles = dict[str, tuple[int, str]]
 """Each file's size, and the hash that names it in the cache."""
 
 
-class NoRevision(SourceError):
+class _NoRevision(SourceError):
     pass
 
 
@@ -105,14 +105,14 @@ class Repo:
         fetch = partial(self._api().hf_hub_download, self.id, name, repo_type="dataset", revision=self.commit)
         return str(self._ask(fetch, name))
 
-    def _listing(self) -> RepoFiles | None:
+    def _listing(self) -> _RepoFiles | None:
         """Saved on disk, as a commit never changes. None if it isn't saved and the Hub can't be reached."""
         saved = os.path.join(cache_folder(), "hub", f"{self._folder().name}-{self.commit}.json")
         with suppress(OSError, ValueError), open(saved, encoding="utf-8") as file:
             return {name: (size, blob) for name, (size, blob) in json.load(file).items()}
         if self.why_offline:
             return None
-        listing: RepoFiles = {}
+        listing: _RepoFiles = {}
         url: str | None = f"{_endpoint()}/api/datasets/{self.id}/tree/{quote(self.commit)}?recursive=true"
         while url is not None:
             page, url = self._ask(partial(self._page, url))
@@ -121,7 +121,7 @@ class Repo:
             write_atomically(saved, json.dumps(listing))
         return listing
 
-    def _page(self, url: str) -> tuple[RepoFiles, str | None]:
+    def _page(self, url: str) -> tuple[_RepoFiles, str | None]:
         """One page of the listing, and the next one's URL. The client's `list_repo_tree` has no timeout."""
         utils = import_extra("huggingface_hub.utils", "hub", "the Hub")
         headers = utils.build_hf_headers(token=self.token)
@@ -152,7 +152,7 @@ class Repo:
             raise Unreachable(f"{start}: {error}") from error
         except OSError as error:
             if (kind := type(error.__cause__).__name__) == "RevisionNotFoundError":
-                raise NoRevision(f"{start}: it has no revision {self.revision!r}") from error
+                raise _NoRevision(f"{start}: it has no revision {self.revision!r}") from error
             failure = SourceError if is_first else Unreachable
             raise failure(f"{start}: {_CAUSES.get(kind, error)}") from error
 
@@ -197,12 +197,12 @@ def repo_id(source: object) -> str | None:
     name = source.removeprefix(_PREFIX).rstrip("/")
     if not _ID.fullmatch(name):
         return None
-    is_path = _is_file_name(name) or os.path.exists(name.partition("/")[0])
-    return name if source.startswith(_PREFIX) or not is_path else None
+    _is_path = _is_file_name(name) or os.path.exists(name.partition("/")[0])
+    return name if source.startswith(_PREFIX) or not _is_path else None
 
 
 @contextmanager
-def hinting(source: object) -> Iterator[None]:
+def with_hub_id_hint(source: object) -> Iterator[None]:
     """Adds a hint to a `NoDataset` error, where the path may have been meant as a Hub id."""
     try:
         yield
@@ -233,7 +233,7 @@ def current_commit(name: str, options: Options) -> str | None:
 
 
 @dataclass(frozen=True)
-class Choice:
+class RepoSelection:
     """The files of a repository that the options select. None of the data has been downloaded yet."""
 
     commit: str
@@ -245,12 +245,12 @@ class Choice:
         """Stays the same through a commit that leaves these files and their features alone."""
 
         def described(files: Iterable[File]) -> list[tuple[str, str]]:
-            return [(file.name, file.stamp) for file in files if not is_prose(file.name)]
+            return [(file.name, file.stamp) for file in files if not is_documentation(file.name)]
 
         whole = self.whole
         splits = whole.splits if self._are_trees() else self.splits
         files = [(split, described(whole.splits[split])) for split in splits]
-        return digest_of([files, described(whole.tables), whole.features, whole.stated_features])
+        return digest_of([files, described(whole.tables), whole.features, whole.config_features])
 
     def read(self, options: Options) -> Source:
         """Downloads the chosen splits, or all of them where the classes come from their folders.
@@ -268,7 +268,9 @@ class Choice:
         def downloaded(files: list[File]) -> list[File]:
             if self.whole.has_loose_images:
                 return files
-            return at_once(lambda file: file_at(session().local_copy(file.path), file.name), files, most=4)
+            return map_in_threads(
+                lambda file: file_at(session().local_copy(file.path), file.name), files, most=4
+            )
 
         files = {split: downloaded(self.whole.splits[split]) for split in splits}
         return read_files(replace(self.whole, splits=files, tables=downloaded(self.whole.tables)), options)
@@ -281,7 +283,7 @@ class Choice:
 
         A WebDataset's are. Those of class folders are not, as a split may lack a class.
         """
-        named = {**self.whole.features, **self.whole.stated_features}
+        named = {**self.whole.features, **self.whole.config_features}
         splits = source.splits.values()
         if self.whole.tables or any(len(split.fields) <= 1 for split in splits):
             return False
@@ -289,7 +291,7 @@ class Choice:
         return all(list(field.classes or ()) == named.get(field.name, {}).get("names") for field in labels)
 
 
-def choose(name: str, options: Options) -> Choice:
+def choose(name: str, options: Options) -> RepoSelection:
     """Resolves a Hub id, and selects the files for the config and split in `options`."""
     repo = Repo(name, options.revision or "main", options.token).resolved()
     try:
@@ -299,7 +301,7 @@ def choose(name: str, options: Options) -> Choice:
             raise
         try:
             branch = Repo(name, PARQUET_BRANCH, options.token).resolved()
-        except (NoRevision, Unreachable) as cause:
+        except (_NoRevision, Unreachable) as cause:
             raise ScriptOnly(f"{error} Its branch {PARQUET_BRANCH} can't stand in: {cause}") from None
         whole = _data_files(branch, replace(options, revision=PARQUET_BRANCH))
         whole.notes.append(
@@ -311,10 +313,10 @@ def choose(name: str, options: Options) -> Choice:
         matches = [match_split(split, map(str, splits)) for split in wanted]
         if None in matches:
             lacking = wanted[matches.index(None)]
-            advice = partial_advice(lacking, splits)
+            advice = partial_split_advice(lacking, splits)
             raise UsageError(f"{name} has no split {lacking!r}; it has {listing(splits)}{advice}")
         splits = list(dict.fromkeys(matches))
-    return Choice(repo.commit, whole, splits)
+    return RepoSelection(repo.commit, whole, splits)
 
 
 def _data_files(repo: Repo, options: Options) -> FileSet:

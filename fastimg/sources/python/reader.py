@@ -11,8 +11,8 @@ from PIL import Image, ImageFile
 
 from fastimg.errors import SourceError
 from fastimg.options import BOX_FORMATS, Options
-from fastimg.sources.annotations.box_columns import LABEL_NAMES, plain_name
-from fastimg.sources.combining import split_with, spread_rows
+from fastimg.sources.annotations.box_columns import OBJECT_LABEL_NAMES, normalised_name
+from fastimg.sources.combining import sampled_split, spread_rows
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.dataset import read_table
 from fastimg.sources.identity import part_digest
@@ -117,7 +117,7 @@ def columns_source(
                 taken = {field.name: _taken(columns[field.name], rows) for field in wanted}
             yield Part.holding(None, replace(python_rows(taken, wanted, name, int(rows[0])), numbers=rows))
 
-    return Source(name, {None: split_with(fields, count, len(chosen))}, parts)
+    return Source(name, {None: sampled_split(fields, count, len(chosen))}, parts)
 
 
 def _taken(values: Any, rows: np.ndarray) -> Any:
@@ -178,7 +178,7 @@ def _rows_source(source: Any, name: str, options: Options) -> Source:
             yield Part.holding(None, rows)
             start += len(block)
 
-    split = split_with(fields, count, len(numbers))
+    split = sampled_split(fields, count, len(numbers))
     opened = Source(name, {None: split}, parts, repeatable=count is not None, varies=varies)
     opened = opened.reporting(_extra_items(first[0]))
     return opened if options.boxes else _with_stated_boxes(opened, first[0])
@@ -186,11 +186,11 @@ def _rows_source(source: Any, name: str, options: Options) -> Source:
 
 def _with_stated_boxes(source: Source, row: Mapping[str, Any]) -> Source:
     """torchvision's `BoundingBoxes` state their own format, so in a dict with labels they need no `boxes=`."""
-    dicts = {name: own for name, own in row.items() if isinstance(own, dict)}
-    cells = {f"{name}.{key}": cell for name, own in dicts.items() for key, cell in own.items()}
+    dicts = {name: value for name, value in row.items() if isinstance(value, dict)}
+    cells = {f"{name}.{key}": cell for name, values in dicts.items() for key, cell in values.items()}
     boxes = [path for path, cell in cells.items() if type(cell).__name__ == "BoundingBoxes"]
     formats = {path: cells[path].format.name.lower() for path in boxes}
-    has_labels = any(plain_name(path.rpartition(".")[2]) in LABEL_NAMES for path in cells)
+    has_labels = any(normalised_name(path.rpartition(".")[2]) in OBJECT_LABEL_NAMES for path in cells)
     if has_labels and len(formats) == 1 and set(formats.values()) <= set(BOX_FORMATS):
         return replace(source, boxes=formats.popitem())
     types = {type(cell).__name__ for cell in (*row.values(), *cells.values())}

@@ -51,7 +51,9 @@ def field_for(name: str, values: Iterable[object], *, as_given: bool = False) ->
     if isinstance(first, Mapping) and not as_given:
         rows = [first, *(row for row in itertools.islice(filled, 64) if isinstance(row, Mapping))]
         tensors = {key: [row[key] for row in rows if is_tensor(row.get(key))] for key in first}
-        return Field(name, feature={key: _tensor_feature(own) for key, own in tensors.items() if own} or None)
+        return Field(
+            name, feature={key: _tensor_feature(group) for key, group in tensors.items() if group} or None
+        )
     array = as_numpy(first)
     is_numeric = isinstance(array, np.ndarray) and array.ndim and array.dtype.kind in "biufc"
     return Field(name, "array" if is_numeric else "value")
@@ -59,7 +61,7 @@ def field_for(name: str, values: Iterable[object], *, as_given: bool = False) ->
 
 def _tensor_feature(tensors: list[Any]) -> dict[str, object]:
     """Records the tensors' type. It prefers one that has elements, as empty ones often have an arbitrary dtype."""
-    tensor = next((own for own in tensors if own.numel()), tensors[0])
+    tensor = next((tensor for tensor in tensors if tensor.numel()), tensors[0])
     array, kind = as_numpy(tensor), type(tensor).__name__
     return {"_type": "Tensor", "kind": kind, "dtype": array.dtype.name, "item_shape": list(array.shape[1:])}
 
@@ -207,16 +209,16 @@ class LazyColumn:
         return (self[row : row + 1][0] for row in range(self._length))
 
 
-def settled(rows: Rows, fields: list[Field]) -> Rows:
+def with_images_loaded(rows: Rows, fields: list[Field]) -> Rows:
     """With lazy images loaded, and paths absolute."""
     columns = dict(rows.columns)
     for field in fields:
         if field.kind.startswith("image") and not isinstance(columns[field.name], np.ndarray):
-            columns[field.name] = list(map(_settled, columns[field.name]))
+            columns[field.name] = list(map(_loaded, columns[field.name]))
     return replace(rows, columns=columns)
 
 
-def _settled(cell: object) -> object:
+def _loaded(cell: object) -> object:
     if isinstance(cell, Image.Image):
         try:
             cell.load()
@@ -225,7 +227,7 @@ def _settled(cell: object) -> object:
     elif isinstance(cell, ImageFile) and not is_url(cell.path):
         return ImageFile(os.path.abspath(cell.path))
     elif isinstance(cell, list):
-        return list(map(_settled, cell))
+        return list(map(_loaded, cell))
     return cell
 
 

@@ -85,7 +85,7 @@ class Delimited:
 
 
 @dataclass(frozen=True)
-class Spaced:
+class SpaceSeparated:
     """Lines such as `my photo.jpg tabby cat`. The name runs to its extension, and the rest is one cell.
 
     With `has_words`, each word of the rest is a cell.
@@ -101,7 +101,7 @@ class Spaced:
                 cells, rest = _name_and_rest(line)
                 yield number, cells + (rest.split() if self.has_words else [rest] if rest else [])
 
-    def fitted(self, lines: Iterable[str], titles: Sequence[int]) -> "Spaced":
+    def fitted(self, lines: Iterable[str], titles: Sequence[int]) -> "SpaceSeparated":
         """Decides from all lines whether the rest is one cell or several.
 
         `titles` has the number of words in each line above the rows, any of which may be a header.
@@ -120,7 +120,7 @@ class Spaced:
         return replace(self, width=max(cells + bool(words) for cells, words, _, _ in shapes))
 
 
-Dialect = Delimited | Spaced
+Dialect = Delimited | SpaceSeparated
 
 
 def _name_and_rest(line: str) -> tuple[list[str], str]:
@@ -133,7 +133,7 @@ def _name_and_rest(line: str) -> tuple[list[str], str]:
 # ---- Finding the header and the column of image names ----
 
 
-Knows = Callable[[str], bool]
+ImageNameTest = Callable[[str], bool]
 """Tells whether a cell names an image that exists."""
 
 NAME_TITLES = ("file_name", "filename", "file", "path", "filepath", "file_path", "image", "image_path", "img")
@@ -143,39 +143,39 @@ _TITLE_WORDS = {"id", "name", "image", "img", "file", "path", "filename", "filep
 
 
 @dataclass
-class Header:
+class _Header:
     titles: list[str] | None
     first_row: int
     """The line number of the first row."""
     width: int
     skipped: list[TextLine]
-    is_doubtful: bool = False
+    may_be_a_row: bool = False
 
 
-def tidy_title(title: str) -> str:
+def normalised_title(title: str) -> str:
     return re.sub(r"[ -]", "_", title.strip().lower())
 
 
-def first_naming(lines: Sequence[TextLine], knows: Knows) -> tuple[int, int] | None:
+def first_image_name(lines: Sequence[TextLine], names_image: ImageNameTest) -> tuple[int, int] | None:
     """The indices of the first line that names an image, and of that cell in it."""
     for line_index, (_, cells) in enumerate(lines):
         places = [index for index, cell in enumerate(cells) if is_image_file(cell)]
         if not places and not any(map(_is_name_title, cells)):
-            places = [index for index, cell in enumerate(cells) if cell and knows(cell)]
+            places = [index for index, cell in enumerate(cells) if cell and names_image(cell)]
         if places:
             return line_index, places[0]
     return None
 
 
-def find_header(lines: Sequence[TextLine], dialect: Dialect, knows: Knows) -> Header:
+def find_header(lines: Sequence[TextLine], dialect: Dialect, names_image: ImageNameTest) -> _Header:
     """Finds the header among a table's first lines.
 
     It is a line above the first that names an image, which has a title for each column and doesn't look like a
     row.
     """
-    body_start, name_index = first_naming(lines, knows) or (len(lines), 0)
+    body_start, name_index = first_image_name(lines, names_image) or (len(lines), 0)
     above, body = lines[:body_start], [cells for _, cells in lines[body_start:]]
-    width = dialect.width if not body or isinstance(dialect, Spaced) else max(map(len, body))
+    width = dialect.width if not body or isinstance(dialect, SpaceSeparated) else max(map(len, body))
     width = max(width, name_index + 1)
     columns = [
         [cells[index] for cells in body if len(cells) > index and cells[index]] for index in range(width)
@@ -184,12 +184,12 @@ def find_header(lines: Sequence[TextLine], dialect: Dialect, knows: Knows) -> He
     has_extensions = bool(body) and all(map(is_image_file, columns[name_index]))
 
     def titles_of(cells: list[str]) -> list[str] | None:
-        if isinstance(dialect, Spaced):
+        if isinstance(dialect, SpaceSeparated):
             cells = " ".join(cells).split()
         lacks_first = len(cells) == width - 1 > 1 and has_extensions and name_index == 0
         if lacks_first and not any(map(_is_name_title, cells)):
             return ["file_name", *cells]  # CelebA's header leaves it out
-        if isinstance(dialect, Spaced):
+        if isinstance(dialect, SpaceSeparated):
             return cells if len(cells) == width and not cells[0].startswith("#") else None
         is_title = not any(cells[1:]) and any(any(other_cells[1:]) for _, other_cells in lines)
         is_full = len(cells) >= min(width, dialect.width) and not is_title
@@ -222,9 +222,9 @@ def find_header(lines: Sequence[TextLine], dialect: Dialect, knows: Knows) -> He
     first_row = lines[first][0] if first < len(lines) else lines[-1][0] + 1
     skipped = [line for index, line in enumerate(lines[:first]) if index != chosen]
     if titles is None:
-        return Header(None, first_row, width, skipped)
-    is_doubtful = not titled and not has_extensions and _may_be_a_row(titles, columns)
-    return Header(titles, first_row, len(titles), skipped, is_doubtful)
+        return _Header(None, first_row, width, skipped)
+    may_be_a_row = not titled and not has_extensions and _may_be_a_row(titles, columns)
+    return _Header(titles, first_row, len(titles), skipped, may_be_a_row)
 
 
 def _is_name_title(cell: str) -> bool:
@@ -251,8 +251,8 @@ def _may_be_a_row(titles: list[str], columns: list[list[str]]) -> bool:
     return all(map(_is_number, filter(None, titles))) and not counts_columns
 
 
-def name_place(
-    titles: Sequence[str] | None, columns: Sequence[Sequence[object]], knows: Knows, origin: str
+def find_name_column(
+    titles: Sequence[str] | None, columns: Sequence[Sequence[object]], names_image: ImageNameTest, origin: str
 ) -> int | None:
     """The index of the column that names the images, if any.
 
@@ -265,14 +265,14 @@ def name_place(
         cells = [str(value) for value in values if value not in (None, "")]
         has_extensions = any(map(is_image_file, cells))
         is_titled = bool(_LIKE_A_NAME_TITLE.search(title))
-        if not has_extensions and not any(map(knows, cells)):
+        if not has_extensions and not any(map(names_image, cells)):
             continue
         if not has_extensions and all(cell.isdecimal() for cell in cells):
             name = title or (stem_of(origin).lower() if len(columns) == 1 else "")
             is_labels = "label" in name or "class" in name
             if is_labels or (titles and not is_titled) or (not titles and len(set(cells)) < len(cells)):
                 continue
-        ranks[index] = has_extensions, tidy_title(title) in NAME_TITLES, is_titled
+        ranks[index] = has_extensions, normalised_title(title) in NAME_TITLES, is_titled
     best = [index for index in ranks if ranks[index] == max(ranks.values())]
     if len(best) > 1 and not ranks[best[0]][0]:
         raise SourceError(
@@ -296,7 +296,7 @@ def default_titles(
     counts_rows = all(cell.isdecimal() and int(cell) - row in (0, 1) for row, cell in enumerate(columns[0]))
     if not others or (not after and counts_rows):
         return titles, None
-    label, stem, doubt = (after or others)[0], stem_of(origin).lower(), None
+    label, stem, warning = (after or others)[0], stem_of(origin).lower(), None
     are_numbers = [all(_is_number(cell) for cell in columns[index] if cell) for index in after]
     if are_numbers == [True] * 4 + [False]:  # a box and its class, as keras-retinanet has them
         titles[after[-1]] = "label"
@@ -304,12 +304,12 @@ def default_titles(
         titles[label] = "split"
     elif _LIKE_SPLITS.search(stem) and ("partition" in stem or split_in_name(stem) is None):
         titles[label] = "partition"
-        doubt = "its name suggests splits, so its values are kept as 'partition', and not as labels"
+        warning = "its name suggests splits, so its values are kept as 'partition', and not as labels"
     else:
         titles[label] = "label"
         if are_numbers[:2] == [True, True]:
-            doubt = "it has several numbers after each name, and only the first is taken as the label"
-    return titles, doubt and f"{doubt}. A header line names the columns"
+            warning = "it has several numbers after each name, and only the first is taken as the label"
+    return titles, warning and f"{warning}. A header line names the columns"
 
 
 def unique_names(header: Sequence[str]) -> list[str]:

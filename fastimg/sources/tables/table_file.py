@@ -77,7 +77,7 @@ def read_tables(kind: type[TableFile], files: FileSet, options: Options) -> Sour
         for file in members:
             with reading(file.path, kind.format_name):
                 table = kind(file, options)
-                features = {**schema_features(table.schema), **files.features, **files.stated_features}
+                features = {**schema_features(table.schema), **files.features, **files.config_features}
                 file_fields = table.fields(features)
                 if not fields:
                     table.warnings += _renamed_classes(schema_features(table.schema), features, file.name)

@@ -23,9 +23,9 @@ from fastimg.sources.files import (
     FileSet,
     compression_of,
     decompressed,
+    decompressed_head,
     exists,
     open_file,
-    plain_head,
     read_file,
 )
 from fastimg.sources.huggingface.features import image_value
@@ -34,18 +34,18 @@ from fastimg.sources.rows import PART_BYTES, PART_ROWS, Field, ImageFile, Part, 
 from fastimg.sources.tables.delimited import (
     Delimited,
     Dialect,
-    Knows,
-    Spaced,
+    ImageNameTest,
+    SpaceSeparated,
     TextLine,
     UnpairedQuotes,
     default_titles,
     find_header,
-    first_naming,
-    name_place,
+    find_name_column,
+    first_image_name,
     unique_names,
 )
 from fastimg.sources.tables.table_file import TableFile, read_tables
-from fastimg.sources.text import ENCODING_ADVICE, NotText, encoding_of, respellings
+from fastimg.sources.text import ENCODING_ADVICE, NotText, encoding_of, unicode_respellings
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import counted
 
@@ -71,8 +71,8 @@ def _ungrouped(cells: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(cells, r"^([-+]?[1-9][0-9]{0,2}),([0-9]{3}\.[0-9]+)$", r"\1\2")
 
 
-class CellType:
-    """Call `add` for each block of cells, then `settle`, then `converted` for each block."""
+class _ColumnType:
+    """Call `add` for each block of cells, then `decide`, then `converted` for each block."""
 
     def __init__(self, name: str, delimiter: str) -> None:
         self.name = name
@@ -103,20 +103,20 @@ class CellType:
             self._commas += pc.match_substring(values, ",").true_count
             self._thousands += _matching(values, _THOUSANDS).true_count
 
-    def settle(self) -> str | None:
+    def decide(self) -> str | None:
         """Fixes the type. Returns why numbers stay text, if they do."""
         self.type = next(iter(self._fitting), pa.string())
-        self._respelt = respellings(self._labels)
-        doubt = None
+        self._respelt = unicode_respellings(self._labels)
+        warning = None
         if self.type == pa.string() and 0 < 2 * self._words < self.filled:
-            doubt = f"because of {self._first_word!r:.60}"
+            warning = f"because of {self._first_word!r:.60}"
         elif self.type == pa.float64():
-            doubt = self._doubt_about_fractions()
-        if doubt:
+            warning = self._why_not_floats()
+        if warning:
             self.type = pa.string()
-        return doubt and f"column {self.name!r} is mostly numbers, but was kept as text {doubt}"
+        return warning and f"column {self.name!r} is mostly numbers, but was kept as text {warning}"
 
-    def _doubt_about_fractions(self) -> str | None:
+    def _why_not_floats(self) -> str | None:
         if 0 < self._thousands == self._commas:
             return "because its commas may mark thousands or decimals"
         if self._is_label and self._commas and self._delimiter != ";":  # semicolons come with decimal commas
@@ -134,11 +134,11 @@ class CellType:
                 self.type
             )
         if self._respelt:
-            return as_cells([self._respelt.get(cell, cell) for cell in cells.to_pylist()])
+            return _as_cells([self._respelt.get(cell, cell) for cell in cells.to_pylist()])
         return cells
 
 
-def as_cells(texts: Sequence[str]) -> pa.Array:
+def _as_cells(texts: Sequence[str]) -> pa.Array:
     return pa.array([text or None for text in texts], pa.string())
 
 
@@ -152,10 +152,12 @@ _Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
 class TextTable:
-    """A CSV, space-separated or JSON table. Call `survey` before `batches`."""
+    """A CSV, space-separated or JSON table. Call `scan` before `batches`."""
 
-    def __init__(self, opener: _Opener, origin: str, encoding: str | None, knows: Knows) -> None:
-        self._open, self._origin, self._knows = opener, origin, knows
+    def __init__(
+        self, opener: _Opener, origin: str, encoding: str | None, names_image: ImageNameTest
+    ) -> None:
+        self._open, self._origin, self._names_image = opener, origin, names_image
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.schema, self.rows = pa.schema([]), 0
@@ -168,12 +170,12 @@ class TextTable:
         if not self.is_json:
             self._read_head(self._choose_dialect(start), start)
 
-    def survey(self, names_as_text: bool = False) -> None:
+    def scan(self, names_as_text: bool = False) -> None:
         """Reads the whole table for its length and its column types, which any row may change."""
         if self.is_json:
-            return self._survey_json()
+            return self._scan_json()
         try:
-            self._survey_cells(names_as_text)
+            self._scan_cells(names_as_text)
         except UnpairedQuotes as error:
             if not isinstance(self._dialect, Delimited) or self._dialect.delimiter != "\t":
                 raise
@@ -181,7 +183,7 @@ class TextTable:
             with self._lines() as lines:
                 start = list(itertools.islice(lines, PROBED_LINES))
                 self._read_head(replace(self._dialect, has_quoting=False), start)
-            self._survey_cells(names_as_text)
+            self._scan_cells(names_as_text)
             self.notes.append(f"{error}, so quotes are read as plain text")
 
     def batches(self, most_rows: int | None = None) -> Iterator[pa.RecordBatch]:
@@ -192,7 +194,7 @@ class TextTable:
                 return
             for block in _blocks(itertools.islice(self._rows_of_cells(lines), most_rows)):
                 columns = list(zip(*block, strict=True))
-                arrays = [kind.converted(as_cells(columns[index])) for index, kind in self._types.items()]
+                arrays = [kind.converted(_as_cells(columns[index])) for index, kind in self._types.items()]
                 yield pa.record_batch(arrays, self.schema)
 
     def _find_encoding(self) -> str:
@@ -219,33 +221,35 @@ class TextTable:
     def _choose_dialect(self, start: list[str]) -> Dialect:
         """Picks the splitting that finds more images: `my photo.jpg tabby, tabby cat` has a comma, and isn't CSV."""
         delimited = Delimited.sniff(start)
-        delimited_rows, spaced_rows = self._probe(delimited, start), self._probe(Spaced(), start)
-        delimited_hits = sum(any(map(self._knows, cells)) for _, cells in delimited_rows)
+        delimited_rows, spaced_rows = self._probe(delimited, start), self._probe(SpaceSeparated(), start)
+        delimited_hits = sum(any(map(self._names_image, cells)) for _, cells in delimited_rows)
         if delimited.width > 1 and delimited_hits >= max(len(delimited_rows) - 1, 2):
             return delimited
-        spaced_hits = sum(any(map(self._knows, cells)) for _, cells in spaced_rows)
+        spaced_hits = sum(any(map(self._names_image, cells)) for _, cells in spaced_rows)
         has_more_cells = delimited.width == 1 and any(len(cells) > 1 for _, cells in spaced_rows)
         is_better = spaced_hits >= max(delimited_hits + (not has_more_cells), 1)
-        if not is_better or (naming := first_naming(spaced_rows, self._knows)) is None:
+        if not is_better or (naming := first_image_name(spaced_rows, self._names_image)) is None:
             return delimited
         above = (cells for _, cells in spaced_rows[: naming[0]] if not cells[0].startswith("#"))
         widths = [len(" ".join(cells).split()) for cells in above]
         with self._lines() as lines:
-            return Spaced().fitted(itertools.islice(lines, spaced_rows[naming[0]][0] - 1, None), widths)
+            return SpaceSeparated().fitted(
+                itertools.islice(lines, spaced_rows[naming[0]][0] - 1, None), widths
+            )
 
     def _read_head(self, dialect: Dialect, start: list[str]) -> None:
         if not (lines := self._probe(dialect, start)):
             raise SourceError(f"{self._origin} has no rows")
         self._dialect = dialect
-        self._header = head = find_header(lines, dialect, self._knows)
+        self._header = head = find_header(lines, dialect, self._names_image)
         body = [cells + [""] * head.width for number, cells in lines if number >= head.first_row]
         columns = [[cells[index] for cells in body] for index in range(head.width)]
-        self.names_at = name_place(head.titles, columns, self._knows, self._origin)
+        self.names_at = find_name_column(head.titles, columns, self._names_image, self._origin)
         if head.titles is None:
-            self._titles, self._doubt = default_titles(columns, self.names_at or 0, self._origin)
+            self._titles, self._header_warning = default_titles(columns, self.names_at or 0, self._origin)
         else:
-            doubt = f"{' '.join(head.titles)!r:.80} was taken as its header. If it is a row, add a header"
-            self._titles, self._doubt = head.titles, doubt if head.is_doubtful else None
+            warning = f"{' '.join(head.titles)!r:.80} was taken as its header. If it is a row, add a header"
+            self._titles, self._header_warning = head.titles, warning if head.may_be_a_row else None
 
     def _rows_of_cells(self, lines: Iterator[str]) -> Iterator[list[str]]:
         titles, first_row, width = self._header.titles, self._header.first_row, self._header.width
@@ -264,31 +268,31 @@ class TextTable:
             else:
                 yield cells
 
-    def _survey_cells(self, names_as_text: bool) -> None:
-        types = [CellType(name, self._dialect.delimiter) for name in unique_names(self._titles)]
+    def _scan_cells(self, names_as_text: bool) -> None:
+        types = [_ColumnType(name, self._dialect.delimiter) for name in unique_names(self._titles)]
         self.rows = 0
         with self._lines() as lines:
             for block in _blocks(self._rows_of_cells(lines)):
                 for cell_type, cells in zip(types, zip(*block, strict=True), strict=True):
-                    cell_type.add(as_cells(cells))
+                    cell_type.add(_as_cells(cells))
                 self.rows += len(block)
-        doubts = [self._doubt]
+        messages = [self._header_warning]
         for index, cell_type in enumerate(types):
-            doubt = cell_type.settle()
+            warning = cell_type.decide()
             if names_as_text and index == self.names_at:
                 cell_type.type, self.name_column = pa.string(), cell_type.name
             else:
-                doubts.append(doubt)
+                messages.append(warning)
         self._types = {index: kind for index, kind in enumerate(types) if self._titles[index] or kind.filled}
         self.schema = pa.schema([(cell_type.name, cell_type.type) for cell_type in self._types.values()])
-        self.warnings += [f"{self._origin}: {doubt}" for doubt in doubts if doubt]
+        self.warnings += [f"{self._origin}: {warning}" for warning in messages if warning]
         if skipped := self._header.skipped:
             count, first = counted(len(skipped), "line"), " ".join(skipped[0][1]).strip()
             self.notes.append(f"{self._origin}: passed over {count} above its rows: {first!r:.60}")
         if repeats := self._repeated_headers:
             self.notes.append(f"{self._origin}: passed over {counted(repeats, 'repeated header')}")
 
-    def _survey_json(self) -> None:
+    def _scan_json(self) -> None:
         with self._lines() as lines:
             for block in _blocks(_json_rows(lines, self._origin)):
                 schema = pa.schema(
@@ -346,7 +350,7 @@ def claims(name: str) -> bool:
 
 
 def accepts(head: bytes, name: str) -> bool:
-    start = plain_head(head)
+    start = decompressed_head(head)
     # Only the punctuation matters here. It is ASCII in every encoding, and in UTF-16 has a zero beside it.
     text = start.replace(b"\0", b"").decode("ascii", "ignore")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
@@ -367,8 +371,8 @@ class _Text(TableFile):
     def __init__(self, file: File, options: Options) -> None:
         super().__init__(file, options)
         self._known: dict[str, bool] = {}
-        self._table = table = TextTable(self._open, self.path, options.encoding, self._knows)
-        table.survey()
+        self._table = table = TextTable(self._open, self.path, options.encoding, self._names_image)
+        table.scan()
         self.schema, self.rows = table.schema, table.rows
         self.notes, self.warnings = table.notes, table.warnings
 
@@ -377,13 +381,13 @@ class _Text(TableFile):
 
     def fields(self, features: dict[str, object]) -> list[Field]:
         texts = [column.name for column in self.schema if pa.types.is_string(column.type)]
-        paths = [name for name in texts if any(map(self._knows, filter(None, self.sample(name))))]
+        paths = [name for name in texts if any(map(self._names_image, filter(None, self.sample(name))))]
         return super().fields({**{name: {"_type": "Image"} for name in paths}, **features})
 
     def parts(self, split: str | None, fields: list[Field]) -> Iterator[Part]:
         return (Part.holding(split, rows) for rows in self.rows_of(self._table.batches(), fields, 0))
 
-    def _knows(self, cell: str) -> bool:
+    def _names_image(self, cell: str) -> bool:
         if cell not in self._known and is_image_file(cell):
             file = image_value(cell, os.path.dirname(self.path))
             self._known[cell] = isinstance(file, ImageFile) and looks_like_image(file) and exists(file.path)

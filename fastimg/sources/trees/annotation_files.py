@@ -15,14 +15,14 @@ from fastimg.sources.annotations import formats, yolo
 from fastimg.sources.file_types import extension, is_image_file, stem_of
 from fastimg.sources.files import exists, expand, file_at, is_folder, names_below_top, read_file, walk
 from fastimg.sources.splits import split_in_name, split_of
-from fastimg.sources.text import composed, shared_start
+from fastimg.sources.text import common_prefix, nfc
 from fastimg.sources.trees.containers import LooseFiles, Member, contents_of, lines_of, read_together
 from fastimg.sources.trees.folder_roles import IMAGE_FOLDERS
 from fastimg.system.units import listing, some
 
 _MAX_PROBED_BYTES = 16 << 20
 _PROBED_FILES, _PROBED_FOLDERS = 8, 16
-_ROLES = IMAGE_FOLDERS | {"labels", "label", "annotations", "annotation", "xmls", "xml"}
+_GENERIC_FOLDERS = IMAGE_FOLDERS | {"labels", "label", "annotations", "annotation", "xmls", "xml"}
 _DEPTHS = (1000, 2, 1, 0)
 """How many parent folders of a file must match its image's, from the strictest match to the loosest."""
 
@@ -100,8 +100,14 @@ class AnnotationFiles:
     def _on_disk(self, path: str) -> list[Member]:
         self.watched.append(path)
         files = walk(path) if is_folder(path) else [file_at(path)]
-        members = (Member(posixpath.basename(own.name), own.size, self._outside, own.path) for own in files)
-        return [self._known.setdefault(own.path, own) for own in members if not is_image_file(own.name)]
+        members = (
+            Member(posixpath.basename(file.name), file.size, self._outside, file.path) for file in files
+        )
+        return [
+            self._known.setdefault(member.path, member)
+            for member in members
+            if not is_image_file(member.name)
+        ]
 
 
 def _matching(pattern: str, files: Iterable[Member]) -> list[Member]:
@@ -110,17 +116,19 @@ def _matching(pattern: str, files: Iterable[Member]) -> list[Member]:
     return [file for file in files if regex.match(f"/{file.name}")]
 
 
-def paired(files: list[Member], images: list[Member]) -> dict[Member, Member]:
+def pair_with_images(files: list[Member], images: list[Member]) -> dict[Member, Member]:
     """The file for each image that has one. Where names repeat, the folders decide."""
     members = [*files, *images] if files else []
     places: dict[str, tuple[tuple[str, ...], str | None]] = {}
     keys = {}
     for member, path in zip(members, names_below_top([member.path for member in members]), strict=True):
         if (folder := path.rpartition("/")[0]) not in places:
-            pieces = tuple(piece for piece in folder.split("/") if piece and piece.lower() not in _ROLES)
+            pieces = tuple(
+                piece for piece in folder.split("/") if piece and piece.lower() not in _GENERIC_FOLDERS
+            )
             places[folder] = pieces[::-1], next(filter(None, map(split_in_name, reversed(pieces))), None)
         stem = stem_of(member.name)
-        keys[member] = composed(stem_of(stem) if is_image_file(stem) else stem), *places[folder]
+        keys[member] = nfc(stem_of(stem) if is_image_file(stem) else stem), *places[folder]
 
     file_of: dict[Member, Member] = {}
     for depth in _DEPTHS:
@@ -150,33 +158,33 @@ def paired(files: list[Member], images: list[Member]) -> dict[Member, Member]:
 
 def refuse_other_formats(files: list[Member]) -> None:
     """Raises for a known but unsupported format. COCO captions and panoptic files are refused when parsed."""
-    for file, kind in _kinds(files, _PROBED_FILES).items():
-        if kind in formats.UNREAD and not kind.startswith("COCO"):
-            raise SourceError(f"{file.full_name} {formats.not_read(kind)}")
+    for file, kind in _detect_formats(files, _PROBED_FILES).items():
+        if kind in formats.UNSUPPORTED and not kind.startswith("COCO"):
+            raise SourceError(f"{file.full_name} {formats.unsupported_message(kind)}")
 
 
-def unnamed_annotations(files: list[Member], images: list[Member]) -> tuple[set[Member], list[str]]:
+def unrequested_annotations(files: list[Member], images: list[Member]) -> tuple[set[Member], list[str]]:
     """The files that hold annotations, and a warning for each kind of them."""
     stems = {stem_of(image.name) for image in images} if files else set()
     beside = [file for file in files if stem_of(file.name) in stems]
     kinds: dict[str, list[Member]] = {}
     for suffix in ("json", "xml", "txt"):
-        own = [file for file in beside if extension(file.name) == suffix]
-        for file, kind in _kinds(own, _PROBED_FILES).items():
+        same_kind = [file for file in beside if extension(file.name) == suffix]
+        for file, kind in _detect_formats(same_kind, _PROBED_FILES).items():
             if kind != "COCO" and kind not in kinds:
-                kinds[kind] = list(dict.fromkeys([file, *own]))
-    others = [own for own in files if stem_of(own.name) not in stems and extension(own.name) != "txt"]
-    for file, kind in _kinds(others, 4 * _PROBED_FILES).items():
-        if kind not in formats.FOR_EACH_IMAGE:
+                kinds[kind] = list(dict.fromkeys([file, *same_kind]))
+    others = [file for file in files if stem_of(file.name) not in stems and extension(file.name) != "txt"]
+    for file, kind in _detect_formats(others, 4 * _PROBED_FILES).items():
+        if kind not in formats.PER_IMAGE_FORMATS:
             kinds.setdefault(kind, []).append(file)
-    readable, warnings = kinds.keys() - formats.UNREAD, []
-    for kind, own in kinds.items():
+    readable, warnings = kinds.keys() - formats.UNSUPPORTED, []
+    for kind, same_kind in kinds.items():
         if kind in readable:
-            advice = f"To read them, give annotations={_option_for(kind, own, files)} (--annotations)"
-            warnings.append(f"took no boxes from {some(own, f'{kind} file')}. {advice}")
+            advice = f"To read them, give annotations={_option_for(kind, same_kind, files)} (--annotations)"
+            warnings.append(f"took no boxes from {some(same_kind, f'{kind} file')}. {advice}")
         elif not readable:
-            warnings.append(f"{own[0].name!r} {formats.not_read(kind)}")
-    return {file for own in kinds.values() for file in own}, warnings
+            warnings.append(f"{same_kind[0].name!r} {formats.unsupported_message(kind)}")
+    return {file for same_kind in kinds.values() for file in same_kind}, warnings
 
 
 def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str:
@@ -186,7 +194,7 @@ def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str
         files = list({split_of(file.name): file for file in reversed(files)}.values())[::-1]
     names = [posixpath.basename(file.name) for file in files]
     folder, suffix = posixpath.commonpath([file.folder for file in files]), extension(names[0])
-    patterns = [files[0].name, names[0], f"{shared_start(names)}*.{suffix}"] * (kind == "COCO")
+    patterns = [files[0].name, names[0], f"{common_prefix(names)}*.{suffix}"] * (kind == "COCO")
     patterns += [folder] * (kind != "COCO" and folder != "") + [posixpath.join(folder, f"*.{suffix}")]
     rivals = {suffix} if kind == "COCO" else {"xml", "txt"} - {suffix}
     others = [file for file in everything if extension(file.name) in rivals]
@@ -196,7 +204,7 @@ def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str
     return "[" + ", ".join(f'"{file.name}"' for file in files) + "]"
 
 
-def _kinds(files: list[Member], most: int) -> dict[Member, str]:
+def _detect_formats(files: list[Member], most: int) -> dict[Member, str]:
     """The format of the first few files in each of a few folders. A costly file may be known only by its name."""
     folders = defaultdict(list)
     for file in (file for file in files if may_annotate(file.name) and (file.size or is_url(file.path))):
@@ -204,9 +212,9 @@ def _kinds(files: list[Member], most: int) -> dict[Member, str]:
     is_stream = any(file.container.is_stream for file in files[:1])
     kinds = {}
     for group in list(folders.values())[: 1 if is_stream else _PROBED_FOLDERS]:
-        cheap = [own for own in group[:most] if own.size <= _MAX_PROBED_BYTES]
+        cheap = [file for file in group[:most] if file.size <= _MAX_PROBED_BYTES]
         whole = read_together(
-            own for own in cheap if not (is_stream and formats.is_named_like_coco(own.name))
+            file for file in cheap if not (is_stream and formats.is_named_like_coco(file.name))
         )
         for file in group[:most]:
             is_loose = isinstance(file.place, str) and file not in whole

@@ -11,13 +11,13 @@ from fastimg.network.filesystems import is_url
 from fastimg.options import Options
 from fastimg.sources.file_types import is_image_file
 from fastimg.sources.files import CLUTTER, is_clutter, read_file, reading
-from fastimg.sources.remote import Unreachable, at_once
+from fastimg.sources.remote import Unreachable, map_in_threads
 from fastimg.sources.rows import Unreadable
-from fastimg.sources.text import ENCODING_ADVICE, composed, respellings, text_of
+from fastimg.sources.text import ENCODING_ADVICE, nfc, text_of, unicode_respellings
 from fastimg.system.units import format_bytes
 
-_UNTIDY = re.compile(rf"\\|/([./]|({'|'.join(map(re.escape, CLUTTER))})/)", re.IGNORECASE)
-MemberPlace = int | str | tuple[int, ...]
+_NEEDS_NORMALISING = re.compile(rf"\\|/([./]|({'|'.join(map(re.escape, CLUTTER))})/)", re.IGNORECASE)
+Locator = int | str | tuple[int, ...]
 """An offset in a tar, the path of a loose file, or the numbers from a zip's directory."""
 
 
@@ -28,7 +28,7 @@ class Member:
     name: str
     size: int
     container: "Container"
-    place: MemberPlace
+    place: Locator
     """Where the container finds it. Sorting by this gives the fastest order to read members in."""
 
     def __repr__(self) -> str:
@@ -87,8 +87,8 @@ class Container(ABC):
         character.
         """
         if self.encoding is not None:
-            return tidy_name(self.decoded(name))
-        return (tidy := tidy_name(name)) and self.decoded(tidy, by_default)
+            return _normalised_name(self.decoded(name))
+        return (tidy := _normalised_name(name)) and self.decoded(tidy, by_default)
 
     def too_large(self, member: Member) -> Unreadable | None:
         if member.size <= self.max_member_bytes:
@@ -99,7 +99,7 @@ class Container(ABC):
         )
 
 
-StatedSplits = dict[Member | Container, str | None]
+KnownSplits = dict[Member | Container, str | None]
 """The splits that a dataset card, an archive's name or the caller gives."""
 
 
@@ -109,7 +109,7 @@ class LooseFiles(Container):
     def read(self, members: Iterable[Member]) -> Iterator[bytes | Unreadable]:
         members = list(members)
         is_remote = bool(members) and is_url(str(members[0].place))
-        yield from at_once(self._content, members) if is_remote else map(self._content, members)
+        yield from map_in_threads(self._content, members) if is_remote else map(self._content, members)
 
     def _content(self, member: Member) -> bytes | Unreadable:
         try:
@@ -120,12 +120,12 @@ class LooseFiles(Container):
             return Unreadable(str(error))
 
 
-def tidy_name(name: str) -> str | None:
+def _normalised_name(name: str) -> str | None:
     """A member's name with forward slashes and no dots for folders, or None for clutter.
 
     Nothing is ever written under this name, so `../x` and `/x` are merely odd ways to say `x`.
     """
-    if not _UNTIDY.search(f"/{name}/"):
+    if not _NEEDS_NORMALISING.search(f"/{name}/"):
         return name
     pieces = [piece for piece in name.replace("\\", "/").split("/") if piece not in ("", ".", "..")]
     return "/".join(pieces) if pieces and not any(map(is_clutter, pieces)) else None
@@ -134,7 +134,7 @@ def tidy_name(name: str) -> str | None:
 def unify_spellings(members: list[Member]) -> None:
     """Renames members so that each folder has one spelling. macOS decomposes accents, so there may be two."""
     accented = [member for member in members if not member.name.isascii()]
-    if respelt := respellings(piece for member in accented for piece in member.name.split("/")):
+    if respelt := unicode_respellings(piece for member in accented for piece in member.name.split("/")):
         for member in accented:
             member.name = "/".join(respelt.get(piece, piece) for piece in member.name.split("/"))
 
@@ -157,7 +157,7 @@ def lines_of(member: Member, options: Options) -> list[str]:
     ((origin, content),) = contents_of([member], options.max_metadata_bytes)
     with reading(origin, "a list of names"):
         return list(
-            filter(None, map(str.strip, composed(text_of(content, origin, options.encoding)).splitlines()))
+            filter(None, map(str.strip, nfc(text_of(content, origin, options.encoding)).splitlines()))
         )
 
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 from fastimg.sources.file_types import IMAGE_EXTENSIONS, extension, stem_of, without_extension
 from fastimg.sources.trees.containers import Member, is_image
 from fastimg.sources.trees.folder_roles import (
+    _MASK_FOLDERS,
     IMAGE_FOLDERS,
-    MASK_FOLDERS,
-    Meaning,
+    FolderRole,
 )
 
 _MAX_FIELDS = 64
@@ -34,7 +34,7 @@ class GroupedFiles:
     keep_order: bool = False
     """The caller listed the files one by one."""
     values: dict[str, pa.Array] = field(default_factory=dict)
-    meanings: list[Meaning] | None = None
+    roles: list[FolderRole] | None = None
     """Each row's split and class, where `layout=` gives them."""
     optional: frozenset[str] = frozenset()
     """Columns that a row needn't have."""
@@ -55,10 +55,10 @@ def _masks_beside(images: list[Member], others: list[Member]) -> GroupedFiles | 
     places: dict[str, tuple[bool, str] | None] = {}
     for folder in {member.folder for member in images}:
         pieces = folder.split("/")
-        roles = [piece for piece in pieces if piece.lower() in IMAGE_FOLDERS | MASK_FOLDERS]
-        is_mask = any(piece.lower() in MASK_FOLDERS for piece in roles)
-        rest = "/".join(piece for piece in pieces if piece not in roles)
-        places[folder] = (is_mask, rest) if roles else None
+        markers = [piece for piece in pieces if piece.lower() in IMAGE_FOLDERS | _MASK_FOLDERS]
+        is_mask = any(piece.lower() in _MASK_FOLDERS for piece in markers)
+        rest = "/".join(piece for piece in pieces if piece not in markers)
+        places[folder] = (is_mask, rest) if markers else None
     if {place[0] for place in places.values() if place} != {False, True}:
         return None
 
@@ -71,12 +71,15 @@ def _masks_beside(images: list[Member], others: list[Member]) -> GroupedFiles | 
                 photos.append((key, member))
             elif masks.setdefault(re.sub(r"[_-]mask$", "", key), member) is not member:
                 return None  # two masks for one image, and no telling which is meant
-    paired = [masks.get(key) for key, _ in photos]
-    if 2 * sum(map(bool, paired)) <= len(masks):
+    pair_with_images = [masks.get(key) for key, _ in photos]
+    if 2 * sum(map(bool, pair_with_images)) <= len(masks):
         return None
-    used = {*paired, *(member for _, member in photos)}
+    used = {*pair_with_images, *(member for _, member in photos)}
     names = [f"{key}.{extension(member.name)}" for key, member in photos]
-    columns: dict[str, list[Member | None]] = {"image": [member for _, member in photos], "mask": paired}
+    columns: dict[str, list[Member | None]] = {
+        "image": [member for _, member in photos],
+        "mask": pair_with_images,
+    }
     unused = [member for member in (*images, *others) if member not in used]
     return GroupedFiles(names, columns, ["image", "mask"], unused=unused)
 
@@ -151,7 +154,9 @@ def _with_sidecar(images: list[Member], others: list[Member]) -> int:
 
 def _inner_fields(members: list[Member], images: list[Member], others: list[Member]) -> set[str]:
     """Words like `left` in `x.left.png`, as opposed to dots that are part of a key."""
-    counts = Counter(extension(without_extension(own.name)) for own in members if own.name.count(".") > 1)
+    counts = Counter(
+        extension(without_extension(member.name)) for member in members if member.name.count(".") > 1
+    )
     words = {word for word in counts if _FIELD_NAME.fullmatch(word)}
     if not words:
         return set()

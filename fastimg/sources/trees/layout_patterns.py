@@ -9,17 +9,17 @@ import pyarrow as pa
 from fastimg.errors import SourceError, UsageError
 from fastimg.sources.file_types import extension, is_image_file, stem_of, without_extension
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
-from fastimg.sources.text import composed, shared_start
-from fastimg.sources.trees.containers import Container, Member, StatedSplits, is_image
+from fastimg.sources.text import common_prefix, nfc
+from fastimg.sources.trees.containers import Container, KnownSplits, Member, is_image
 from fastimg.sources.trees.file_grouping import GroupedFiles
-from fastimg.sources.trees.folder_roles import Meaning
+from fastimg.sources.trees.folder_roles import FolderRole
 from fastimg.system.units import counted, listing, some
 
 _TOKEN = re.compile(r"(\{[^{}]*\}|\*\*/|\*\*?)")
 _FIELD = re.compile(r"\{([^\W\d]\w*)(?::(d|\*\*))?\}")
 _MATCHES = {None: "[^/]+", "d": "[0-9]{1,18}", "**": ".+"}
 _WILDCARDS = {"**/": "(?:.*{}/)?", "**": ".*{}", "*": "[^/]*{}"}
-Matches = dict[Member, dict[str, str]]
+_Matches = dict[Member, dict[str, str]]
 
 
 class Pattern:
@@ -28,7 +28,7 @@ class Pattern:
     def __init__(self, column: str, text: str) -> None:
         self.column, self.is_optional = column.removesuffix("?"), column.endswith("?")
         self.text = text
-        self._tokens = _TOKEN.split(composed(text).replace("\\", "/").removeprefix("./"))
+        self._tokens = _TOKEN.split(nfc(text).replace("\\", "/").removeprefix("./"))
         self.fields: dict[str, str | None] = {}
         """Each field's kind: `d` for a number, `**` for one that spans folders."""
         for token in self._tokens:
@@ -39,25 +39,25 @@ class Pattern:
                     f"the layout pattern {text!r} has {token!r}, and a field is {{name}}, {{name:d}} or {{name:**}}"
                 )
         self.literal_length = sum(map(len, self._tokens[::2]))
-        self._readings = self._compiled(self.fields)
+        self._regexes = self._compiled(self.fields)
         self._numbered = self._compiled(self.fields | {"id": "d"}) if "id" in self.fields else None
-        self.unclear: list[tuple[str, dict[str, str], dict[str, str]]] = []
+        self.ambiguous: list[tuple[str, dict[str, str], dict[str, str]]] = []
         """Each path that matched in two ways, with the fields that were taken and the alternative."""
 
     def match(self, path: str) -> dict[str, str] | None:
         """The path's fields, or None. If it fits in two ways, prefers a numeric `id`, then a longer first field."""
-        longest, shortest = _match_each(self._readings, composed(path))
+        longest, shortest = _match_all(self._regexes, nfc(path))
         if longest != shortest and self._numbered:
-            numbered, other = _match_each(self._numbered, composed(path))
+            numbered, other = _match_all(self._numbered, nfc(path))
             if numbered is not None and numbered == other:
                 return numbered
         if longest is not None and shortest is not None and longest != shortest:
-            self.unclear.append((path, longest, shortest))
+            self.ambiguous.append((path, longest, shortest))
         return longest
 
     def _compiled(self, kinds: dict[str, str | None]) -> list[re.Pattern[str]]:
         """The pattern as a greedy and as a lazy regex. A path that they match differently is ambiguous."""
-        readings = []
+        regexes = []
         for lazy in ("", "?"):
             pieces, seen = [], set()
             for index, token in enumerate(self._tokens):
@@ -74,8 +74,8 @@ class Pattern:
                     pieces.append(rf"{re.escape(stem)}\.(?i:{suffix})")
                 else:
                     pieces.append(re.escape(token))
-            readings.append(re.compile("".join(pieces), re.DOTALL))
-        return readings
+            regexes.append(re.compile("".join(pieces), re.DOTALL))
+        return regexes
 
 
 def suggested_layout(
@@ -83,8 +83,8 @@ def suggested_layout(
 ) -> str:
     """A `layout=` for the user to copy, with a field for each piece that a photo's path and its partner's share."""
     (photo, other), stems = pair, [stem_of(file.name) for file in pair]
-    shared = stems[0] if stems[0] in stems[1] else shared_start(stems).rstrip("-_. ")
-    shared = shared or shared_start([stem[::-1] for stem in stems])[::-1].lstrip("-_. ")
+    shared = stems[0] if stems[0] in stems[1] else common_prefix(stems).rstrip("-_. ")
+    shared = shared or common_prefix([stem[::-1] for stem in stems])[::-1].lstrip("-_. ")
     top, fields = posixpath.commonpath(list({image.folder for image in images})).split("/"), dict[str, str]()
     for piece in filter(None, photo.folder.split("/")):
         is_split = piece.lower() in SPLIT_WORDS or (piece not in top and split_in_name(piece))
@@ -95,23 +95,23 @@ def suggested_layout(
 
     def pattern(member: Member) -> str:
         *pieces, file = member.name.split("/")
-        suffixes = {extension(own.name) for own in images if own.folder == member.folder}
+        suffixes = {extension(image.name) for image in images if image.folder == member.folder}
         if len(suffixes) > 1 and photo.folder != other.folder:
             file = f"{without_extension(file)}.*"
         for piece, field in fields.items():
             is_split = field == "{split}"
-            pieces = [own.replace(piece, field) if is_split or own == piece else own for own in pieces]
+            pieces = [text.replace(piece, field) if is_split or text == piece else text for text in pieces]
         return "/".join([*pieces, file.replace(shared, "{id}", 1)])
 
     return f'layout={{"image": "{pattern(photo)}", "{column}": "{pattern(other)}"}}'
 
 
-def _match_each(readings: list[re.Pattern[str]], path: str) -> list[dict[str, str] | None]:
-    return [match.groupdict() if (match := reading.fullmatch(path)) else None for reading in readings]
+def _match_all(regexes: list[re.Pattern[str]], path: str) -> list[dict[str, str] | None]:
+    return [match.groupdict() if (match := regex.fullmatch(path)) else None for regex in regexes]
 
 
-def stated_samples(
-    members: list[Member], layout: Sequence[tuple[str, str]], stated: StatedSplits
+def samples_from_layout(
+    members: list[Member], layout: Sequence[tuple[str, str]], stated: KnownSplits
 ) -> GroupedFiles:
     first, *others = patterns = _parsed(layout)
     matches = _matches(members, patterns)
@@ -119,23 +119,25 @@ def stated_samples(
     columns: dict[str, dict[Member, Member]] = {first.column: {member: member for member in fields}}
     for pattern in others:
         columns[pattern.column] = partners = _partners(matches[first], first, matches[pattern], pattern)
-        for lead, member in partners.items():
-            fields[lead] = matches[pattern][member] | fields[lead]
+        for photo, member in partners.items():
+            fields[photo] = matches[pattern][member] | fields[photo]
 
-    def split_of(lead: Member) -> str | None:
-        split = fields[lead].get("split") or stated.get(lead) or stated.get(lead.container)
+    def split_of(photo: Member) -> str | None:
+        split = fields[photo].get("split") or stated.get(photo) or stated.get(photo.container)
         return split.lower() if split and split.lower() in SPLIT_WORDS else split
 
-    warnings = [_ambiguity_warning(pattern) for pattern in patterns if pattern.unclear]
-    leads = list(fields)
+    warnings = [_ambiguity_warning(pattern) for pattern in patterns if pattern.ambiguous]
+    photos = list(fields)
     for pattern in others:
         partners = columns[pattern.column]
         # A split may lack a column altogether, as a test split lacks masks.
         splits = set() if pattern.is_optional else set(map(split_of, partners))
-        if lacking := [lead for lead in leads if lead not in partners and split_of(lead) in splits]:
-            left_out = some([lead.name for lead in lacking], "image", f"with no file for {pattern.column!r}")
+        if lacking := [photo for photo in photos if photo not in partners and split_of(photo) in splits]:
+            left_out = some(
+                [photo.name for photo in lacking], "image", f"with no file for {pattern.column!r}"
+            )
             warnings.append(f"left out {left_out}. Calling that column '{pattern.column}?' keeps them")
-            leads = [lead for lead in leads if lead in partners or split_of(lead) not in splits]
+            photos = [photo for photo in photos if photo in partners or split_of(photo) not in splits]
 
     used = {member for partners in columns.values() for member in partners.values()}
     if unmatched := [member.name for member in members if member not in used and is_image(member)]:
@@ -145,15 +147,17 @@ def stated_samples(
     values = {}
     for name in dict.fromkeys(name for pattern in patterns for name in pattern.fields):
         if name != "split" and not (name == "label" and has_classes):
-            texts = pa.array([fields[lead].get(name) for lead in leads], pa.string())
+            texts = pa.array([fields[photo].get(name) for photo in photos], pa.string())
             values[name] = texts.cast("int64") if kinds[name] == "d" else texts
     return GroupedFiles(
-        [lead.name for lead in leads],
-        {column: list(map(partners.get, leads)) for column, partners in columns.items()},
+        [photo.name for photo in photos],
+        {column: list(map(partners.get, photos)) for column, partners in columns.items()},
         [pattern.column for pattern in patterns if is_image(next(iter(matches[pattern])))],
         unused=[member for member in members if member not in used and not is_image(member)],
         values=values,
-        meanings=[Meaning(split_of(lead), (fields[lead]["label"],) if has_classes else ()) for lead in leads],
+        roles=[
+            FolderRole(split_of(photo), (fields[photo]["label"],) if has_classes else ()) for photo in photos
+        ],
         optional=frozenset(pattern.column for pattern in others if pattern.is_optional),
         warnings=warnings,
     )
@@ -175,12 +179,12 @@ def _parsed(layout: Sequence[tuple[str, str]]) -> list[Pattern]:
     return patterns
 
 
-def _matches(members: list[Member], patterns: list[Pattern]) -> dict[Pattern, Matches]:
+def _matches(members: list[Member], patterns: list[Pattern]) -> dict[Pattern, _Matches]:
     """Gives each file to the most literal pattern that fits. Patterns needn't name folders that wrap everything."""
     by_container: dict[Container, list[Member]] = {}
     for member in members:
         by_container.setdefault(member.container, []).append(member)
-    matches: dict[Pattern, Matches] = {pattern: {} for pattern in patterns}
+    matches: dict[Pattern, _Matches] = {pattern: {} for pattern in patterns}
     ranked = sorted(patterns, key=lambda pattern: -pattern.literal_length)
     for contained in by_container.values():
         wrapper, is_matched = "", False
@@ -208,7 +212,7 @@ def _matches(members: list[Member], patterns: list[Pattern]) -> dict[Pattern, Ma
     return matches
 
 
-def _partners(leads: Matches, first: Pattern, files: Matches, pattern: Pattern) -> dict[Member, Member]:
+def _partners(photos: _Matches, first: Pattern, files: _Matches, pattern: Pattern) -> dict[Member, Member]:
     """For each of the first column's images, the file with the same values in the fields that both have."""
     shared = [name for name in pattern.fields if name in first.fields]
     numeric = {name for name in shared if "d" in (first.fields[name], pattern.fields[name])}
@@ -223,25 +227,25 @@ def _partners(leads: Matches, first: Pattern, files: Matches, pattern: Pattern) 
                 f"{other.name!r} and {member.name!r} both fit {pattern.text!r} with the same {listing(shared)}, so "
                 "either could go with an image. Spell out more of the path, or give both patterns a further field."
             )
-    partners = {lead: by_key[key(fields)] for lead, fields in leads.items() if key(fields) in by_key}
+    partners = {photo: by_key[key(fields)] for photo, fields in photos.items() if key(fields) in by_key}
     if not partners:
         raise SourceError(
-            f"no image has a file for {pattern.column!r}: {first.text!r} gives {next(iter(leads.values()))}, "
+            f"no image has a file for {pattern.column!r}: {first.text!r} gives {next(iter(photos.values()))}, "
             f"and {pattern.text!r} gives {next(iter(files.values()))}"
         )
     owners: dict[Member, Member] = {}
-    for lead, member in partners.items():
-        if is_image(member) and (other := owners.setdefault(member, lead)) is not lead:
+    for photo, member in partners.items():
+        if is_image(member) and (other := owners.setdefault(member, photo)) is not photo:
             raise SourceError(
-                f"{member.name!r} would go with both {other.name!r} and {lead.name!r}. Give both patterns a field "
+                f"{member.name!r} would go with both {other.name!r} and {photo.name!r}. Give both patterns a field "
                 "that tells them apart, or spell out the one that is meant."
             )
     return partners
 
 
 def _ambiguity_warning(pattern: Pattern) -> str:
-    path, taken, other = pattern.unclear[0]
+    path, taken, other = pattern.ambiguous[0]
     return (
-        f"{counted(len(pattern.unclear), 'path')} can fit {pattern.text!r} in two ways: {path!r} was read as {taken}, "
-        f"and not as {other}. {{name:d}} takes only digits"
+        f"{counted(len(pattern.ambiguous), 'path')} can fit {pattern.text!r} in two ways: {path!r} was read as "
+        f"{taken}, and not as {other}. {{name:d}} takes only digits"
     )

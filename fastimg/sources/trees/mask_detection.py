@@ -30,11 +30,11 @@ _PHOTO_WORD = re.compile(
 _SEPARATORS = "-_. "
 _PROBED_PAIRS = 3
 _MAX_KINDS = 16
-_MAX_TWINS = 3
+_MAX_NAMESAKES = 3
 _SAMPLED_IMAGES = 64
 _AFFIXED = (r"(?P<core>.+)[-_. ](?P<word>\d*[^\W\d_]+\d?)", r"(?P<word>[^\W\d_]+)[-_. ](?P<core>.+)")
 _MAX_PROBED_PIXELS = 1 << 26
-MaskPair = tuple[Member, Member]
+ImagePair = tuple[Member, Member]
 """A photo, and what may be its mask."""
 
 
@@ -54,17 +54,17 @@ def with_masks(samples: GroupedFiles, words: re.Pattern[str] = _MASK_WORD) -> Gr
     first, *others = (samples.columns[name] for name in samples.images)
     for name, cells in zip(samples.images[1:], others, strict=True):  # as `x.jpg` beside `x.png`
         pairs = [(photo, other) for photo, other in zip(first, cells, strict=True) if photo and other]
-        if pairs and name not in samples.masks and are_masks(pairs, _is_twin):
+        if pairs and name not in samples.masks and are_masks(pairs, _is_same_size_mask):
             samples.masks.append(name)
             samples.notes.append(f"{name}: taken for masks, as its images are flat and of their photos' size")
     if others or "mask" in samples.columns:
         return samples
     images = list(filter(None, first))
     kinds = dict(sorted(named_like_masks(images, words).items(), key=lambda item: -len(item[1]))[:_MAX_KINDS])
-    stats = _pixel_stats([pair for pairs in kinds.values() for pair in probed(pairs)])
-    kinds = {kind: pairs for kind, pairs in kinds.items() if _mostly(pairs, stats, _is_mask)}
+    stats = _pixel_stats([pair for pairs in kinds.values() for pair in pairs_to_probe(pairs)])
+    kinds = {kind: pairs for kind, pairs in kinds.items() if _most_pass(pairs, stats, _is_mask)}
     if not kinds:
-        return _with_twins(samples, images, may_pair=words is _MASK_WORD)
+        return _with_unmarked_masks(samples, images, may_pair=words is _MASK_WORD)
 
     pairs = [pair for kind_pairs in kinds.values() for pair in kind_pairs]
     masks, mask_of = {mask for _, mask in pairs}, dict(pairs)
@@ -89,10 +89,14 @@ def with_masks(samples: GroupedFiles, words: re.Pattern[str] = _MASK_WORD) -> Gr
     return replace(samples, warnings=[*samples.warnings, warning])
 
 
-def _with_twins(samples: GroupedFiles, images: list[Member], *, may_pair: bool) -> GroupedFiles:
+def _with_unmarked_masks(samples: GroupedFiles, images: list[Member], *, may_pair: bool) -> GroupedFiles:
     """Learns the words that mark masks. Two folders may be classes, unless one is named for its photos."""
-    twins = _twins(images)
-    sure = [(affix, own) for affix, own, photos in twins if affix or not photos or _PHOTO_WORD.search(photos)]
+    twins = _unmarked_masks(images)
+    sure = [
+        (affix, folder)
+        for affix, folder, photos in twins
+        if affix or not photos or _PHOTO_WORD.search(photos)
+    ]
     if sure and may_pair:
         words = "|".join(re.escape(word) for affix, folder in sure for word in (folder, affix) if word)
         return with_masks(samples, re.compile(rf"(?<![^\W\d_])(?:{words})(?![^\W\d_])|{_MASK_WORD.pattern}"))
@@ -110,13 +114,13 @@ def _is_mask(photo: _PixelStats, mask: _PixelStats) -> bool:
     return mask.flatness >= 0.8 and is_plainer
 
 
-def are_masks(pairs: Sequence[MaskPair], test: _Test = _is_mask) -> bool:
-    return _mostly(pairs, _pixel_stats(probed(pairs)), test)
+def are_masks(pairs: Sequence[ImagePair], test: _Test = _is_mask) -> bool:
+    return _most_pass(pairs, _pixel_stats(pairs_to_probe(pairs)), test)
 
 
 def named_like_masks(
     images: list[Member], words: re.Pattern[str] = _MASK_WORD
-) -> dict[Hashable, list[MaskPair]]:
+) -> dict[Hashable, list[ImagePair]]:
     """Pairs each image with a word such as "mask" in its path with its photo, grouped by those words."""
     folders = {member.folder for member in images}
     top = len(posixpath.commonpath(list(folders)))  # folders that hold every image say nothing about masks
@@ -127,26 +131,26 @@ def named_like_masks(
 
     def keys(member: Member, stem: str) -> list[Hashable]:
         """From the closest fit to the loosest."""
-        place = _without_roles(member.folder, words)
+        place = _without_generic_words(member.folder, words)
         return [(stem, place), (stem, place[-1:], None), stem]
 
     photos: dict[Hashable, Member] = {}
     others = set(suspects)
     for member in images:
         stem = stem_of(member.name)
-        for spelling in () if member in others else {stem, _core(stem, _PHOTO_WORD)[0]}:
+        for spelling in () if member in others else {stem, _split_at_word(stem, _PHOTO_WORD)[0]}:
             for key in keys(member, spelling):
                 photos.setdefault(key, member)
-    kinds: dict[Hashable, list[MaskPair]] = {}
+    kinds: dict[Hashable, list[ImagePair]] = {}
     for member in suspects:
-        stem, rest = _core(stem_of(member.name), words)
-        fits = [*keys(member, stem), *keys(member, _core(stem, _PHOTO_WORD)[0])]
+        stem, rest = _split_at_word(stem_of(member.name), words)
+        fits = [*keys(member, stem), *keys(member, _split_at_word(stem, _PHOTO_WORD)[0])]
         if photo := next(filter(None, map(photos.get, fits)), None):
             kinds.setdefault((marked[member.folder], re.sub(r"\d+", "0", rest)), []).append((photo, member))
     return kinds
 
 
-def _core(stem: str, words: re.Pattern[str]) -> tuple[str, str]:
+def _split_at_word(stem: str, words: re.Pattern[str]) -> tuple[str, str]:
     """Splits off a word: `7_mask_1` gives `7` and `mask_1`, and `mask_7` gives `7` and `mask`."""
     if (match := words.search(stem)) is None:
         return stem, ""
@@ -156,7 +160,7 @@ def _core(stem: str, words: re.Pattern[str]) -> tuple[str, str]:
 
 
 @lru_cache(4096)
-def _without_roles(folder: str, words: re.Pattern[str]) -> tuple[str, ...]:
+def _without_generic_words(folder: str, words: re.Pattern[str]) -> tuple[str, ...]:
     """`train` for `train/images`, `trainannot` and `gtFine/train` alike."""
     pieces = (
         split_in_name(rest) or ("" if rest != piece else piece)
@@ -166,61 +170,67 @@ def _without_roles(folder: str, words: re.Pattern[str]) -> tuple[str, ...]:
     return tuple(filter(None, pieces))
 
 
-def _twins(images: list[Member]) -> dict[tuple[str, str, str], list[MaskPair]]:
+def _unmarked_masks(images: list[Member]) -> dict[tuple[str, str, str], list[ImagePair]]:
     """Finds masks that no known word marks: flat images with the name and size of a photo nearby.
 
     Each kind is known by the word that its names add, its own folder, and its photos' own folder.
     """
     sample = [images[row] for row in spread_rows(len(images), _SAMPLED_IMAGES)]
-    namesakes: dict[str, list[Member]] = {own: [] for image in sample for own, _ in _cores(image)}
+    namesakes: dict[str, list[Member]] = {stem: [] for image in sample for stem, _ in _stem_variants(image)}
     for image in images:
-        if (own := namesakes.get(stem_of(image.name))) is not None:
-            own.append(image)
-    kinds: dict[tuple[str, str, str], list[MaskPair]] = {}
+        if (same_stem := namesakes.get(stem_of(image.name))) is not None:
+            same_stem.append(image)
+    kinds: dict[tuple[str, str, str], list[ImagePair]] = {}
     for mask in sample:
-        for core, affix in _cores(mask):
+        for core, affix in _stem_variants(mask):
             near = []
             for photo in namesakes[core]:
-                a, b = (set(own.folder.split("/")) for own in (mask, photo))
+                a, b = (set(image.folder.split("/")) for image in (mask, photo))
                 if len(a - b) < 2 and len(b - a) < 2 and (affix or (a - b and (a ^ b) - SPLIT_WORDS.keys())):
                     near.append(((affix, "".join(a - b), "".join(b - a)), photo))
-            for kind, photo in near if len(near) <= _MAX_TWINS else ():  # more are just numbered alike
+            for kind, photo in near if len(near) <= _MAX_NAMESAKES else ():  # more are just numbered alike
                 kinds.setdefault(kind, []).append((photo, mask))
     twins = {}
     for (affix, folder, photos), pairs in sorted(kinds.items(), key=lambda item: -len(item[1]))[:_MAX_KINDS]:
-        marked = sum(affix in stem_of(own.name) and folder in ("", *own.folder.split("/")) for own in sample)
+        marked = sum(
+            affix in stem_of(image.name) and folder in ("", *image.folder.split("/")) for image in sample
+        )
         # Looking into a compressed tar costs a pass over it, so there the sizes must suggest it first.
         is_likely = not pairs[0][1].container.is_stream or sum(a.size - 2 * b.size for a, b in pairs) >= 0
-        if is_likely and len(pairs) >= max(0.9 * marked, len(sample) / 8) and are_masks(pairs, _is_twin):
+        if (
+            is_likely
+            and len(pairs) >= max(0.9 * marked, len(sample) / 8)
+            and are_masks(pairs, _is_same_size_mask)
+        ):
             twins[affix, folder, photos] = pairs
     return twins
 
 
-def _cores(image: Member) -> list[tuple[str, str]]:
+def _stem_variants(image: Member) -> list[tuple[str, str]]:
     """The stem, also without its last or first word, each with that word."""
     stem = stem_of(image.name)
     matches = (re.fullmatch(pattern, stem) for pattern in _AFFIXED)
     return [(stem, ""), *((match["core"], match["word"]) for match in matches if match)]
 
 
-def _is_twin(photo: _PixelStats, mask: _PixelStats) -> bool:
+def _is_same_size_mask(photo: _PixelStats, mask: _PixelStats) -> bool:
     return photo.size == mask.size and mask.levels <= 64 and _is_mask(photo, mask)
 
 
-def probed(pairs: Sequence[MaskPair]) -> list[MaskPair]:
+def pairs_to_probe(pairs: Sequence[ImagePair]) -> list[ImagePair]:
     """The few pairs whose pixels are examined."""
     if pairs[0][0].container.is_stream:  # the first pairs, as a stream is read from its start
         return list(pairs[:_PROBED_PAIRS])
     return [pairs[row] for row in spread_rows(len(pairs), _PROBED_PAIRS)]
 
 
-def _mostly(pairs: Sequence[MaskPair], stats: dict[Member, _PixelStats], test: _Test) -> bool:
+def _most_pass(pairs: Sequence[ImagePair], stats: dict[Member, _PixelStats], test: _Test) -> bool:
     """Whether most of the probed pairs pass `test`."""
-    votes = Counter(test(stats[a], stats[b]) for a, b in probed(pairs) if a in stats and b in stats)
+    votes = Counter(test(stats[a], stats[b]) for a, b in pairs_to_probe(pairs) if a in stats and b in stats)
     return votes[True] > votes[False]
 
 
-def _pixel_stats(pairs: Sequence[MaskPair]) -> dict[Member, _PixelStats]:
+def _pixel_stats(pairs: Sequence[ImagePair]) -> dict[Member, _PixelStats]:
     stats = {}
     for member, content in read_together(member for pair in pairs for member in pair).items():
         # An image that is broken is reported with its row, when it is converted.

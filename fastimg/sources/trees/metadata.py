@@ -27,13 +27,13 @@ from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import with_names
 from fastimg.sources.python.values import arrow_column
 from fastimg.sources.splits import SPLIT_WORDS, stated_split, usual_name
-from fastimg.sources.tables.delimited import NAME_TITLES, name_place, tidy_title, unique_names
+from fastimg.sources.tables.delimited import NAME_TITLES, find_name_column, normalised_title, unique_names
 from fastimg.sources.tables.text import PROBED_LINES, TextTable
 from fastimg.sources.text import NotText
 from fastimg.sources.trees.annotation_files import AnnotationFiles, on_disk
 from fastimg.sources.trees.containers import Container, Member, contents_of
-from fastimg.sources.trees.folder_roles import Meaning
-from fastimg.sources.trees.name_resolver import Finder, Place
+from fastimg.sources.trees.folder_roles import FolderRole
+from fastimg.sources.trees.name_resolver import ListLocation, NameResolver
 from fastimg.sources.trees.tree import Tree
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import listing
@@ -44,10 +44,10 @@ _GIVEN = "metadata="
 
 
 @dataclass
-class Listing:
+class MetadataTable:
     """A table with a column of image names."""
 
-    place: Place
+    location: ListLocation
     table: pa.Table
     name_columns: dict[str, str]
     """For each image column of the result, the table's column that has its names."""
@@ -57,7 +57,7 @@ class Listing:
 
     @property
     def origin(self) -> str:
-        return self.place.origin
+        return self.location.origin
 
     @property
     def split(self) -> str | None:
@@ -70,31 +70,38 @@ class Listing:
         return [str(cell[0] if isinstance(cell, list) else cell) for cell in cells if cell not in (None, [])]
 
 
-def read_listing(content: bytes, place: Place, finder: Finder, encoding: str | None) -> Listing | None:
+def _parse_table(
+    content: bytes, location: ListLocation, resolver: NameResolver, encoding: str | None
+) -> MetadataTable | None:
     """Parses a parquet or text table. None if it has no column of image names."""
     if content and (cause := not_data(content)):
-        raise SourceError(f"can't read {place.origin}: {cause}")
-    with reading(place.origin, "a table"):
+        raise SourceError(f"can't read {location.origin}: {cause}")
+    with reading(location.origin, "a table"):
         if content.startswith(b"PAR1"):
             table = pq.read_table(pa.BufferReader(content))
             table.validate(full=True)
-            return listing_of(table, place, finder)
+            return _with_name_columns(table, location, resolver)
         text = TextTable(
-            partial(io.BytesIO, content), place.origin, encoding, partial(finder.knows, place=place)
+            partial(io.BytesIO, content),
+            location.origin,
+            encoding,
+            partial(resolver.can_resolve, location=location),
         )
         if not text.is_json and text.names_at is None:
             return None
-        text.survey(names_as_text=True)
+        text.scan(names_as_text=True)
         table = pa.Table.from_batches(list(text.batches()), text.schema)
         names_at = None if text.is_json else table.column_names.index(text.name_column)
-        if name_list := listing_of(table, place, finder, names_at):
-            name_list.notes, name_list.warnings = text.notes, text.warnings
-        return name_list
+        if metadata := _with_name_columns(table, location, resolver, names_at):
+            metadata.notes, metadata.warnings = text.notes, text.warnings
+        return metadata
 
 
-def listing_of(table: pa.Table, place: Place, finder: Finder, names_at: int | None = None) -> Listing | None:
+def _with_name_columns(
+    table: pa.Table, location: ListLocation, resolver: NameResolver, names_at: int | None = None
+) -> MetadataTable | None:
     titles = [
-        tidy if (tidy := tidy_title(title)) in _KNOWN_TITLES or tidy.endswith("file_name") else title
+        tidy if (tidy := normalised_title(title)) in _KNOWN_TITLES or tidy.endswith("file_name") else title
         for title in table.column_names
     ]
     table = with_names(table, titles := unique_names(titles))
@@ -106,133 +113,158 @@ def listing_of(table: pa.Table, place: Place, finder: Finder, names_at: int | No
     }
     if not named and names_at is None:
         columns = [table[title][:PROBED_LINES].to_pylist() for title in titles]
-        names_at = name_place(titles, columns, partial(finder.knows, place=place), place.origin)
+        names_at = find_name_column(
+            titles, columns, partial(resolver.can_resolve, location=location), location.origin
+        )
     if not named and names_at is not None:
         named = {"image": titles[names_at]}
-    return Listing(place, table, named) if named else None
+    return MetadataTable(location, table, named) if named else None
 
 
-def _beside(archive: str) -> list[str]:
+def _sidecar_paths(archive: str) -> list[str]:
     """The paths next to an archive at which its labels may be."""
     if without_query(archive) != archive:  # a signed URL gives access to that file alone
         return []
     folder, name = os.path.split(archive)
-    own = (f"{name.partition('.')[0]}.{suffix}" for suffix in ("csv", "txt", "jsonl"))
-    return [os.path.join(folder, sidecar) for sidecar in (*METADATA_NAMES, *own)]
+    same_stem = (f"{name.partition('.')[0]}.{suffix}" for suffix in ("csv", "txt", "jsonl"))
+    return [os.path.join(folder, sidecar) for sidecar in (*METADATA_NAMES, *same_stem)]
 
 
 def given_path(options: Options) -> str | None:
     return on_disk(os.fspath(options.metadata)) if isinstance(options.metadata, str | os.PathLike) else None
 
 
-def given_listings(options: Options, files: AnnotationFiles, finder: Finder) -> list[Listing]:
+def given_metadata(options: Options, files: AnnotationFiles, resolver: NameResolver) -> list[MetadataTable]:
     """The tables that the caller gave: as `metadata=`, or with `boxes=` as `annotations=`."""
     if options.metadata is not None and not given_path(options):
         with reading(_GIVEN):
-            if (name_list := listing_of(_as_table(options.metadata), Place(_GIVEN), finder)) is None:
+            if (
+                metadata := _with_name_columns(_as_table(options.metadata), ListLocation(_GIVEN), resolver)
+            ) is None:
                 raise SourceError(f"the metadata {options.metadata!r:.200} names none of the images")
-        return [name_list]
+        return [metadata]
     names = [(None, os.fspath(options.metadata))] if options.metadata else options.annotations or ()
     named = ((split, member) for split, name in names for member in files.named(name))
-    return [replace(_required(member, files, finder, options), given_split=split) for split, member in named]
+    return [
+        replace(_read_required(member, files, resolver, options), given_split=split)
+        for split, member in named
+    ]
 
 
-def _read(member: Member, finder: Finder, options: Options) -> Listing | None:
+def _read(member: Member, resolver: NameResolver, options: Options) -> MetadataTable | None:
     ((origin, content),) = contents_of([member], options.max_metadata_bytes)
-    return read_listing(content, Place(origin, member.name, member.container), finder, options.encoding)
+    return _parse_table(
+        content, ListLocation(origin, member.name, member.container), resolver, options.encoding
+    )
 
 
-def _required(member: Member, files: AnnotationFiles, finder: Finder, options: Options) -> Listing:
+def _read_required(
+    member: Member, files: AnnotationFiles, resolver: NameResolver, options: Options
+) -> MetadataTable:
     files.used.add(member)
-    if (name_list := _read(member, finder, options)) is None:
+    if (metadata := _read(member, resolver, options)) is None:
         raise SourceError(f"{member.full_name} names none of the images: it has no row that names one")
-    return name_list
+    return metadata
 
 
-def found_listings(
-    files: AnnotationFiles, archives: list[Container], tree: Tree, finder: Finder, options: Options
-) -> list[Listing]:
+def discover_metadata(
+    files: AnnotationFiles, archives: list[Container], tree: Tree, resolver: NameResolver, options: Options
+) -> list[MetadataTable]:
     """The lists to join, from the tree and from beside those archives. It reports the others that name images.
 
     A `metadata.*` is always joined. Any other list is joined if it names images that have no label otherwise. Lists
     that are named after splits are also joined where the folders don't give those splits.
     """
-    beside = filter(None, (files.at(path) for archive in archives for path in _beside(archive.path)))
-    unused_files = (own for own in dict.fromkeys([*tree.samples.unused, *beside]) if own not in files.used)
-    tables = [own for own in unused_files if is_table(own.name)]
+    beside = filter(None, (files.at(path) for archive in archives for path in _sidecar_paths(archive.path)))
+    unused_files = (
+        member for member in dict.fromkeys([*tree.samples.unused, *beside]) if member not in files.used
+    )
+    tables = [member for member in unused_files if is_table(member.name)]
     if named := [member for member in tables if is_metadata(member.name)]:
-        return [_required(member, files, finder, options) for member in named]
+        return [_read_required(member, files, resolver, options) for member in named]
     if options.layout or not tables:
         return []
     # A file with an image's own name is about that image, as YOLO's boxes are, whatever its numbers look like.
-    stems = {stem_of(lead.name) for lead in tree.leads} - SPLIT_WORDS.keys()
+    stems = {stem_of(photo.name) for photo in tree.photos} - SPLIT_WORDS.keys()
     tables = [
-        own for own in tables if stem_of(own.name) not in stems and "submission" not in own.name.lower()
+        table
+        for table in tables
+        if stem_of(table.name) not in stems and "submission" not in table.name.lower()
     ]
     tables.sort(key=lambda member: member.name.count("/"))
 
-    rows = zip(tree.leads, tree.meanings, strict=True)
-    wanted = [] if options.annotations else [lead for lead, meaning in rows if not meaning.label]
-    joined, others, among_wanted = {}, {}, finder.among(wanted)
+    rows = zip(tree.photos, tree.roles, strict=True)
+    wanted = [] if options.annotations else [photo for photo, role in rows if not role.label]
+    joined, others, among_wanted = {}, {}, resolver.among(wanted)
     for member in _near(tables, wanted)[:_MAX_CANDIDATES]:
         with suppress(NotText):
-            if (own := _read(member, among_wanted, options)) and _share_known(own, among_wanted) >= 0.5:
-                joined[member] = own
+            if (candidate := _read(member, among_wanted, options)) and _fraction_resolved(
+                candidate, among_wanted
+            ) >= 0.5:
+                joined[member] = candidate
     for member in [table for table in tables if table not in joined][:_MAX_CANDIDATES]:
         with suppress(SourceError):  # it may be about anything
-            own = _read(member, finder, options)
+            candidate = _read(member, resolver, options)
             # Annotations give the labels, so beside them only plain lists of a split's images count.
             if (
-                own
-                and _share_known(own, finder)
-                and (not options.annotations or (own.split and own.table.num_columns == 1))
+                candidate
+                and _fraction_resolved(candidate, resolver)
+                and (not options.annotations or (candidate.split and candidate.table.num_columns == 1))
             ):
-                others[member] = own
-    near = list(others) if options.annotations else _near(list(others), tree.leads)
+                others[member] = candidate
+    near = list(others) if options.annotations else _near(list(others), tree.photos)
     by_split = {member: others[member] for member in near if stem_of(member.name).lower() in SPLIT_WORDS}
-    by_split = {member: own for member, own in by_split.items() if _share_known(own, finder) >= 0.5}
+    by_split = {
+        member: candidate
+        for member, candidate in by_split.items()
+        if _fraction_resolved(candidate, resolver) >= 0.5
+    }
     if (
         not joined
         and len(by_split) > 1
-        and any(_moves_images(own, tree, finder) for own in by_split.values())
+        and any(_changes_splits(candidate, tree, resolver) for candidate in by_split.values())
     ):
         joined = by_split
     files.used.update(joined, others)
-    unused = [own for member, own in others.items() if member not in joined]
-    if informative := [own.place.name for own in unused if _adds_information(own, tree, finder)]:
+    unused = [candidate for member, candidate in others.items() if member not in joined]
+    if informative := [
+        candidate.location.name for candidate in unused if _adds_information(candidate, tree, resolver)
+    ]:
         tree.warnings.append(
             f"did not use {listing(informative, 3)}, with names of the images and more than their folders say. "
             "To take the rows, labels or splits from a list, give it as metadata= (--metadata)"
         )
     else:
-        tree.notes += [f"did not use {own.origin}, which says no more than the folders" for own in unused]
+        tree.notes += [
+            f"did not use {candidate.origin}, which says no more than the folders" for candidate in unused
+        ]
     return list(joined.values())
 
 
-def _meanings(name_list: Listing, tree: Tree, finder: Finder) -> list[Meaning | None]:
+def _folder_roles(metadata: MetadataTable, tree: Tree, resolver: NameResolver) -> list[FolderRole | None]:
     """What the folders say of each row's image. Empty if the names have several readings."""
-    names = list(map(str, name_list.table[next(iter(name_list.name_columns.values()))].to_pylist()))
+    names = list(map(str, metadata.table[next(iter(metadata.name_columns.values()))].to_pylist()))
     with suppress(SourceError):
-        member_of = finder.find(names, name_list.place)
-        return [tree.meaning_of(member_of[name]) if name in member_of else None for name in names]
+        member_of = resolver.find(names, metadata.location)
+        return [tree.role_of(member_of[name]) if name in member_of else None for name in names]
     return []
 
 
-def _moves_images(name_list: Listing, tree: Tree, finder: Finder) -> bool:
+def _changes_splits(metadata: MetadataTable, tree: Tree, resolver: NameResolver) -> bool:
     """Whether the list's name puts some image in another split than its folder does."""
-    splits = [usual_name(meaning.split) for meaning in _meanings(name_list, tree, finder) if meaning]
-    is_default = name_list.split == "train" and splits == [None] * len(tree.leads)
-    return bool(name_list.split and not is_default and set(splits) - {usual_name(name_list.split)})
+    splits = [usual_name(role.split) for role in _folder_roles(metadata, tree, resolver) if role]
+    is_default = metadata.split == "train" and splits == [None] * len(tree.photos)
+    return bool(metadata.split and not is_default and set(splits) - {usual_name(metadata.split)})
 
 
-def _adds_information(name_list: Listing, tree: Tree, finder: Finder) -> bool:
+def _adds_information(metadata: MetadataTable, tree: Tree, resolver: NameResolver) -> bool:
     """Whether the table says something about splits or labels that the folders don't."""
-    if not (meanings := _meanings(name_list, tree, finder)) or _moves_images(name_list, tree, finder):
+    if not (roles := _folder_roles(metadata, tree, resolver)) or _changes_splits(metadata, tree, resolver):
         return True
-    folders = [meaning and (meaning.split, meaning.label) for meaning in meanings]
-    has_labels = any(meaning and meaning.label for meaning in meanings)
-    for title in set(name_list.table.column_names) - {next(iter(name_list.name_columns.values()))}:
-        pairs = zip(folders, map(str, name_list.table[title].to_pylist()), strict=True)
+    folders = [role and (role.split, role.label) for role in roles]
+    has_labels = any(role and role.label for role in roles)
+    for title in set(metadata.table.column_names) - {next(iter(metadata.name_columns.values()))}:
+        pairs = zip(folders, map(str, metadata.table[title].to_pylist()), strict=True)
         if not has_labels or len({pair for pair in pairs if pair[0]}) > len(set(filter(None, folders))):
             return True
     return False
@@ -242,13 +274,13 @@ def _near(tables: list[Member], images: list[Member]) -> list[Member]:
     """The tables in a folder above some of the images, or one level down from there."""
     holders = [folder.split("/") for folder in {member.folder for member in images}]
     above = {"/".join(pieces[:depth]) for pieces in holders for depth in range(len(pieces) + 1)}
-    return [own for own in tables if own.folder in above or posixpath.dirname(own.folder) in above]
+    return [table for table in tables if table.folder in above or posixpath.dirname(table.folder) in above]
 
 
-def _share_known(name_list: Listing, finder: Finder) -> float:
+def _fraction_resolved(metadata: MetadataTable, resolver: NameResolver) -> float:
     """The fraction of a list's first names that are images."""
-    names = name_list.first_names()
-    return sum(finder.knows(name, name_list.place) for name in names) / max(len(names), 1)
+    names = metadata.first_names()
+    return sum(resolver.can_resolve(name, metadata.location) for name in names) / max(len(names), 1)
 
 
 def _as_table(given: Any) -> pa.Table:

@@ -13,18 +13,18 @@ from functools import cached_property
 from fastimg.errors import SourceError
 from fastimg.sources.file_types import is_image_file, stem_of, without_extension
 from fastimg.sources.splits import split_in_name, split_of
-from fastimg.sources.text import composed
+from fastimg.sources.text import nfc
 from fastimg.sources.trees.containers import Container, Member
 from fastimg.system.units import listing, some
 
 _WHOLE_PATH = 0
 _LEADING = re.compile(r"^(\.\./|/)+")
-Fits = dict[str, list[Member]]
+_Candidates = dict[str, list[Member]]
 """The images that each name may mean."""
 
 
 @dataclass(frozen=True)
-class Place:
+class ListLocation:
     """Where a list is stored. Its names are first tried relative to that folder."""
 
     origin: str
@@ -36,40 +36,40 @@ class Place:
         return self.name.rpartition("/")[0]
 
 
-def no_image(origin: str, names: Sequence[object]) -> str:
+def missing_images_warning(origin: str, names: Sequence[object]) -> str:
     return f"{origin}: left out {some(names, 'row', 'with no image')}"
 
 
 def _normal(name: str) -> str:
-    return composed(posixpath.normpath(name.strip().replace("\\", "/")))
+    return nfc(posixpath.normpath(name.strip().replace("\\", "/")))
 
 
-class Finder:
+class NameResolver:
     def __init__(self, images: list[Member], masks: Iterable[Member | None], root: str) -> None:
         """A name that fits an image and its mask means the image. `root` is the source's own path."""
         self._images, self._masks, self._root = images, set(masks), root
-        self._indexes: dict[tuple[int, bool], Fits] = {}
+        self._indexes: dict[tuple[int, bool], _Candidates] = {}
 
-    def among(self, images: list[Member]) -> "Finder":
+    def among(self, images: list[Member]) -> "NameResolver":
         """A finder for a subset of the images."""
-        return self if len(images) == len(self._images) else Finder(images, self._masks, self._root)
+        return self if len(images) == len(self._images) else NameResolver(images, self._masks, self._root)
 
-    def knows(self, name: str, place: Place) -> bool:
+    def can_resolve(self, name: str, location: ListLocation) -> bool:
         name = _normal(name)
-        return bool(self._fitting(name, place.folder) or next(self._without_prefix(name), None))
+        return bool(self._fitting(name, location.folder) or next(self._without_prefix(name), None))
 
-    def find(self, names: Iterable[str], place: Place) -> dict[str, Member]:
+    def find(self, names: Iterable[str], location: ListLocation) -> dict[str, Member]:
         """The image for each name. Names with no image are left out, and ambiguous ones are refused."""
         normal = {name: _normal(name) for name in dict.fromkeys(names)}
-        fits = {name: self._fitting(name, place.folder) for name in normal.values()}
+        fits = {name: self._fitting(name, location.folder) for name in normal.values()}
         fits |= self._with_prefix_dropped(fits)
-        fits = self._narrowed({name: members for name, members in fits.items() if members}, place)
-        member_of = self._one_name_each(fits, place)
+        fits = self._narrowed({name: members for name, members in fits.items() if members}, location)
+        member_of = self._require_unambiguous(fits, location)
         return {name: member_of[normalised] for name, normalised in normal.items() if normalised in member_of}
 
     @cached_property
-    def _exact(self) -> Fits:
-        exact: Fits = {}
+    def _exact(self) -> _Candidates:
+        exact: _Candidates = {}
         for member in self._images:
             exact.setdefault(_normal(member.name), []).append(member)
         return exact
@@ -104,7 +104,7 @@ class Finder:
                 yield "/".join(pieces[:cut]), members
         # Where all images are in one folder, the list may know it by another name, such as a labelling tool's.
         if len(pieces) > 1 and len(self._folders) == 1:
-            splits = {split_in_name(posixpath.basename(own)) for own in (*self._folders, pieces[-2])}
+            splits = {split_in_name(posixpath.basename(folder)) for folder in (*self._folders, pieces[-2])}
             if len(splits - {None}) < 2 and (members := self._ending_in(pieces[-1], 1)):
                 yield posixpath.dirname(name), members
 
@@ -112,7 +112,7 @@ class Finder:
     def _folders(self) -> set[str]:
         return {member.folder for member in self._images}
 
-    def _with_prefix_dropped(self, fits: Fits) -> Fits:
+    def _with_prefix_dropped(self, fits: _Candidates) -> _Candidates:
         """Resolves the names with extra leading folders, as in a list that was written on another machine."""
         cut = {
             name: stripped
@@ -125,14 +125,20 @@ class Finder:
         if not dropped and not any(fits.values()):
             split = split_in_name(root)
             splits = {prefix: split_in_name(last) for prefix, last in last_folders.items()}
-            dropped = {prefix for prefix, own in splits.items() if not split or own in (None, split)}
+            dropped = {
+                prefix
+                for prefix, prefix_split in splits.items()
+                if not split or prefix_split in (None, split)
+            }
         return {name: members for name, (prefix, members) in cut.items() if prefix in dropped}
 
-    def _narrowed(self, fits: Fits, place: Place) -> Fits:
+    def _narrowed(self, fits: _Candidates, location: ListLocation) -> _Candidates:
         """Where names fit several images, prefers photos to masks, then the list's folder, archive and split."""
 
-        def only(test: Callable[[str, Member], bool]) -> Fits:
-            kept = {name: [own for own in members if test(name, own)] for name, members in fits.items()}
+        def only(test: Callable[[str, Member], bool]) -> _Candidates:
+            kept = {
+                name: [member for member in members if test(name, member)] for name, members in fits.items()
+            }
             return {name: members for name, members in kept.items() if members}
 
         def is_ambiguous() -> bool:
@@ -140,25 +146,27 @@ class Finder:
 
         if self._masks:
             fits |= only(lambda _, member: member not in self._masks)
-        if place.folder and (inside := only(lambda _, member: member.name.startswith(f"{place.folder}/"))):
+        if location.folder and (
+            inside := only(lambda _, member: member.name.startswith(f"{location.folder}/"))
+        ):
             # A bare name that is missing here must not reach another folder's image.
             fits = {name: members for name, members in fits.items() if "/" in name} | inside
         if is_ambiguous():
-            fits = only(lambda _, member: member.container is place.container) or fits
-        if is_ambiguous() and (split := split_in_name(stem_of(place.origin))):
+            fits = only(lambda _, member: member.container is location.container) or fits
+        if is_ambiguous() and (split := split_in_name(stem_of(location.origin))):
             fits = only(lambda _, member: split == _split_of(member)) or fits
         if is_ambiguous():
-            shared = set.intersection(*({_above(name, own) for own in fits[name]} for name in fits))
+            shared = set.intersection(*({_above(name, member) for member in fits[name]} for name in fits))
             fits = only(lambda name, member: _above(name, member) in shared) if len(shared) == 1 else fits
         return fits
 
-    def _one_name_each(self, fits: Fits, place: Place) -> dict[str, Member]:
+    def _require_unambiguous(self, fits: _Candidates, location: ListLocation) -> dict[str, Member]:
         """Refuses a name that still fits several images, and an image that several names fit only loosely."""
         names: dict[Member, list[str]] = {}
         for name, members in fits.items():
             if len(members) > 1:
                 raise SourceError(
-                    f"{place.origin}: the name {name!r} fits several images: {listing(members, 4)}. "
+                    f"{location.origin}: the name {name!r} fits several images: {listing(members, 4)}. "
                     "Give more of its path in the list, or convert one folder at a time, with its list as "
                     "metadata= (--metadata)."
                 )
@@ -166,10 +174,10 @@ class Finder:
         for member, aliases in names.items():
             if len(aliases) > 1:
                 path = _normal(member.name)
-                exact = [name for name in aliases if path in (name, posixpath.join(place.folder, name))]
+                exact = [name for name in aliases if path in (name, posixpath.join(location.folder, name))]
                 if not exact:
                     raise SourceError(
-                        f"{place.origin}: the names {listing(aliases, 4)} would all be the image {member.name!r}. "
+                        f"{location.origin}: the names {listing(aliases, 4)} would all be the image {member.name!r}. "
                         "Convert the folder that the list's paths start from, or keep only this folder's rows."
                     )
                 aliases[:] = exact

@@ -28,12 +28,12 @@ from fastimg.sources.rows import (
 )
 from fastimg.sources.trees.containers import (
     Container,
+    Locator,
     Member,
-    MemberPlace,
     members_in,
     read_together,
 )
-from fastimg.sources.trees.tree import Table
+from fastimg.sources.trees.tree import SplitTable
 
 FILE_NAME = "file_name"
 _MAX_WAITING_BYTES = 128 << 20
@@ -41,37 +41,37 @@ _FETCHED_AT_ONCE = 256
 Content = bytes | Unreadable
 
 
-def _members_in_row(table: Table, fields: list[Field], row: int) -> list[Member]:
+def _members_in_row(table: SplitTable, fields: list[Field], row: int) -> list[Member]:
     cells = (table.files[field.name][row] for field in fields if field.name in table.files)
     return list(members_in(cells))
 
 
 @dataclass(frozen=True)
-class _Slice:
+class _TableSlice:
     """Some rows of a table, and nothing else of it, so that it is small enough to send to a worker."""
 
     fields: list[Field]
     files: dict[str, list[Any]]
     values: dict[str, pa.Array]
-    leads: list[Member]
+    photos: list[Member]
     positions: np.ndarray
     numbers: np.ndarray
     optional: frozenset[str]
 
     @classmethod
-    def of(cls, table: Table, fields: list[Field], rows: list[int]) -> "_Slice":
+    def of(cls, table: SplitTable, fields: list[Field], rows: list[int]) -> "_TableSlice":
         names = [field.name for field in fields]
         files = {name: [table.files[name][row] for row in rows] for name in names if name in table.files}
         values = {name: table.values[name].take(rows) for name in names if name in table.values}
         firsts, positions = table.first_members, np.array(rows)
-        leads = [
+        photos = [
             first
             if isinstance(first := firsts[row], Member)
             else _members_in_row(table, table.fields, row)[0]
             for row in rows
         ]
         numbers = positions if table.numbers is None else table.numbers[positions]
-        return cls(fields, files, values, leads, positions, numbers, table.optional)
+        return cls(fields, files, values, photos, positions, numbers, table.optional)
 
     def read(self) -> Iterator[Rows]:
         yield self.rows(read_together(members_in(cell for column in self.files.values() for cell in column)))
@@ -80,8 +80,8 @@ class _Slice:
         def content(cell: Member | list[Member] | None) -> object:
             return list(map(content, cell)) if isinstance(cell, list) else cell and contents[cell]
 
-        origins = {lead.container.path for lead in self.leads}
-        names = [lead.name if len(origins) == 1 else lead.full_name for lead in self.leads]
+        origins = {photo.container.path for photo in self.photos}
+        names = [photo.name if len(origins) == 1 else photo.full_name for photo in self.photos]
         origin = origins.pop() if len(origins) == 1 else "the archives"
         rows = Rows(dict(self.values), origin, int(self.numbers[0]), names, self.positions, self.numbers)
         for name, cells in self.files.items():
@@ -100,7 +100,9 @@ class _Slice:
                         rows.not_unicode[field.name] += 1
                 rows.columns |= python_rows({field.name: parsed}, [field], origin, rows.first_row).columns
             elif field.name not in self.values:
-                rows.columns[FILE_NAME] = arrow_column([lead.name for lead in self.leads], FILE_NAME, origin)
+                rows.columns[FILE_NAME] = arrow_column(
+                    [photo.name for photo in self.photos], FILE_NAME, origin
+                )
         return rows
 
 
@@ -128,7 +130,7 @@ def _size(cell: Member | list[Member] | None) -> int:
     return cell.size if isinstance(cell, Member) else sum(map(_size, cell or ()))
 
 
-def direct_parts(split: str | None, table: Table, fields: list[Field]) -> Iterator[Part]:
+def direct_parts(split: str | None, table: SplitTable, fields: list[Field]) -> Iterator[Part]:
     """Parts that each worker reads for itself, for folders and archives that can seek."""
     columns = [table.files[field.name] for field in fields if field.name in table.files]
     sizes = np.array([[0] * len(table), *(list(map(_size, cells)) for cells in columns)]).sum(axis=0)
@@ -137,21 +139,21 @@ def direct_parts(split: str | None, table: Table, fields: list[Field]) -> Iterat
         size += row_size
         if size >= PART_BYTES or row + 1 - start == PART_ROWS or row + 1 == len(table):
             rows = list(range(start, row + 1))
-            yield Part(split, _Slice.of(table, fields, rows).read, rows=len(rows))
+            yield Part(split, _TableSlice.of(table, fields, rows).read, rows=len(rows))
             start, size = row + 1, 0
 
 
 def streamed_parts(
-    tables: dict[str | None, tuple[Table, list[Field]]], containers: list[Container]
+    tables: dict[str | None, tuple[SplitTable, list[Field]]], containers: list[Container]
 ) -> Iterator[Part]:
     """Parts for all splits in one pass over the containers. A row is emitted once its last member has been read."""
     rank = {container: number for number, container in enumerate(containers)}
 
-    def place(member: Member) -> tuple[int, MemberPlace]:
+    def place(member: Member) -> tuple[int, Locator]:
         return rank[member.container], member.place
 
     uses: Counter[Member] = Counter()
-    queue: list[tuple[tuple[int, MemberPlace], str | None, int]] = []
+    queue: list[tuple[tuple[int, Locator], str | None, int]] = []
     for split, (table, fields) in tables.items():
         for row in range(len(table)):
             members = _members_in_row(table, fields, row)
@@ -171,7 +173,7 @@ def streamed_parts(
     def part(split: str | None) -> Part:
         rows, contents = batches.pop(split)
         sizes[split] = 0
-        return Part.holding(split, _Slice.of(*tables[split], rows).rows(contents))
+        return Part.holding(split, _TableSlice.of(*tables[split], rows).rows(contents))
 
     with tempfile.SpooledTemporaryFile(max_size=1) as spill:  # no file is made until something is written
         waiting, incoming = _PendingMembers(spill), read_in_order()

@@ -19,27 +19,27 @@ from fastimg.sources.rows import (
 from fastimg.sources.splits import split_in_name
 from fastimg.sources.trees import layout_warnings, metadata, tar_archive, zip_archive
 from fastimg.sources.trees.annotation_files import AnnotationFiles
-from fastimg.sources.trees.annotation_join import Annotated
+from fastimg.sources.trees.annotation_join import AnnotationJoin
 from fastimg.sources.trees.containers import (
     Container,
+    KnownSplits,
     LooseFiles,
     Member,
-    StatedSplits,
     is_image,
     members_in,
     unify_spellings,
 )
 from fastimg.sources.trees.file_grouping import GroupedFiles, group_samples
-from fastimg.sources.trees.layout_patterns import stated_samples
+from fastimg.sources.trees.layout_patterns import samples_from_layout
 from fastimg.sources.trees.mask_detection import with_masks
-from fastimg.sources.trees.metadata import Listing
-from fastimg.sources.trees.name_resolver import Finder
+from fastimg.sources.trees.metadata import MetadataTable
+from fastimg.sources.trees.name_resolver import NameResolver
 from fastimg.sources.trees.parts import FILE_NAME, direct_parts, streamed_parts
-from fastimg.sources.trees.split_assignment import describe
-from fastimg.sources.trees.table_building import selections_of, tables_of
-from fastimg.sources.trees.tree import Table, Tree
-from fastimg.sources.trees.unused_files import account_for
-from fastimg.sources.trees.voc_yolo_folders import voc_folder
+from fastimg.sources.trees.split_assignment import assign_splits
+from fastimg.sources.trees.table_building import build_tables, listed_rows_of
+from fastimg.sources.trees.tree import SplitTable, Tree
+from fastimg.sources.trees.unused_files import report_unused_files
+from fastimg.sources.trees.voc_yolo_folders import read_voc_folder
 from fastimg.system.units import listing
 
 
@@ -62,41 +62,45 @@ def read(files: FileSet, options: Options) -> Source:
     has_table = is_chosen or any(is_metadata(member.name) for member in members)
 
     # Group the files into samples, and infer splits and classes from their paths.
-    voc = None if options.layout or has_table else voc_folder(members, options)
+    voc = None if options.layout or has_table else read_voc_folder(members, options)
     samples, lists = voc or (_samples(members, stated, options, has_table), [])
     samples.keep_order, has_classes = files.keep_order, bool(has_table or options.layout or not is_annotated)
-    tree = Tree(samples, stated, has_classes=has_classes, is_named_by_caller=files.is_named_by_caller)
+    tree = Tree(samples, stated, has_classes=has_classes, splits_are_given=files.splits_are_given)
     tree.warnings[:0] = (warning for container in containers for warning in container.warnings)
 
     # Read the annotations and tables, which override the paths.
     named = AnnotationFiles(members, options)
-    finder = Finder(images, samples.columns.get("mask", ()), files.name)
-    annotated = Annotated(named, tree, files.name, options) if is_annotated else None
-    listings = metadata.given_listings(options, named, finder) if is_chosen else []
+    resolver = NameResolver(images, samples.columns.get("mask", ()), files.name)
+    annotated = AnnotationJoin(named, tree, files.name, options) if is_annotated else None
+    metadata_tables = metadata.given_metadata(options, named, resolver) if is_chosen else []
     if not (is_chosen or samples.in_archive_order or voc):
-        archives = containers[1:] if files.look_beside and not has_table else []
-        listings = metadata.found_listings(named, archives, tree, finder, options)
-    lists += selections_of(listings, tree, finder)
+        archives = containers[1:] if files.look_for_tables and not has_table else []
+        metadata_tables = metadata.discover_metadata(named, archives, tree, resolver, options)
+    lists += listed_rows_of(metadata_tables, tree, resolver)
 
     # Either the tables or the annotations select the rows. The other only contributes splits.
     lists_choose = annotated is None or has_table or (bool(lists) and not annotated.states_splits)
-    statements = [lists, annotated.selections if annotated else []]
-    selections, others = statements if lists_choose else statements[::-1]
-    rest = annotated.rows() if annotated and not has_table else range(len(tree.leads))
+    statements = [lists, annotated.row_lists if annotated else []]
+    row_lists, others = statements if lists_choose else statements[::-1]
+    rest = annotated.rows() if annotated and not has_table else range(len(tree.photos))
     is_complete = is_chosen or bool(lists_choose and voc)
-    tables = tables_of(describe(tree, selections, others, rest, is_complete=is_complete), tree, options)
+    tables = build_tables(
+        assign_splits(tree, row_lists, others, rest, is_complete=is_complete), tree, options
+    )
     if annotated:
         annotated.add_to(tables, are_chosen=lists_choose)
 
     tree.warnings += [
         *layout_warnings.numbered_classes(tree, tables.values()),
-        *layout_warnings.copies(tables.values()),
+        *layout_warnings.duplicate_images(tables.values()),
     ]
     is_stated = bool(is_chosen or options.layout or options.annotations or options.boxes)
-    if not (listings or is_stated or voc):
-        tree.warnings += layout_warnings.other_readings(tree, tables)
-    used = named.used.union(_members_of(tables.values()) if listings else ())
-    account_for([member for member in samples.unused if member not in used], tree, tables, options, is_stated)
+    if not (metadata_tables or is_stated or voc):
+        tree.warnings += layout_warnings.misread_folders(tree, tables)
+    used = named.used.union(_members_of(tables.values()) if metadata_tables else ())
+    report_unused_files(
+        [member for member in samples.unused if member not in used], tree, tables, options, is_stated
+    )
 
     splits = {}
     for name, table in tables.items():
@@ -115,38 +119,38 @@ def read(files: FileSet, options: Options) -> Source:
             for name, (table, fields) in chosen.items():
                 yield from direct_parts(name, table, fields)
 
-    joined = _digest(listings, tables) if listings or annotated else ""
+    joined = _digest(metadata_tables, tables) if metadata_tables or annotated else ""
     source = Source(files.name, splits, parts, paths=list(dict.fromkeys(named.watched)), joined=joined)
     return source.reporting(dict.fromkeys(tree.notes), dict.fromkeys(tree.warnings))
 
 
-def _samples(members: list[Member], stated: StatedSplits, options: Options, has_table: bool) -> GroupedFiles:
+def _samples(members: list[Member], stated: KnownSplits, options: Options, has_table: bool) -> GroupedFiles:
     if options.layout:
-        return stated_samples(members, options.layout, stated)
+        return samples_from_layout(members, options.layout, stated)
     samples = group_samples(members, by_key=not has_table and not options.annotations)
     return samples if has_table else with_masks(samples)
 
 
-def _split(table: Table, options: Options) -> Split:
+def _split(table: SplitTable, options: Options) -> Split:
     wants_names = FILE_NAME in (options.columns or ()) and FILE_NAME not in (table.files | table.values)
     size = sum(member.size for member in _members_of([table]))
     return Split([*table.fields, *[Field(FILE_NAME)] * wants_names], len(table), size, origin=table.origin)
 
 
-def _members_of(tables: Collection[Table]) -> Iterator[Member]:
+def _members_of(tables: Collection[SplitTable]) -> Iterator[Member]:
     return members_in(cell for table in tables for column in table.files.values() for cell in column)
 
 
-def _digest(listings: list[Listing], tables: dict[str | None, Table]) -> str:
-    files = [[split, "\0".join(own.name for own in _members_of([tables[split]]))] for split in tables]
-    return digest_of([[name_list.place.name for name_list in listings], files])
+def _digest(metadata_tables: list[MetadataTable], tables: dict[str | None, SplitTable]) -> str:
+    files = [[split, "\0".join(member.name for member in _members_of([tables[split]]))] for split in tables]
+    return digest_of([[table.location.name for table in metadata_tables], files])
 
 
-def _list_members(files: FileSet, options: Options) -> tuple[list[Member], list[Container], StatedSplits]:
+def _list_members(files: FileSet, options: Options) -> tuple[list[Member], list[Container], KnownSplits]:
     loose = LooseFiles(files.name, options.max_member_bytes, encoding=options.encoding)
     containers: list[Container] = [loose]
     members: list[Member] = []
-    stated: StatedSplits = {}
+    stated: KnownSplits = {}
     for split, split_files in files.splits.items():
         for file in split_files:
             if files.has_loose_images:

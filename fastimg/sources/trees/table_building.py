@@ -8,48 +8,53 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
-from fastimg.sources.annotations.box_lines import Tables, by_image
+from fastimg.sources.annotations.box_lines import Tables, group_lines_by_image
 from fastimg.sources.file_types import extension, is_image_file
 from fastimg.sources.huggingface.features import fields_of, plain_values, schema_features, with_names
 from fastimg.sources.rows import Field, Rows
-from fastimg.sources.text import composed
+from fastimg.sources.text import nfc
 from fastimg.sources.trees.containers import Member
 from fastimg.sources.trees.mask_detection import are_masks
-from fastimg.sources.trees.metadata import Listing
-from fastimg.sources.trees.name_resolver import Finder, no_image
-from fastimg.sources.trees.split_assignment import Description
-from fastimg.sources.trees.tree import Files, Selection, Table, Tree
+from fastimg.sources.trees.metadata import MetadataTable
+from fastimg.sources.trees.name_resolver import NameResolver, missing_images_warning
+from fastimg.sources.trees.split_assignment import SplitAssignment
+from fastimg.sources.trees.tree import Files, ListedRows, SplitTable, Tree
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import listing
 
 
-def selections_of(listings: list[Listing], tree: Tree, finder: Finder) -> list[Selection]:
+def listed_rows_of(
+    metadata_tables: list[MetadataTable], tree: Tree, resolver: NameResolver
+) -> list[ListedRows]:
     """A list states its rows' splits in a column, or by its name if it is one of several."""
-    selections = []
-    for name_list in listings:
-        tree.notes += [f"joined {name_list.origin}", *name_list.notes]
-        tree.warnings += name_list.warnings
-        files, values = _with_further_images(name_list, finder, tree)
+    row_lists = []
+    for metadata in metadata_tables:
+        tree.notes += [f"joined {metadata.origin}", *metadata.notes]
+        tree.warnings += metadata.warnings
+        files, values = _resolve_image_columns(metadata, resolver, tree)
         stated = values["split"].to_pylist() if "split" in values.column_names else [None]
-        by_column = not name_list.given_split and all(isinstance(name, str) and name for name in stated)
-        split = name_list.given_split or (name_list.split if len(listings) > 1 else None)
+        by_column = not metadata.given_split and all(isinstance(name, str) and name for name in stated)
+        split = metadata.given_split or (metadata.split if len(metadata_tables) > 1 else None)
         values = values.drop_columns(["split"] * by_column)
-        whole = Selection(name_list.origin, split, files, values, is_option=bool(name_list.given_split))
+        whole = ListedRows(metadata.origin, split, files, values, split_is_given=bool(metadata.given_split))
         cells = zip(*files.values(), strict=True)
-        rows = [row for row, own in enumerate(cells) if None not in own and own[0]]
-        selections += whole.take(rows).by_split(stated[row] if by_column else split for row in rows)
-    return selections
+        rows = [row for row, row_cells in enumerate(cells) if None not in row_cells and row_cells[0]]
+        row_lists += whole.take(rows).by_split(stated[row] if by_column else split for row in rows)
+    return row_lists
 
 
-def tables_of(description: Description, tree: Tree, options: Options) -> dict[str | None, Table]:
+def build_tables(assignment: SplitAssignment, tree: Tree, options: Options) -> dict[str | None, SplitTable]:
     tables = {
-        split: _merged(own, tree) if isinstance(own[0], Selection) else _from_paths(own, tree)  # type: ignore[arg-type]
-        for split, own in description.items()
+        split: _table_from_lists(rows, tree)
+        if isinstance(rows[0], ListedRows)
+        else _table_from_paths(rows, tree)  # type: ignore[arg-type]
+        for split, rows in assignment.items()
     }
     lines: Tables = {
-        split: (own.fields, Rows(own.files | own.values, own.origin)) for split, own in tables.items()
+        split: (table.fields, Rows(table.files | table.values, table.origin))
+        for split, table in tables.items()
     }
-    joined, warnings = by_image(lines, options)
+    joined, warnings = group_lines_by_image(lines, options)
     tree.warnings += warnings
     for split, (fields, rows) in joined.items():
         files = {name: rows.columns.pop(name) for name in tables[split].files}
@@ -57,21 +62,23 @@ def tables_of(description: Description, tree: Tree, options: Options) -> dict[st
     return tables
 
 
-def _from_paths(rows: list[int], tree: Tree) -> Table:
-    samples, meanings = tree.samples, tree.meanings
-    has_label = any(samples.columns[own][row] for own in samples.columns.keys() & LABEL_NAMES for row in rows)
-    by_class = bool(tree.classes) and meanings[rows[0]].label is not None and not has_label
+def _table_from_paths(rows: list[int], tree: Tree) -> SplitTable:
+    samples, roles = tree.samples, tree.roles
+    has_label = any(
+        samples.columns[name][row] for name in samples.columns.keys() & LABEL_NAMES for row in rows
+    )
+    by_class = bool(tree.classes) and roles[rows[0]].label is not None and not has_label
     if (by_class or not samples.in_archive_order) and not samples.keep_order:
         # ImageFolder's order: by class, by folder, by name.
-        rows.sort(key=lambda row: (meanings[row].label or "", *samples.names[row].rpartition("/")[::2]))
-    table = Table(origin="layout=" if samples.meanings else "the paths")
+        rows.sort(key=lambda row: (roles[row].label or "", *samples.names[row].rpartition("/")[::2]))
+    table = SplitTable(origin="layout=" if samples.roles else "the paths")
     _add_columns(table, tree, rows, list(samples.columns))
     if by_class:
-        table.add_labels([meanings[row].label for row in rows], tree.classes)
+        table.add_labels([roles[row].label for row in rows], tree.classes)
     return table
 
 
-def _add_columns(table: Table, tree: Tree, rows: list[int], names: list[str]) -> None:
+def _add_columns(table: SplitTable, tree: Tree, rows: list[int], names: list[str]) -> None:
     samples, table.optional = tree.samples, tree.samples.optional
     for name in names:
         cells = [samples.columns[name][row] for row in rows]
@@ -83,14 +90,16 @@ def _add_columns(table: Table, tree: Tree, rows: list[int], names: list[str]) ->
         table.add_values(Field(name), values.take(rows))
 
 
-def _resolve_names(cells: list[object], name_list: Listing, finder: Finder) -> tuple[list[Any], list[object]]:
+def _resolve_names(
+    cells: list[object], metadata: MetadataTable, resolver: NameResolver
+) -> tuple[list[Any], list[object]]:
     """A member, a list of them or None for each cell, and the names that have no image."""
 
     def text(name: object) -> str:
         return str(name) if isinstance(name, str | int) else ""
 
     names = [name for cell in cells for name in (cell if isinstance(cell, list) else [cell])]
-    member_of = finder.find(filter(None, map(text, names)), name_list.place)
+    member_of = resolver.find(filter(None, map(text, names)), metadata.location)
 
     def resolve(cell: object) -> Member | list[Member | None] | None:
         if not isinstance(cell, list):
@@ -101,33 +110,35 @@ def _resolve_names(cells: list[object], name_list: Listing, finder: Finder) -> t
     return list(map(resolve, cells)), [name for name in names if text(name) not in member_of]
 
 
-def _named_files(name_list: Listing, finder: Finder, warnings: list[str]) -> Files:
+def _named_files(metadata: MetadataTable, resolver: NameResolver, warnings: list[str]) -> Files:
     files, missing = {}, []
-    for image, column in name_list.name_columns.items():
-        files[image], lacking = _resolve_names(name_list.table[column].to_pylist(), name_list, finder)
+    for image, column in metadata.name_columns.items():
+        files[image], lacking = _resolve_names(metadata.table[column].to_pylist(), metadata, resolver)
         missing += lacking
     if not any(next(iter(files.values()))):
-        raise SourceError(f"{name_list.origin} names none of the images: it has {listing(missing, 3)}")
+        raise SourceError(f"{metadata.origin} names none of the images: it has {listing(missing, 3)}")
     if missing:
-        warnings.append(no_image(name_list.origin, missing))
+        warnings.append(missing_images_warning(metadata.origin, missing))
     return files
 
 
-def _with_further_images(name_list: Listing, finder: Finder, tree: Tree) -> tuple[Files, pa.Table]:
+def _resolve_image_columns(
+    metadata: MetadataTable, resolver: NameResolver, tree: Tree
+) -> tuple[Files, pa.Table]:
     """Turns other columns of image names into image columns. Returns all of those, and the remaining values."""
-    values = name_list.table.drop_columns(list(name_list.name_columns.values()))
-    files = _named_files(name_list, finder, tree.warnings)
-    leads = next(iter(files.values()))
+    values = metadata.table.drop_columns(list(metadata.name_columns.values()))
+    files = _named_files(metadata, resolver, tree.warnings)
+    photos = next(iter(files.values()))
     for title in values.column_names:
         first = values[title][:1].to_pylist()[0]
         if not is_image_file(str(first)) or (title.lower() in LABEL_NAMES and len(files) > 1):
             continue
         try:
-            resolved, _ = _resolve_names(values[title].to_pylist(), name_list, finder)
+            resolved, _ = _resolve_names(values[title].to_pylist(), metadata, resolver)
         except SourceError:  # ambiguous names stay text
             continue
-        pairs = [pair for pair in zip(leads, resolved, strict=True) if isinstance(pair[0], Member)]
-        if not pairs or any(other in (None, lead) for lead, other in pairs):
+        pairs = [pair for pair in zip(photos, resolved, strict=True) if isinstance(pair[0], Member)]
+        if not pairs or any(other in (None, photo) for photo, other in pairs):
             continue
         name = re.sub(r"(?i)[-_ ]?(file_?)?(path|file|name)$", "", title) or title
         if title == "image_2" and (pairs[0][1] in tree.samples.columns.get("mask", ()) or are_masks(pairs)):
@@ -137,33 +148,33 @@ def _with_further_images(name_list: Listing, finder: Finder, tree: Tree) -> tupl
     return files, values
 
 
-def _merged(pieces: list[Selection], tree: Tree) -> Table:
+def _table_from_lists(pieces: list[ListedRows], tree: Tree) -> SplitTable:
     origins = listing(piece.origin for piece in pieces)
     features = [schema_features(piece.values.schema) for piece in pieces]
-    if any(own != features[0] for own in features):
+    if any(other != features[0] for other in features):
         raise SourceError(f"{origins} have different features, so one number could mean two classes")
     try:
         values = pa.concat_tables([piece.values for piece in pieces], promote_options="permissive")
         files = {name: [cell for piece in pieces for cell in piece.files[name]] for name in pieces[0].files}
     except (pa.ArrowException, KeyError) as error:
         raise SourceError(f"{origins} have different columns: {error}") from None
-    table = Table(origin=", ".join(piece.origin for piece in pieces))
+    table = SplitTable(origin=", ".join(piece.origin for piece in pieces))
     for name, cells in files.items():
         table.add_files(name, "images" if isinstance(cells[0], list) else "image", cells, tree.samples.masks)
     if values.num_columns and len(values) != len(table):
         raise SourceError(f"of {origins}, some have labels and some have none")
-    leads = [lead for piece in pieces for lead in piece.leads]
-    if len(files) == 1 and all(lead in tree.row_of for lead in leads):  # masks are paired by path
-        _add_columns(table, tree, [tree.row_of[lead] for lead in leads], list(tree.samples.columns)[1:])
+    photos = [photo for piece in pieces for photo in piece.photos]
+    if len(files) == 1 and all(photo in tree.row_of for photo in photos):  # masks are paired by path
+        _add_columns(table, tree, [tree.row_of[photo] for photo in photos], list(tree.samples.columns)[1:])
     values = with_names(values, [name + "_value" * (name in table.files) for name in values.column_names])
     for field in fields_of(values.schema, schema_features(values.schema), lambda _: []):
         column = plain_values(values[field.name].combine_chunks(), field.feature)
         table.add_values(Field(field.name, classes=field.classes, feature=field.feature), column)
-    _label(table, [tree.meaning_of(lead).label for lead in leads], tree, origins)
+    _label_by_folders(table, [tree.role_of(photo).label for photo in photos], tree, origins)
     return table
 
 
-def _label(table: Table, folders: list[str | None], tree: Tree, origins: str) -> None:
+def _label_by_folders(table: SplitTable, folders: list[str | None], tree: Tree, origins: str) -> None:
     """Labels the rows by their class folders if the list has no labels.
 
     If the list's labels are the folders' names, they get the folders' numbers.
@@ -173,12 +184,12 @@ def _label(table: Table, folders: list[str | None], tree: Tree, origins: str) ->
         if tree.classes and None not in folders:
             table.add_labels(folders, tree.classes)
         return
-    classes = {composed(name): name for name in tree.classes}
+    classes = {nfc(name): name for name in tree.classes}
     labels = table.values[column].to_pylist()
     if pa.types.is_string(table.values[column].type):
-        outside = [label for label in labels if label is None or composed(label) not in classes]
+        outside = [label for label in labels if label is None or nfc(label) not in classes]
         if not outside:  # as in Tiny ImageNet's val_annotations.txt
-            table.add_labels([classes[composed(label)] for label in labels], tree.classes, column)
+            table.add_labels([classes[nfc(label)] for label in labels], tree.classes, column)
     else:
         outside = [label for label in labels if isinstance(label, int) and label >= len(classes)]
     if outside and not any(folders):

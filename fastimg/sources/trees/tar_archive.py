@@ -20,13 +20,13 @@ from fastimg.sources.files import (
     File,
     compression_of,
     decompressed,
+    decompressed_head,
     open_file,
-    plain_head,
     prefetch,
     read_file,
     reading,
 )
-from fastimg.sources.identity import Digesting
+from fastimg.sources.identity import HashingReader
 from fastimg.sources.rows import Unreadable
 from fastimg.sources.trees.containers import Container, Member
 
@@ -139,7 +139,7 @@ _MAX_LINK_GROWTH = 100
 
 
 def accepts(head: bytes) -> bool:
-    start = plain_head(head)
+    start = decompressed_head(head)
     if compression_of(head) and len(start) < _BLOCK:
         return not start  # bzip2 and zstd give nothing until a whole block is in
     try:
@@ -197,7 +197,7 @@ class Tar(Container):
             if self._compression is None:
                 yield Cursor(raw, can_seek=True)
             else:
-                hashed = io.BufferedReader(Digesting(raw, to_digest), 1 << 20) if to_digest else raw
+                hashed = io.BufferedReader(HashingReader(raw, to_digest), 1 << 20) if to_digest else raw
                 with decompressed(hashed, self._compression) as stream:
                     yield Cursor(stream, can_seek=False)
 

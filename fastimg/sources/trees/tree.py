@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from fastimg.sources.rows import Field
-from fastimg.sources.trees.containers import Member, StatedSplits
+from fastimg.sources.trees.containers import KnownSplits, Member
 from fastimg.sources.trees.file_grouping import GroupedFiles
-from fastimg.sources.trees.folder_roles import FolderKey, Meaning, interpret
+from fastimg.sources.trees.folder_roles import FolderKey, FolderRole, infer_roles
 
 Files = dict[str, list[Any]]
 """Columns of members, or of lists of them."""
 
 
 @dataclass
-class Table:
+class SplitTable:
     fields: list[Field] = field(default_factory=list)
     files: Files = field(default_factory=dict)
     values: dict[str, pa.Array] = field(default_factory=dict)
@@ -50,36 +50,36 @@ class Table:
         labels = pa.array([numbers[name] for name in names], pa.int64())
         self.add_values(Field(column, classes=tuple(classes)), labels)
 
-    def sample(self, rows: np.ndarray) -> "Table":
+    def sample(self, rows: np.ndarray) -> "SplitTable":
         files = {name: [cells[row] for row in rows] for name, cells in self.files.items()}
         values = {name: column.take(rows) for name, column in self.values.items()}
         return replace(self, files=files, values=values, numbers=rows)
 
 
 @dataclass(eq=False)
-class Selection:
+class ListedRows:
     """The rows that one list or annotation file gives, and their split if it states one."""
 
     origin: str
     split: str | None
     files: Files
     values: pa.Table = field(default_factory=lambda: pa.table({}))
-    is_option: bool = False
+    split_is_given: bool = False
     """The caller named its split."""
 
     @cached_property
-    def leads(self) -> list[Member]:
+    def photos(self) -> list[Member]:
         """Each row's first image."""
         return [cell[0] if isinstance(cell, list) else cell for cell in next(iter(self.files.values()))]
 
-    def by_split(self, splits: Iterable[str | None]) -> list["Selection"]:
+    def by_split(self, splits: Iterable[str | None]) -> list["ListedRows"]:
         """Divides it, given a split for each row."""
         rows = defaultdict(list)
         for row, split in enumerate(splits):
             rows[split].append(row)
-        return [replace(self.take(own), split=split) for split, own in rows.items()]
+        return [replace(self.take(indices), split=split) for split, indices in rows.items()]
 
-    def take(self, rows: list[int]) -> "Selection":
+    def take(self, rows: list[int]) -> "ListedRows":
         files = {name: [cells[row] for row in rows] for name, cells in self.files.items()}
         values = self.values.take(pa.array(rows, pa.int64())) if self.values.num_columns else self.values
         return replace(self, files=files, values=values)
@@ -95,27 +95,29 @@ class Tree:
     """
 
     def __init__(
-        self, samples: GroupedFiles, stated: StatedSplits, *, has_classes: bool, is_named_by_caller: bool
+        self, samples: GroupedFiles, stated: KnownSplits, *, has_classes: bool, splits_are_given: bool
     ) -> None:
-        self.is_named_by_caller = is_named_by_caller
+        self.splits_are_given = splits_are_given
         """Whether the split names in `stated` came from the caller's mapping."""
         self.notes, self.warnings, self.samples = list(samples.notes), list(samples.warnings), samples
         columns = (samples.columns[name] for name in samples.images)
-        self.leads = [next(filter(None, row)) for row in zip(*columns, strict=True)]
-        self.folders: dict[FolderKey, Meaning] = {}
-        if samples.meanings is None:
+        self.photos = [next(filter(None, row)) for row in zip(*columns, strict=True)]
+        self.folders: dict[FolderKey, FolderRole] = {}
+        if samples.roles is None:
             # Rows share their folder's tuple, as there can be millions of them.
             shared: dict[FolderKey, FolderKey] = {}
             folders = [
                 shared.setdefault(folder, folder)
-                for name, lead in zip(samples.names, self.leads, strict=True)
-                for folder in [(stated.get(lead) or stated.get(lead.container), name.rpartition("/")[0])]
+                for name, photo in zip(samples.names, self.photos, strict=True)
+                for folder in [(stated.get(photo) or stated.get(photo.container), name.rpartition("/")[0])]
             ]
-            self.folders = interpret(Counter(folders))
-        self.meanings = samples.meanings or [self.folders[folder] for folder in folders]
-        distinct = self.folders.values() or self.meanings
-        self.splits = {meaning.split for meaning in distinct}
-        self.classes = sorted({own.label for own in distinct if own.label and not own.left_out}) * has_classes
+            self.folders = infer_roles(Counter(folders))
+        self.roles = samples.roles or [self.folders[folder] for folder in folders]
+        distinct = self.folders.values() or self.roles
+        self.splits = {role.split for role in distinct}
+        self.classes = (
+            sorted({role.label for role in distinct if role.label and not role.left_out}) * has_classes
+        )
 
     @cached_property
     def row_of(self) -> dict[Member | None, int]:
@@ -123,10 +125,10 @@ class Tree:
         columns = (self.samples.columns[name] for name in self.samples.images)
         return {member: row for column in columns for row, member in enumerate(column) if member}
 
-    def meaning_of(self, image: Member) -> Meaning:
-        return self.meanings[self.row_of[image]] if image in self.row_of else Meaning(None, ())
+    def role_of(self, image: Member) -> FolderRole:
+        return self.roles[self.row_of[image]] if image in self.row_of else FolderRole(None, ())
 
-    def selection(
-        self, origin: str, split: str | None, images: list[Member], is_option: bool = False
-    ) -> Selection:
-        return Selection(origin, split, {self.samples.images[0]: images}, is_option=is_option)
+    def listed_rows(
+        self, origin: str, split: str | None, images: list[Member], split_is_given: bool = False
+    ) -> ListedRows:
+        return ListedRows(origin, split, {self.samples.images[0]: images}, split_is_given=split_is_given)

@@ -7,12 +7,12 @@ from itertools import chain
 
 from fastimg.decoding import other_formats
 from fastimg.options import Options
-from fastimg.sources.file_types import TABLE_EXTENSIONS, extension, is_archive_name, is_prose, stem_of
+from fastimg.sources.file_types import TABLE_EXTENSIONS, extension, is_archive_name, is_documentation, stem_of
 from fastimg.sources.splits import SPLIT_WORDS, split_in_name
-from fastimg.sources.trees.annotation_files import unnamed_annotations
+from fastimg.sources.trees.annotation_files import unrequested_annotations
 from fastimg.sources.trees.containers import Member, is_image, members_in
 from fastimg.sources.trees.layout_patterns import suggested_layout
-from fastimg.sources.trees.tree import Table, Tree
+from fastimg.sources.trees.tree import SplitTable, Tree
 from fastimg.system.units import counted, listing, some
 
 _DATA_EXTENSIONS = frozenset(
@@ -32,28 +32,28 @@ _WARNINGS = {
 }
 
 
-def account_for(
-    unused: list[Member], tree: Tree, tables: dict[str | None, Table], options: Options, is_stated: bool
+def report_unused_files(
+    unused: list[Member], tree: Tree, tables: dict[str | None, SplitTable], options: Options, is_stated: bool
 ) -> None:
     """Adds notes and warnings to the tree's. With `is_stated` the caller gave the labels, so others get only a note."""
     samples = tree.samples
     if not (options.annotations or options.boxes):
         sidecars = [samples.columns.get(name, ()) for name in ("json", "xml", "txt") if not options.layout]
-        with_boxes, warnings = unnamed_annotations([*unused, *members_in(chain(*sidecars))], tree.leads)
+        with_boxes, warnings = unrequested_annotations([*unused, *members_in(chain(*sidecars))], tree.photos)
         tree.warnings += warnings
         unused = [member for member in unused if member not in with_boxes]
         is_stated |= bool(warnings)  # class lists and the like go with those
     if not unused:
         return
-    folders = {piece for folder in {lead.folder for lead in tree.leads} for piece in folder.split("/")}
+    folders = {piece for folder in {photo.folder for photo in tree.photos} for piece in folder.split("/")}
     suffixes = {extension(name) or name for name in samples.columns if name not in samples.images}
-    rows = list(zip(samples.names, tree.leads, strict=True))
-    photo_of = {stem: lead for name, lead in rows for stem in (stem_of(name), posixpath.basename(name))}
+    rows = list(zip(samples.names, tree.photos, strict=True))
+    photo_of = {stem: photo for name, photo in rows for stem in (stem_of(name), posixpath.basename(name))}
     has_labels = all(len(table.fields) > 1 for table in tables.values())
 
     def kind_of(member: Member) -> str:
         name, suffix = member.name.lower(), extension(member.name)
-        if is_prose(name) and not is_image(member):
+        if is_documentation(name) and not is_image(member):
             return "other"
         if is_image(member) or (
             suffix in suffixes and not (_LABELS.search(name) or split_in_name(stem_of(name)))
@@ -83,6 +83,6 @@ def account_for(
         advice = "" if kind == "orphan" else other_formats.explanation([file.name for file in files])
         if kind == "sidecar":
             pair = photo_of[stem_of(files[0].name)], files[0]
-            label = tree.meaning_of(pair[0]).label
-            advice = suggested_layout(pair, tree.leads, extension(files[0].name), label)
+            label = tree.role_of(pair[0]).label
+            advice = suggested_layout(pair, tree.photos, extension(files[0].name), label)
         tree.warnings.append(_WARNINGS[kind].format(counted(len(files), "file"), listing(files, 3)) + advice)

@@ -15,13 +15,13 @@ from fastimg.sources.annotations.common import class_key
 from fastimg.sources.file_types import extension, is_image_file, is_table, stem_of, without_extension
 from fastimg.sources.files import exists
 from fastimg.sources.splits import split_in_name, usual_name
-from fastimg.sources.text import composed, shared_start
+from fastimg.sources.text import common_prefix, nfc
 from fastimg.sources.trees.annotation_files import AnnotationFiles
 from fastimg.sources.trees.containers import Member, is_image, lines_of
 from fastimg.sources.trees.file_grouping import GroupedFiles
-from fastimg.sources.trees.folder_roles import Meaning
-from fastimg.sources.trees.name_resolver import Finder, Place, no_image
-from fastimg.sources.trees.tree import Selection, Tree
+from fastimg.sources.trees.folder_roles import FolderRole
+from fastimg.sources.trees.name_resolver import ListLocation, NameResolver, missing_images_warning
+from fastimg.sources.trees.tree import ListedRows, Tree
 from fastimg.system.units import listing
 
 # ---- Pascal VOC ----
@@ -35,7 +35,7 @@ _PATH = re.compile(
 )
 
 
-def voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, list[Selection]] | None:
+def read_voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, list[ListedRows]] | None:
     """With `annotations=` it is read for detection, and otherwise for segmentation if it has masks."""
     if not any("imagesets/" in member.name.lower() for member in members if not is_image(member)):
         return None
@@ -43,12 +43,12 @@ def voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, l
     unused = []
     for member in members:
         if (match := _PATH.fullmatch(member.name)) and (match["split"] or is_image(member)):
-            name = (match["split"] or "").lower() or composed(without_extension(match["name"]))
+            name = (match["split"] or "").lower() or nfc(without_extension(match["name"]))
             role = (match["role"] or match["task"] or "").lower()
             files.setdefault((match["root"] or "", role), {})[name] = member
         elif "imagesets/" not in member.name.lower():
             unused.append(member)
-    samples, selections = GroupedFiles([], {}, unused=unused), []
+    samples, row_lists = GroupedFiles([], {}, unused=unused), []
     mask_of: dict[Member, Member | None] = {}
     for root in [root for root, role in files if role == "jpegimages"]:
         photos, masks = files[root, "jpegimages"], files.get((root, "segmentationclass"), {})
@@ -62,14 +62,14 @@ def voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, l
             if (split == _BOTH) == is_joint or usual_name(split) == "test":
                 names = [stem_of(line) if is_image_file(line) else line for line in lines_of(file, options)]
                 images = [photos[name] for name in names if name in photos]
-                selections.append(Selection(file.name, split, {"image": images}))
+                row_lists.append(ListedRows(file.name, split, {"image": images}))
                 if missing := [name for name in names if name not in photos]:
-                    samples.warnings.append(no_image(file.full_name, missing))
+                    samples.warnings.append(missing_images_warning(file.full_name, missing))
     if not mask_of:
         return None
-    if not (listed := [mask_of[photo] for selection in selections for photo in selection.leads]):
+    if not (listed := [mask_of[photo] for row_list in row_lists for photo in row_list.photos]):
         raise SourceError(f"the lists in {root}ImageSets name none of the images in {root}JPEGImages")
-    samples.names, samples.meanings = [photo.name for photo in mask_of], [Meaning(None, ())] * len(mask_of)
+    samples.names, samples.roles = [photo.name for photo in mask_of], [FolderRole(None, ())] * len(mask_of)
     samples.columns["image"] = list(mask_of)
     if all(listed) or (any(listed) and not options.annotations):
         samples.columns["mask"], samples.images = list(mask_of.values()), ["image", "mask"]
@@ -77,7 +77,7 @@ def voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, l
         samples.notes.append("did not use SegmentationClass, which has masks for only some of these images")
     if any(role == "segmentationobject" for _, role in files):
         samples.notes.append("did not use the masks in SegmentationObject; layout= can name them")
-    return samples, selections
+    return samples, row_lists
 
 
 # ---- YOLO ----
@@ -90,8 +90,8 @@ _LEVELS = 3  # from labels/train up to the folder with data.yaml
 class YoloFolder:
     """Finds a YOLO dataset's label files, class names and splits, as Ultralytics does."""
 
-    def __init__(self, files: AnnotationFiles, tree: Tree, finder: Finder, options: Options) -> None:
-        self._files, self._tree, self._finder, self._options = files, tree, finder, options
+    def __init__(self, files: AnnotationFiles, tree: Tree, resolver: NameResolver, options: Options) -> None:
+        self._files, self._tree, self._resolver, self._options = files, tree, resolver, options
         self._read, self._in_folder = cache(self._settings_in), cache(self._settings_files)
         self._file_of: dict[str, Member] = {}
 
@@ -101,9 +101,9 @@ class YoloFolder:
             raise SourceError(f"{yaml.full_name} describes no dataset: it has no names, nc or train")
         folders = {"/labels/".join(f"{folder}/".rsplit("/images/", 1))[:-1] for folder in self._photos}
         files = [
-            own for folder in sorted(folders) for own in self._files.in_folder(folder, look_outside=True)
+            file for folder in sorted(folders) for file in self._files.in_folder(folder, look_outside=True)
         ]
-        stems = {stem_of(photo.name) for photo in self._tree.leads}
+        stems = {stem_of(photo.name) for photo in self._tree.photos}
         texts = [file for file in files if extension(file.name) == "txt"]
         return texts if any(stem_of(file.name) in stems for file in texts) else self._files.beside(yaml)
 
@@ -119,7 +119,7 @@ class YoloFolder:
             files = [yaml, *(file for file in files if not yolo.is_yaml(file.name))]
         files = files or [file for file in given if yolo.is_settings_file(file.name)]
         stated = list(filter(None, map(self._read, files)))
-        chosen = [own for own in stated if tuple(own.names.values()) == self._options.classes]
+        chosen = [settings for settings in stated if tuple(settings.names.values()) == self._options.classes]
         for first, other in combinations(stated, 2):
             if clash := self._clash(first, other, has_right_names=bool(chosen)):
                 self._tree.warnings.append(f"{first.origin} and {other.origin} disagree on {clash}")
@@ -134,22 +134,22 @@ class YoloFolder:
             return "the splits; took the first. annotations= picks one"
         return None
 
-    def selections(self, settings: Iterable[yolo.Settings]) -> list[Selection]:
-        selections = []
-        for yaml, splits in {own.yaml: own.splits for own in settings}.items():
+    def row_lists(self, settings: Iterable[yolo.Settings]) -> list[ListedRows]:
+        row_lists = []
+        for yaml, splits in {stated.yaml: stated.splits for stated in settings}.items():
             for split, entries in splits.items():
                 if images := dict.fromkeys(
-                    own for entry in entries for own in self._images_at(entry, split, yaml)
+                    image for entry in entries for image in self._images_at(entry, split, yaml)
                 ):
                     origin = f"{yaml} ({listing(entries, 3)})"
-                    selections.append(self._tree.selection(origin, split, list(images)))
-        return selections
+                    row_lists.append(self._tree.listed_rows(origin, split, list(images)))
+        return row_lists
 
     @cached_property
     def _photos(self) -> dict[str, list[Member]]:
         """The tree's photos, by the full path of their folder."""
         photos: dict[str, list[Member]] = {}
-        for photo in self._tree.leads:
+        for photo in self._tree.photos:
             photos.setdefault(photo.folder_path, []).append(photo)
         return photos
 
@@ -158,7 +158,7 @@ class YoloFolder:
         files = [*self._files.in_folder(folder), *filter(None, map(self._files.at, paths))]
         files = [file for file in dict.fromkeys(files) if yolo.is_settings_file(file.name)]
         return sorted(
-            files, key=lambda own: (not yolo.is_yaml(own.name), not own.name.endswith(_USUAL_NAMES))
+            files, key=lambda file: (not yolo.is_yaml(file.name), not file.name.endswith(_USUAL_NAMES))
         )
 
     def _settings_in(self, file: Member) -> yolo.Settings | None:
@@ -168,10 +168,12 @@ class YoloFolder:
 
     def _images_at(self, entry: str, split: str, origin: str) -> list[Member]:
         """The images in the folder or the list that an entry names."""
-        paths = list(self._readings(entry, self._file_of[origin].folder_path))
+        paths = list(self._candidate_paths(entry, self._file_of[origin].folder_path))
         for path in paths:
             top = f"{posixpath.normpath(path)}/"
-            if folders := [own for own in self._photos if f"{posixpath.normpath(own)}/".startswith(top)]:
+            if folders := [
+                folder for folder in self._photos if f"{posixpath.normpath(folder)}/".startswith(top)
+            ]:
                 return [photo for folder in folders for photo in self._photos[folder]]
             if is_table(path) and (file := self._files.at(path)):
                 return self._listed(file)
@@ -182,11 +184,11 @@ class YoloFolder:
         )
         return []
 
-    def _readings(self, entry: str, home: str) -> Iterator[str]:
+    def _candidate_paths(self, entry: str, home: str) -> Iterator[str]:
         """Where a path may lead. It is often another machine's, so its first folders are dropped one by one."""
         yield posixpath.normpath(posixpath.join(home, entry)) if os.path.isabs(home) else f"{home}/{entry}"
         yield os.path.abspath(entry)
-        top, bases = shared_start([f"{folder}/" for folder in self._photos]), [home]
+        top, bases = common_prefix([f"{folder}/" for folder in self._photos]), [home]
         if not top.startswith(f"{home}/"):  # the file was kept apart from its dataset
             bases += [top := posixpath.dirname(top) for _ in range(_LEVELS)]
         pieces = [piece for piece in entry.split("/") if piece not in ("", ".", "..")]
@@ -196,7 +198,7 @@ class YoloFolder:
 
     def _listed(self, file: Member) -> list[Member]:
         names = self._files.lines(file)
-        images = self._finder.find(names, Place(file.full_name, file.name, file.container))
+        images = self._resolver.find(names, ListLocation(file.full_name, file.name, file.container))
         if missing := [name for name in names if name not in images]:
-            self._tree.warnings.append(no_image(file.full_name, missing))
+            self._tree.warnings.append(missing_images_warning(file.full_name, missing))
         return sorted(images.values(), key=lambda image: image.name)
