@@ -191,7 +191,7 @@ def spread_rows(count: int, limit: int | None) -> np.ndarray:
 
 
 def sampled_split(fields: list[Field], count: int | None, taken: int) -> Split:
-    """For a reader that has itself taken some of its `count` rows, or all of them."""
+    """Describes a split of `count` rows, of which the reader has already sampled `taken`."""
     return Split(fields, count) if count in (None, taken) else Split(fields, count).sampled(taken)
 
 

@@ -62,7 +62,7 @@ class FileSet:
     keep_order: bool = False
     """The caller listed the images one by one, so the rows keep that order."""
     splits_are_given: bool = False
-    """The splits' names are the caller's own."""
+    """The caller named the splits, with a mapping."""
     tables: list[File] = field(default_factory=list)
     """Files beside archives that may hold their labels."""
     look_for_tables: bool = False

@@ -124,7 +124,11 @@ def part_digest(split: str | None, pieces: Iterable[Rows]) -> str:
 
 
 def cheap_identity(source: Source) -> tuple[object, bool]:
-    """JSON for what can be told of a source without reading it, or None; and whether that covers all of it."""
+    """Identifies a source without reading its rows.
+
+    Returns a JSON value, or None if that is impossible, and whether the value changes with every change to
+    the data.
+    """
     identity = source.identity()
     if identity is None and not source.is_only_files:
         return None, False

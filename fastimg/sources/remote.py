@@ -34,6 +34,8 @@ _current: ContextVar["Session"] = ContextVar("session")
 
 
 class _DownloadedRanges:
+    """Byte ranges that have been downloaded, saved in one temporary file."""
+
     def __init__(self) -> None:
         self._pieces: dict[str, list[tuple[int, int, int]]] = {}
         """For each URL, in order: a piece's start and stop, and its offset in the temporary file."""

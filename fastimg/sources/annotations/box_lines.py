@@ -74,7 +74,7 @@ class _Lines:
 
 
 def group_lines_by_image(tables: Tables, options: Options) -> tuple[Tables, list[str]]:
-    """The splits whose lines were joined, and warnings.
+    """Returns the splits whose lines were merged into a row for each image, and warnings.
 
     A column that varies within some image of any split belongs to the objects, as the boxes and labels do.
     """
@@ -103,7 +103,7 @@ def group_lines_by_image(tables: Tables, options: Options) -> tuple[Tables, list
 
 
 def apply_split_and_box_columns(source: Source, options: Options) -> Source:
-    """For a table that gives its images by their paths: applies its `split` column, and joins its lines."""
+    """For a table of image paths: divides it by its `split` column, and merges its lines into a row for each image."""
     names = {field.name for field in wanted_fields(source.all_fields(), options.columns)}
     has_boxes = box_columns(options.boxes, names) if options.boxes else _likely_boxes(names)
     has_splits = None in source.splits and "split" in names

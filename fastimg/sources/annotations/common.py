@@ -18,7 +18,7 @@ from fastimg.system.units import counted, listing
 OBJECTS = "objects"
 BACKGROUND = "__background__"
 IMAGE_INFO = "__stated__"
-"""A field that travels with a row's objects until its image is decoded, and is not stored."""
+"""A temporary field of a row's objects that holds its `ImageInfo`. It is checked at decoding, and not stored."""
 SKIP_ADVICE = 'To leave such rows out, use on_error="skip" (--on-error skip).'
 _IMAGE_INFO_TYPE = pa.struct(
     [("where", pa.string()), ("height", pa.int64()), ("width", pa.int64()), ("problem", pa.string())]
@@ -30,7 +30,7 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 @dataclass
 class ImageInfo:
-    """What the annotations say of one image."""
+    """What an annotation file says about one image, to be checked when the image is decoded."""
 
     where: str = ""
     """The file and the image's id in it."""
@@ -64,7 +64,7 @@ class Annotations:
 
 
 class AnnotationProblems:
-    """Faults in annotations. The first ends the conversion before it starts, unless rows may be skipped."""
+    """Collects faults in annotations. The first stops the conversion before it starts, unless `on_error="skip"`."""
 
     def __init__(self, options: Options) -> None:
         self._may_skip = options.on_error == "skip"
@@ -72,15 +72,15 @@ class AnnotationProblems:
         self._dropped: list[str] = []
 
     def add_for_row(self, row: ImageInfo, problem: str) -> None:
-        """A fault that costs one image its row."""
+        """Records a fault that makes one image's row unusable."""
         row.problem, self._first = row.problem or problem, self._first or problem
 
     def add_orphan(self, problem: str) -> None:
-        """A fault in an annotation that belongs to no image."""
+        """Records an annotation that belongs to no image."""
         self._dropped.append(problem)
 
     def raise_or_warn(self, pieces: Iterable[Annotations]) -> list[str]:
-        """Raises, or gives the warnings. Skipping is no remedy where it would leave no object."""
+        """Raises, or returns warnings if rows may be skipped. Always raises if no object at all could be read."""
         if self._first and not any(lengths(piece.objects.field(piece.spec.boxes)).any() for piece in pieces):
             raise SourceError(f"{self._first}. No object at all can be read, so its format may be another.")
         if (first := self._first or next(iter(self._dropped), None)) and not self._may_skip:
@@ -171,7 +171,7 @@ def match_classes(pieces: Sequence[Annotations]) -> tuple[tuple[str, ...] | None
 def annotation_columns(
     rows: Sequence[tuple[Annotations, int]], classes: tuple[str, ...] | None, image: str
 ) -> list[tuple[Field, pa.Array]]:
-    """The columns for those rows of some `Annotations`, with the objects first."""
+    """Gathers the given rows of several `Annotations` into columns, with the objects first."""
     pieces = list(dict.fromkeys(piece for piece, _ in rows))
     origins = listing(dict.fromkeys(piece.origin for piece in pieces))
     if len({piece.spec for piece in pieces}) > 1:

@@ -242,7 +242,7 @@ class RepoSelection:
 
     @property
     def identity(self) -> str:
-        """Stays the same through a commit that leaves these files and their features alone."""
+        """A digest that stays the same across commits that leave these files and their features unchanged."""
 
         def described(files: Iterable[File]) -> list[tuple[str, str]]:
             return [(file.name, file.stamp) for file in files if not is_documentation(file.name)]

@@ -210,7 +210,7 @@ class LazyColumn:
 
 
 def with_images_loaded(rows: Rows, fields: list[Field]) -> Rows:
-    """With lazy images loaded, and paths absolute."""
+    """A copy with lazy PIL images loaded and paths made absolute, so that another process can use it."""
     columns = dict(rows.columns)
     for field in fields:
         if field.kind.startswith("image") and not isinstance(columns[field.name], np.ndarray):

@@ -72,7 +72,7 @@ def _ungrouped(cells: pa.Array) -> pa.Array:
 
 
 class _ColumnType:
-    """Call `add` for each block of cells, then `decide`, then `converted` for each block."""
+    """Infers a column's type from all its text cells. Call `add` for each block, then `decide`, then `converted`."""
 
     def __init__(self, name: str, delimiter: str) -> None:
         self.name = name
@@ -104,7 +104,7 @@ class _ColumnType:
             self._thousands += _matching(values, _THOUSANDS).true_count
 
     def decide(self) -> str | None:
-        """Fixes the type. Returns why numbers stay text, if they do."""
+        """Sets `type`. Returns a warning if a column of mostly numbers has to stay text."""
         self.type = next(iter(self._fitting), pa.string())
         self._respelt = unicode_respellings(self._labels)
         warning = None

@@ -117,7 +117,7 @@ def _matching(pattern: str, files: Iterable[Member]) -> list[Member]:
 
 
 def pair_with_images(files: list[Member], images: list[Member]) -> dict[Member, Member]:
-    """The file for each image that has one. Where names repeat, the folders decide."""
+    """Maps each image to the file with the same stem, if any. Where stems repeat, the folders decide."""
     members = [*files, *images] if files else []
     places: dict[str, tuple[tuple[str, ...], str | None]] = {}
     keys = {}
@@ -164,7 +164,7 @@ def refuse_other_formats(files: list[Member]) -> None:
 
 
 def unrequested_annotations(files: list[Member], images: list[Member]) -> tuple[set[Member], list[str]]:
-    """The files that hold annotations, and a warning for each kind of them."""
+    """Finds annotation files in a source with no `annotations=`. Returns them, and a warning for each format."""
     stems = {stem_of(image.name) for image in images} if files else set()
     beside = [file for file in files if stem_of(file.name) in stems]
     kinds: dict[str, list[Member]] = {}
@@ -205,7 +205,7 @@ def _option_for(kind: str, files: list[Member], everything: list[Member]) -> str
 
 
 def _detect_formats(files: list[Member], most: int) -> dict[Member, str]:
-    """The format of the first few files in each of a few folders. A costly file may be known only by its name."""
+    """The format of the first few files in each of a few folders. Files that are costly to read go by their name."""
     folders = defaultdict(list)
     for file in (file for file in files if may_annotate(file.name) and (file.size or is_url(file.path))):
         folders[file.folder].append(file)

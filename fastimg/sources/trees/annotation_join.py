@@ -29,7 +29,7 @@ from fastimg.system.units import listing, some
 
 
 class AnnotationJoin:
-    """Reads the annotations when it is created, and adds its notes and warnings to the tree's."""
+    """Reads the annotations when it is created. Its notes and warnings are added to the tree's."""
 
     def __init__(self, files: AnnotationFiles, tree: Tree, root: str, options: Options) -> None:
         self.row_lists: list[ListedRows] = []
@@ -59,11 +59,11 @@ class AnnotationJoin:
         tree.warnings += [*self._problems.raise_or_warn(self._pieces), *warnings]
 
     def rows(self) -> list[int]:
-        """The tree's rows that have annotations."""
+        """The indices of the tree's samples that have annotations."""
         return [self._tree.row_of[image] for image in self._entries]
 
     def add_to(self, tables: dict[str | None, SplitTable], *, are_chosen: bool) -> None:
-        """Leaves out the rows with no annotations. A split that has none at all stays as it is."""
+        """Adds the annotation columns, and drops rows with no annotations. A split with none at all is unchanged."""
         left_out = dict.fromkeys(() if are_chosen else self._tree.photos)
         for split, table in tables.items():
             if table.fields[0].kind != "image":
@@ -93,6 +93,7 @@ class AnnotationJoin:
             self._tree.warnings.append(f"{piece.origin} has no object at all for split {split or 'train'!r}")
 
     def _read(self, split: str | None, name: str) -> None:
+        """Reads one entry of `annotations=`, after detecting its format."""
         files, photos = self._files.named(name), self._photos_in(split)
         yaml = files[0] if yolo.is_yaml(name) else None
         files = self._yolo.labels_for(yaml) if yaml else files
@@ -124,6 +125,7 @@ class AnnotationJoin:
             )
 
     def _look_for_image_sets(self, xml: Member, split: str | None) -> None:
+        """Warns if the caller converts part of a VOC folder, and so misses its splits."""
         top = xml.folder_path.rpartition("/")[0]
         is_unsplit = not split and self._options.metadata is None and self._tree.samples.roles is None
         if is_unsplit and self._tree.splits == {None} and self._files.at(f"{top}/ImageSets/Main/val.txt"):

@@ -100,7 +100,7 @@ class Container(ABC):
 
 
 KnownSplits = dict[Member | Container, str | None]
-"""The splits that a dataset card, an archive's name or the caller gives."""
+"""The splits that are known before looking at folders: from a dataset card, an archive's name or the caller."""
 
 
 class LooseFiles(Container):

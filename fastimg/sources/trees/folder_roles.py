@@ -28,10 +28,13 @@ FolderKey = tuple[str | None, str]
 
 @dataclass
 class FolderRole:
+    """The split and class of the images in one folder."""
+
     split: str | None
     below: tuple[str, ...]
-    """The folders that are not accounted for yet. In the end the first, if any, is the class."""
+    """The path components that are not yet explained as a split or a wrapper. In the end, the first is the class."""
     left_out: bool = False
+    """The images lie outside the split or class folders, and get no rows."""
     image_count: int = field(default=0, compare=False)
 
     @property

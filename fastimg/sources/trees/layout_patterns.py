@@ -113,6 +113,7 @@ def _match_all(regexes: list[re.Pattern[str]], path: str) -> list[dict[str, str]
 def samples_from_layout(
     members: list[Member], layout: Sequence[tuple[str, str]], stated: KnownSplits
 ) -> GroupedFiles:
+    """Makes a sample of each image that matches the first pattern. Other columns are joined by their shared fields."""
     first, *others = patterns = _parsed(layout)
     matches = _matches(members, patterns)
     fields = {member: dict(values) for member, values in matches[first].items()}

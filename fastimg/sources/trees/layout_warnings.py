@@ -37,7 +37,7 @@ def numbered_classes(tree: Tree, tables: Iterable[SplitTable]) -> Iterator[str]:
 
 
 def duplicate_images(tables: Iterable[SplitTable]) -> Iterator[str]:
-    """Warns of a copy of a folder or an archive: files of one name and size, of which a few are compared."""
+    """Warns if a folder or an archive is there twice. Matches files by name and size, and compares a few of them."""
     images = [image for table in tables for image in table.first_members if isinstance(image, Member)]
     firsts: dict[tuple[int, str], Member] = {}
     pairs = []

@@ -90,7 +90,11 @@ def with_masks(samples: GroupedFiles, words: re.Pattern[str] = _MASK_WORD) -> Gr
 
 
 def _with_unmarked_masks(samples: GroupedFiles, images: list[Member], *, may_pair: bool) -> GroupedFiles:
-    """Learns the words that mark masks. Two folders may be classes, unless one is named for its photos."""
+    """Handles masks whose paths have no known mask word, by running `with_masks` again with the words found.
+
+    Two folders with the same file names could also be classes, so that case only gets a warning, unless one
+    of the folders has a name such as `images`.
+    """
     twins = _unmarked_masks(images)
     sure = [
         (affix, folder)
@@ -171,9 +175,10 @@ def _without_generic_words(folder: str, words: re.Pattern[str]) -> tuple[str, ..
 
 
 def _unmarked_masks(images: list[Member]) -> dict[tuple[str, str, str], list[ImagePair]]:
-    """Finds masks that no known word marks: flat images with the name and size of a photo nearby.
+    """Finds masks with no known mask word in their path: flat images with the name and size of a nearby
+    photo.
 
-    Each kind is known by the word that its names add, its own folder, and its photos' own folder.
+    The key of each group is the word that the masks' names add, the masks' folder and the photos' folder.
     """
     sample = [images[row] for row in spread_rows(len(images), _SAMPLED_IMAGES)]
     namesakes: dict[str, list[Member]] = {stem: [] for image in sample for stem, _ in _stem_variants(image)}
@@ -207,7 +212,7 @@ def _unmarked_masks(images: list[Member]) -> dict[tuple[str, str, str], list[Ima
 
 
 def _stem_variants(image: Member) -> list[tuple[str, str]]:
-    """The stem, also without its last or first word, each with that word."""
+    """The stem, and the stem without its last or first word. Each comes with the word that was removed."""
     stem = stem_of(image.name)
     matches = (re.fullmatch(pattern, stem) for pattern in _AFFIXED)
     return [(stem, ""), *((match["core"], match["word"]) for match in matches if match)]

@@ -100,6 +100,7 @@ def _parse_table(
 def _with_name_columns(
     table: pa.Table, location: ListLocation, resolver: NameResolver, names_at: int | None = None
 ) -> MetadataTable | None:
+    """Finds the table's columns of image names. None if it has none."""
     titles = [
         tidy if (tidy := normalised_title(title)) in _KNOWN_TITLES or tidy.endswith("file_name") else title
         for title in table.column_names
@@ -170,10 +171,10 @@ def _read_required(
 def discover_metadata(
     files: AnnotationFiles, archives: list[Container], tree: Tree, resolver: NameResolver, options: Options
 ) -> list[MetadataTable]:
-    """The lists to join, from the tree and from beside those archives. It reports the others that name images.
+    """Finds the tables to join, in the tree and beside `archives`, and reports unused ones that name images.
 
-    A `metadata.*` is always joined. Any other list is joined if it names images that have no label otherwise. Lists
-    that are named after splits are also joined where the folders don't give those splits.
+    A `metadata.*` is always joined. Any other table is joined if it names images that have no label
+    otherwise. Tables that are named after splits are also joined where the folders don't give those splits.
     """
     beside = filter(None, (files.at(path) for archive in archives for path in _sidecar_paths(archive.path)))
     unused_files = (
@@ -242,7 +243,7 @@ def discover_metadata(
 
 
 def _folder_roles(metadata: MetadataTable, tree: Tree, resolver: NameResolver) -> list[FolderRole | None]:
-    """What the folders say of each row's image. Empty if the names have several readings."""
+    """The role of the folder of each row's image. Empty if the names are ambiguous."""
     names = list(map(str, metadata.table[next(iter(metadata.name_columns.values()))].to_pylist()))
     with suppress(SourceError):
         member_of = resolver.find(names, metadata.location)

@@ -51,7 +51,7 @@ class NameResolver:
         self._indexes: dict[tuple[int, bool], _Candidates] = {}
 
     def among(self, images: list[Member]) -> "NameResolver":
-        """A finder for a subset of the images."""
+        """A resolver for a subset of the images."""
         return self if len(images) == len(self._images) else NameResolver(images, self._masks, self._root)
 
     def can_resolve(self, name: str, location: ListLocation) -> bool:
@@ -89,6 +89,7 @@ class NameResolver:
         return max((path.count("/") + 1 for path in self._exact), default=0)
 
     def _fitting(self, name: str, folder: str) -> list[Member]:
+        """The images that a name matches: relative to `folder`, from the root, or else as the end of a path."""
         beside = posixpath.normpath(posixpath.join(folder, name)) if folder else name
         if exact := self._exact.get(beside) or self._exact.get(name):
             return exact

@@ -48,7 +48,7 @@ def _members_in_row(table: SplitTable, fields: list[Field], row: int) -> list[Me
 
 @dataclass(frozen=True)
 class _TableSlice:
-    """Some rows of a table, and nothing else of it, so that it is small enough to send to a worker."""
+    """A copy of some rows of a table, small enough to send to a worker."""
 
     fields: list[Field]
     files: dict[str, list[Any]]

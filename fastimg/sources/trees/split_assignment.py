@@ -10,6 +10,7 @@ from fastimg.sources.trees.tree import ListedRows, Tree
 from fastimg.system.units import listing, some
 
 SplitAssignment = dict[str | None, list[ListedRows] | list[int]]
+"""For each split, the lists that give its rows. For a split that only folders give, its samples' indices."""
 
 
 def assign_splits(
@@ -20,10 +21,11 @@ def assign_splits(
     *,
     is_complete: bool,
 ) -> SplitAssignment:
-    """Puts each row in its split.
+    """Assigns each row to a split.
 
-    `row_lists` give rows, and `others` only state splits. The tree's rows in `rest` may make up further splits,
-    unless the selections are known to be complete.
+    `row_lists` give the rows. `others` only say which split some images are in. The samples in `rest` that no
+    list names can form further splits by their folders, unless `is_complete` says that the lists name every
+    wanted row.
     """
     stated = {usual_name(row_list.split) for row_list in (*row_lists, *others)}
     other_of = {photo: other for other in others if other.split for photo in other.photos}
@@ -73,7 +75,7 @@ def assign_splits(
 def _splits_from_folders(
     tree: Tree, pieces: list[ListedRows], rows: Iterable[int], is_complete: bool
 ) -> dict[str | None, list[int]]:
-    """The folders give the splits that no selection covers. Their other images are left out."""
+    """The splits that only the folders give. Unlisted images in a split that has a list are left out."""
     used = {member for piece in pieces for cells in piece.files.values() for member in members_in(cells)}
     listed = {None, *(usual_name(piece.split) for piece in pieces)}
     covered = {split for split in tree.splits if pieces and usual_name(split) in listed}
@@ -98,7 +100,7 @@ def _splits_from_folders(
 
 
 def _check_overlaps(pieces: list[ListedRows]) -> Iterator[str]:
-    """Refuses an image that one split has from two selections, and warns of one in two splits."""
+    """Raises if two lists put the same image in one split, and yields a warning if it is in two splits."""
     first_piece: dict[Member, ListedRows] = {}
     for piece in pieces:
         shared = [

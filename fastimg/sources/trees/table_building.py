@@ -26,7 +26,7 @@ from fastimg.system.units import listing
 def listed_rows_of(
     metadata_tables: list[MetadataTable], tree: Tree, resolver: NameResolver
 ) -> list[ListedRows]:
-    """A list states its rows' splits in a column, or by its name if it is one of several."""
+    """Resolves each table's image names. Its rows' split comes from a `split` column, or else its file's name."""
     row_lists = []
     for metadata in metadata_tables:
         tree.notes += [f"joined {metadata.origin}", *metadata.notes]

@@ -20,6 +20,8 @@ Files = dict[str, list[Any]]
 
 @dataclass
 class SplitTable:
+    """The rows of one split. Columns of files are still members, which haven't been read."""
+
     fields: list[Field] = field(default_factory=list)
     files: Files = field(default_factory=dict)
     values: dict[str, pa.Array] = field(default_factory=dict)
@@ -28,12 +30,14 @@ class SplitTable:
     numbers: np.ndarray | None = None
     """In a sample, each row's number in the whole split."""
     origin: str = ""
+    """What gave the rows, for messages and dry runs."""
 
     def __len__(self) -> int:
         return len(self.first_members)
 
     @property
     def first_members(self) -> list[Any]:
+        """The first column, which is always of images."""
         return self.files[self.fields[0].name]
 
     def add_files(self, name: str, kind: str, cells: list[Any], masks: Sequence[str]) -> None:
@@ -58,14 +62,14 @@ class SplitTable:
 
 @dataclass(eq=False)
 class ListedRows:
-    """The rows that one list or annotation file gives, and their split if it states one."""
+    """The rows that one table or annotation file lists, and their split if it states one."""
 
     origin: str
     split: str | None
     files: Files
     values: pa.Table = field(default_factory=lambda: pa.table({}))
     split_is_given: bool = False
-    """The caller named its split."""
+    """The caller named the split, so it overrides what files and folders say."""
 
     @cached_property
     def photos(self) -> list[Member]:
@@ -73,7 +77,7 @@ class ListedRows:
         return [cell[0] if isinstance(cell, list) else cell for cell in next(iter(self.files.values()))]
 
     def by_split(self, splits: Iterable[str | None]) -> list["ListedRows"]:
-        """Divides it, given a split for each row."""
+        """Divides the rows by split. `splits` has an entry for each row."""
         rows = defaultdict(list)
         for row, split in enumerate(splits):
             rows[split].append(row)

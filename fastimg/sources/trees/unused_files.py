@@ -35,7 +35,9 @@ _WARNINGS = {
 def report_unused_files(
     unused: list[Member], tree: Tree, tables: dict[str | None, SplitTable], options: Options, is_stated: bool
 ) -> None:
-    """Adds notes and warnings to the tree's. With `is_stated` the caller gave the labels, so others get only a note."""
+    """Adds notes and warnings to the tree. `is_stated` means that the caller gave labels, so other labels get
+    a note.
+    """
     samples = tree.samples
     if not (options.annotations or options.boxes):
         sidecars = [samples.columns.get(name, ()) for name in ("json", "xml", "txt") if not options.layout]

@@ -36,7 +36,12 @@ _PATH = re.compile(
 
 
 def read_voc_folder(members: list[Member], options: Options) -> tuple[GroupedFiles, list[ListedRows]] | None:
-    """With `annotations=` it is read for detection, and otherwise for segmentation if it has masks."""
+    """Reads a folder with images in `JPEGImages` and a list for each split in `ImageSets`. None for other
+    layouts.
+
+    With `annotations=` it uses the detection lists. Otherwise it uses the segmentation lists, if there are
+    masks.
+    """
     if not any("imagesets/" in member.name.lower() for member in members if not is_image(member)):
         return None
     files: dict[tuple[str, str], dict[str, Member]] = {}
@@ -135,6 +140,7 @@ class YoloFolder:
         return None
 
     def row_lists(self, settings: Iterable[yolo.Settings]) -> list[ListedRows]:
+        """The images of each split that the YAML files define."""
         row_lists = []
         for yaml, splits in {stated.yaml: stated.splits for stated in settings}.items():
             for split, entries in splits.items():
@@ -185,7 +191,9 @@ class YoloFolder:
         return []
 
     def _candidate_paths(self, entry: str, home: str) -> Iterator[str]:
-        """Where a path may lead. It is often another machine's, so its first folders are dropped one by one."""
+        """The paths that an entry may mean. It is often another machine's, so leading folders are dropped one
+        by one.
+        """
         yield posixpath.normpath(posixpath.join(home, entry)) if os.path.isabs(home) else f"{home}/{entry}"
         yield os.path.abspath(entry)
         top, bases = common_prefix([f"{folder}/" for folder in self._photos]), [home]
