@@ -1,1 +1,1 @@
-"""What users hold: `Store`, and `open` and `load`, which give one."""
+"""The public `Store`, and the two functions that return one: `open` and `load`."""

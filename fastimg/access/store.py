@@ -1,4 +1,4 @@
-"""`Store` and `open`."""
+"""The public `Store` class, and `fastimg.open`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping

@@ -1,1 +1,1 @@
-"""The entries of the cache: finding, checking and pruning them."""
+"""The cache folder's contents: the stores that `load` and `map` make, and the file cache of decoded images."""

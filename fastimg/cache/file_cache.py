@@ -31,11 +31,9 @@ from fastimg.system.machine import memory_bytes
 from fastimg.system.memory_maps import map_range
 from fastimg.system.units import format_bytes
 
-# ------------------------------------------------------------------------------------------------------------
-# The file cache's index: a hash table in one sparse file, which any number of processes use without a lock.
-#
-# A slot is only a hint. Its reader checks `proof` against what the slot points to, so a torn, lost or outdated slot
-# is a cache miss and never a wrong result.
+# ---- The index ----
+# A hash table in one sparse file, which any number of processes use without a lock. A slot is only a hint: its reader
+# checks `proof` against what the slot points to, so a torn, lost or outdated slot is a cache miss, not a wrong result.
 
 
 _SLOT = Struct("<8sQQdII")
@@ -48,35 +46,35 @@ _BUCKETS = [256 * 8**table for table in range(7)]
 _TABLES = [(sum(_BUCKETS[:table]), buckets) for table, buckets in enumerate(_BUCKETS)]
 
 
-class Slot(NamedTuple):
+class _Slot(NamedTuple):
     tag: bytes
     """The start of the key."""
     proof: int
     """A hash of the whole key and the entry's trailer."""
     segment: int
     checked: float
-    """When the entry was last seen to be right."""
+    """When the entry's checksum was last verified."""
     offset: int
     length: int
     """With `offset`, where the trailer lies in the segment."""
 
 
-def find(index: int, key: bytes) -> Slot | None:
+def _find_slot(index: int, key: bytes) -> _Slot | None:
     """`index` is the file's descriptor."""
     tag, hashed = key[:_TAG_BYTES], int.from_bytes(key[_TAG_BYTES:])
     for first, buckets in _TABLES:
         bucket = os.pread(index, _BUCKET_BYTES, (first + hashed % buckets) * _BUCKET_BYTES)
         if (start := bucket.find(tag)) % _SLOT.size == 0 and start + _SLOT.size <= len(bucket):
-            return tuple.__new__(Slot, _SLOT.unpack_from(bucket, start))  # its own constructor is Python
+            return tuple.__new__(_Slot, _SLOT.unpack_from(bucket, start))  # its own constructor is Python
         if len(bucket) < _BUCKET_BYTES or bucket.endswith(_EMPTY):
             break
     return None
 
 
-def insert(
+def _write_slot(
     index: int, key: bytes, fields: tuple[int, int, float, int, int], exists: Callable[[int], bool]
 ) -> None:
-    """`fields` follow the tag. It takes the key's own slot, an empty one, or one whose segment has gone."""
+    """Writes a slot's `fields` after the tag. It reuses the key's slot, an empty one, or one of a removed segment."""
     tag, hashed = key[:_TAG_BYTES], int.from_bytes(key[_TAG_BYTES:])
     for first, buckets in _TABLES:
         place = (first + hashed % buckets) * _BUCKET_BYTES
@@ -90,30 +88,30 @@ def insert(
         return
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The file cache on disk: decoded images by key, within a budget, for all of one user's processes.
+# ---- The cache ----
 
 
 IS_SUPPORTED = hasattr(os, "preadv")  # Windows decodes as usual
-SEGMENT, INDEX = ".segment", "index-1"
+_SUFFIX, INDEX = ".segment", "index-1"
 FULL, UNWRITABLE = "the cache is full", "the cache can't be written"
 _TRAILER = Struct("<QQ16s")  # the pixels' size and checksum, and the key; JSON follows
 _ALIGNMENT = 64
 _SEGMENT_BYTES = 256 << 20
 _MAX_ENTRY_BYTES = 1 << 30
 _MIN_GROWTH, _MAX_GROWTH = 64 << 10, 16 << 20
-_MIN_SHARED_BYTES = 64 << 10  # less is read sooner than it is mapped
+_MIN_SHARED_BYTES = 64 << 10  # a smaller entry is quicker to read than to map
 _MIN_PRIVATE_BYTES = 2 << 20  # from here on, copying costs more than the faults of a mapping
 _MAX_PRIVATE_MAPPINGS = 4096  # the system limits a process's mappings, and a script may keep every array
 _MAX_OPENED = 32  # and its open files
-_TOUCH_SECONDS, _RETRY_SECONDS = 5, 60
+_REFRESH_SECONDS, _RETRY_SECONDS = 5, 60
 _parse_json = json.JSONDecoder().raw_decode
 
 
 class Entry(NamedTuple):
     key: bytes
-    """The one that it was added under, which an alias leads to."""
+    """The key that it was added under, also when it was found by an alias."""
     details: list[Any]
+    """JSON that the decoder's hook stored with the pixels, such as their shape."""
     size: int
     segment: int
     stop: int
@@ -126,7 +124,7 @@ def files_folder() -> str:
 
 
 def list_segments() -> list[CacheItem]:
-    return [file for file in files_in(files_folder(), allocated=IS_SUPPORTED) if file.path.endswith(SEGMENT)]
+    return [file for file in files_in(files_folder(), allocated=IS_SUPPORTED) if file.path.endswith(_SUFFIX)]
 
 
 def remove_segment(segment: CacheItem) -> bool:
@@ -138,8 +136,8 @@ def remove_segment(segment: CacheItem) -> bool:
     return is_gone
 
 
-def budget(folder: str) -> int:
-    """Raw pixels that don't fit in memory are slower than their files, so the default follows the memory too."""
+def _budget(folder: str) -> int:
+    """The cache's size limit. The default depends on memory, as raw pixels that don't fit in it are slow to read."""
     room, limit = (
         total_bytes(files_in(folder, allocated=True)) + shutil.disk_usage(folder).free,
         cache_limit(),
@@ -168,12 +166,12 @@ class FileCache:
         self._segment = self._used = self._reserved = 0
 
     def get(self, key: bytes, is_alias: bool = False) -> Entry | None:
-        """An alias counts only in the run that made it."""
+        """An alias is valid only in the run that made it."""
         now = time.time()
         try:
             if now > self._next_refresh or self._index is None:
                 self._refresh(now)
-            if (index := self._index) is None or (slot := find(index.number, key)) is None:
+            if (index := self._index) is None or (slot := _find_slot(index.number, key)) is None:
                 return None
             is_checked = this_run.started <= slot.checked <= now
             if (is_alias and not is_checked) or not _TRAILER.size < slot.length < 1 << 16:
@@ -209,7 +207,7 @@ class FileCache:
         return pixels if self.read_into(entry, pixels) else None
 
     def array(self, entry: Entry, shape: list[int], dtype: str) -> np.ndarray | None:
-        """The caller's own. A large one is mapped copy-on-write, so a patch of it costs only that patch."""
+        """An array that the caller may write to. A large one is mapped copy-on-write, so a crop reads only its part."""
         if entry.size >= _MIN_PRIVATE_BYTES and len(self._private) < _MAX_PRIVATE_MAPPINGS:
             before = (start := entry.stop - entry.size) % mmap.ALLOCATIONGRANULARITY
             with suppress(OSError):
@@ -229,19 +227,19 @@ class FileCache:
             return False
 
     def link(self, key: bytes, entry: Entry) -> None:
-        """Makes the key lead to an entry that is known to be right."""
+        """Points the key at an entry whose checksum has been verified."""
         proof = xxh3_64_intdigest(key + entry.trailer)
         fields = proof, entry.segment, time.time(), entry.stop, len(entry.trailer)
         with suppress(OSError):
             if (index := self._index) is not None:
-                insert(index.number, key, fields, self._exists)
+                _write_slot(index.number, key, fields, self._exists)
 
     @property
     def is_adding(self) -> bool:
         return self.problem is None or time.time() > self._next_try
 
     def put(self, key: bytes, details: list[Any], pixels: memoryview) -> Entry | None:
-        """None if it isn't kept."""
+        """Returns None if the entry wasn't added."""
         if not self.is_adding or pixels.nbytes > _MAX_ENTRY_BYTES:
             return None
         trailer = _TRAILER.pack(pixels.nbytes, xxh3_64_intdigest(pixels), key) + json.dumps(details).encode()
@@ -264,26 +262,26 @@ class FileCache:
         return entry
 
     def note_version(self, place: bytes, version: int, entry: Entry | None) -> None:
-        """Call it before a path's `version` is put, and afterwards with the entry. `place` is the path's key.
+        """Tracks edited files. Call it before `put` with no entry, and afterwards with one. `place` is the path's key.
 
-        A segment goes once half of it is replaced versions. Part of one can't go, as it may be mapped.
+        A segment is removed once half of it is old versions. It can't be removed in part, as it may be mapped.
         """
         with suppress(OSError):
             if (index := self._index) is None:
                 return
-            # These slots are only tallies, with a size for their offset.
+            # These slots point to no entry: their `offset` holds a number of bytes.
             if entry is not None:
-                insert(index.number, place, (version, entry.segment, 0, entry.size, 0), self._exists)
-            elif (old := find(index.number, place)) and old.proof != version:
-                tally = find(index.number, key := xxh3_128_digest(b"%d" % old.segment))
+                _write_slot(index.number, place, (version, entry.segment, 0, entry.size, 0), self._exists)
+            elif (old := _find_slot(index.number, place)) and old.proof != version:
+                tally = _find_slot(index.number, key := xxh3_128_digest(b"%d" % old.segment))
                 replaced = old.offset + (tally.offset if tally else 0)
-                insert(index.number, key, (0, old.segment, 0, replaced, 0), self._exists)
+                _write_slot(index.number, key, (0, old.segment, 0, replaced, 0), self._exists)
                 if 2 * replaced >= os.stat(path := self._path(old.segment)).st_blocks * 512:
                     os.unlink(path)
                     self._next_refresh = 0
 
     def _path(self, segment: int) -> str:
-        return f"{self.folder}/{segment:016x}{SEGMENT}"
+        return f"{self.folder}/{segment:016x}{_SUFFIX}"
 
     def _open(self, segment: int) -> "_Descriptor":
         file = _Descriptor(self._path(segment), os.O_RDONLY)
@@ -302,7 +300,7 @@ class FileCache:
 
     def _refresh(self, now: float, create: bool = False) -> None:
         """Notices what has been pruned. A mapping would keep a removed segment's room on the disk."""
-        self._next_refresh, self._touched, self._existing = now + _TOUCH_SECONDS, set(), set()
+        self._next_refresh, self._touched, self._existing = now + _REFRESH_SECONDS, set(), set()
         self._mappings = {number: own for number, own in list(self._mappings.items()) if self._exists(number)}
         self._index, self._opened = None, {}
         if create:
@@ -318,13 +316,13 @@ class FileCache:
             self._index = _Descriptor(path, os.O_RDONLY)
 
     def _room_for(self, size: int) -> "_Descriptor | None":
-        """A segment is lengthened before it is written, so processes that count the lengths can't overshoot."""
+        """Reserves room by lengthening the segment before writing, so processes can't exceed the limit together."""
         if self._index is None or self._writer is None or not os.fstat(self._index.number).st_nlink:
             self._refresh(time.time(), create=True)
         is_gone = self._writer is not None and not os.fstat(self._writer.number).st_nlink
         if self._writer is not None and not is_gone and self._used + size <= self._reserved:
             return self._writer
-        limit = budget(self.folder)
+        limit = _budget(self.folder)
         # The segment is the unit of eviction, so a small cache has small ones.
         if self._writer is None or is_gone or self._used + size > min(_SEGMENT_BYTES, limit // 8):
             self._end_segment()

@@ -1,4 +1,8 @@
-"""An image file as the file cache knows it: by its decoder and content, and more quickly by its stamp."""
+"""Looking an image file up in the file cache.
+
+An entry's key is a hash of the decoder and the file's content. So that a run reads each file only once, it also adds
+an alias: a second key, made from the file's stamp (its inode, size and times).
+"""
 
 import os
 import stat
@@ -13,7 +17,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 from fastimg.cache.file_cache import Entry, FileCache, file_cache
 from fastimg.system import this_run
 
-Content = bytes | memoryview
+_Content = bytes | memoryview
 _NO_WAITING = getattr(os, "O_NONBLOCK", 0)  # for a pipe
 _SETTLING_SECONDS = 2  # a file's times tick this slowly on some filesystems, so a second edit may not show
 
@@ -49,7 +53,7 @@ def _alias(decoder: bytes, stamp: bytes) -> bytes:
 
 
 def find_entry(cache: FileCache, decoder: bytes, path: str) -> Entry | None:
-    """`ImageFile.at(decoder, path).find()`, with a short cut for a file that this run has met before."""
+    """`ImageFile.at(decoder, path).find()`, with a fast path for a file that this run has read before."""
     if (stamp := _stamp(_status_of_path(path))) and (entry := cache.get(_alias(decoder, stamp), True)):
         return entry
     return file.find() if (file := ImageFile.at(decoder, path)) else None
@@ -63,14 +67,14 @@ class ImageFile:
     def __init__(
         self,
         decoder: bytes,
-        read: Callable[[], Content],
+        read: Callable[[], _Content],
         status: Callable[[], os.stat_result] | None = None,
         path: str | bytes = "",
     ) -> None:
-        """`decoder` names everything but the file that the result depends on."""
+        """`decoder` identifies everything besides the file that the pixels depend on."""
         self.cache, self.decoder, self._read, self._status = file_cache(), decoder, read, status
         self._stamp = None if status is None else _stamp(status())
-        self._content: Content | None = None
+        self._content: _Content | None = None
         self._counted_as, self._path = "", path
         self.key = b""
         """Known after `find`."""
@@ -84,8 +88,8 @@ class ImageFile:
                 return cls(decoder, partial(_read_path, name), partial(_status_of_path, name), name)
         return None
 
-    def content(self) -> Content:
-        """It is read once, and is what `key` stands for."""
+    def content(self) -> _Content:
+        """The bytes that `key` is a hash of. They are read once."""
         if self._content is None:
             content = self._read()
             if self._stamp and not self.is_unchanged():
@@ -111,7 +115,7 @@ class ImageFile:
         return self._status is None or self._key_of(self._read()) == self.key
 
     def keep(self, details: list[Any], pixels: memoryview, key: bytes | None = None) -> None:
-        """`key` is for something that was made from its pixels."""
+        """Adds the decoded pixels to the cache. Pass `key` for something derived from them, such as a resized copy."""
         path = self._path and self.cache.is_adding and os.path.abspath(os.fsencode(self._path))
         place, version = path and xxh3_128_digest(self.decoder + path, 2), int.from_bytes(self.key[:8])
         if place:
@@ -124,13 +128,13 @@ class ImageFile:
             self.count(is_hit=False)
 
     def count(self, is_hit: bool) -> None:
-        """A later call corrects an earlier one."""
+        """Counts this file in the run's summary. A later call corrects an earlier one."""
         if self._counted_as:
             this_run.images[self._counted_as] -= 1
         self._counted_as = this_run.HIT if is_hit else self.cache.problem or this_run.ADDED
         this_run.images[self._counted_as] += 1
 
-    def _key_of(self, content: Content) -> bytes:
+    def _key_of(self, content: _Content) -> bytes:
         digest = xxh3_128(self.decoder)
         digest.update(content)
         return digest.digest()

@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastimg.cache.entries import Entry
 from fastimg.cache.file_cache import list_segments, remove_segment
+from fastimg.cache.stores import CachedStore
 from fastimg.errors import StoreError
 from fastimg.format.publish import Build, build_folder
 from fastimg.store.chunk_cache import ChunkCache, chunks_folder
-from fastimg.store.files import Hold
+from fastimg.store.files import InUseLock
 from fastimg.system.cache_settings import cache_folder, cache_limit
 from fastimg.system.eviction import CacheItem, evict, files_in, total_bytes
 
@@ -53,11 +53,11 @@ def _list_stores() -> list[Listed]:
     for kind in ("load", "map"):
         names = [path.name for path in Path(cache_folder(), kind).glob("*") if path.is_dir()]
         for key in sorted({name.removeprefix(".").removesuffix(".building") for name in names}):
-            entry = Entry.named(kind, key)
-            (size, last_use), note = _measure(entry.path, build_folder(entry.path)), entry.note()
+            entry = CachedStore.named(kind, key)
+            (size, last_use), metadata = _measure(entry.path, build_folder(entry.path)), entry.metadata()
             with suppress(OSError):
-                last_use = os.path.getmtime(entry.note_path)
-            origin, parents = note.get("origin", "unfinished"), note.get("parents", [])
+                last_use = os.path.getmtime(entry.metadata_path)
+            origin, parents = metadata.get("origin", "unfinished"), metadata.get("parents", [])
             listed.append(Listed(entry.path, size, last_use, kind, origin, parents))
     return listed
 
@@ -108,8 +108,8 @@ def _remove(item: Listed) -> bool:
         return remove_segment(item)
     build = Build(item.path)
     try:
-        with Hold(item.path, create=True, exclusive=True) as hold:
-            if not hold.is_taken:
+        with InUseLock(item.path, create=True, exclusive=True) as lock:
+            if not lock.is_taken:
                 return False
             with build.locked(wait=False):
                 build.discard()
@@ -117,7 +117,7 @@ def _remove(item: Listed) -> bool:
                     # Renamed first, so that nobody sees a half-deleted store.
                     os.rename(item.path, os.path.join(build.root, "gone"))
                     build.discard()
-            for path in (Entry(item.path).note_path, hold.path):
+            for path in (CachedStore(item.path).metadata_path, lock.path):
                 with suppress(FileNotFoundError):
                     os.unlink(path)
     except (StoreError, OSError):
@@ -148,8 +148,8 @@ def remove_superseded() -> None:
 
 def _remove_with_descendants(key: str) -> bool:
     """Whether all of them are gone."""
-    with Hold(Entry.named("load", key).path, create=True, exclusive=True) as hold:
-        if not hold.is_taken:
+    with InUseLock(CachedStore.named("load", key).path, create=True, exclusive=True) as lock:
+        if not lock.is_taken:
             return False
     stores, keys = _list_stores(), {key}
     while children := {item.key for item in stores if not keys.isdisjoint(item.parents)} - keys:

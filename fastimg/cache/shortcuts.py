@@ -1,4 +1,8 @@
-"""Remembers which entry of the cache a source gave, so that the next start needs only its files' stamps."""
+"""Shortcuts from a source to its cached store.
+
+A cached store is named by its source's content, which is slow to read. A shortcut records the result together with a
+stamp: the sizes, times and inodes of the source's files. While those stay the same, `load` reads no content.
+"""
 
 import json
 import os
@@ -9,8 +13,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from fastimg.cache.entries import Entry
 from fastimg.cache.pruning import mark_superseded
+from fastimg.cache.stores import CachedStore
 from fastimg.errors import SourceError, StoreError, unsigned
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import digest_of
@@ -25,7 +29,7 @@ from fastimg.system.cache_settings import cache_folder
 
 
 class Converted(NamedTuple):
-    entry: Entry
+    entry: CachedStore
     unnamed: bool
     """The source has one split, and no name for it."""
     paths: list[str]
@@ -34,10 +38,10 @@ class Converted(NamedTuple):
 
 
 class Shortcut:
-    """A small file that maps a source and its options to their entry in the cache."""
+    """A small file that maps a source's address and options to their cached store."""
 
     def __init__(self, address: object, options: Options, *, is_named: bool = True) -> None:
-        """`is_named` is False for an address made from content hashes, which keeps no superseded entry alive."""
+        """`is_named` is False if the address is made of content hashes. Such a shortcut keeps no superseded store."""
         self._is_named = is_named
         # metadata= and annotations= may name a file on disk or one inside the source, so both go into the key.
         lists: object = given_path(options) and [given_path(options), os.fspath(options.metadata)]
@@ -49,24 +53,22 @@ class Shortcut:
         )
         self.path = os.path.join(cache_folder(), "sources", f"{key}.json")
 
-    def follow(self, holds: ExitStack, commit: str | None = None) -> Converted | None:
-        """`commit` is the Hub's current one or a list's status. None where there is none, or it can't be had."""
+    def follow(self, locks: ExitStack, commit: str | None = None) -> Converted | None:
+        """The cached store, if the source is unchanged. The store's lock is added to `locks`.
+
+        `commit` is a Hub dataset's current commit or an image list's status. It is None if absent or unknown.
+        """
         with (
             suppress(OSError, ValueError, KeyError, TypeError, StoreError, SourceError),
             open(self.path, encoding="utf-8") as file,
         ):
             saved = json.load(file)
-            entry, paths = (
-                Entry.named("load", saved["entry"]),
-                [self._signed.get(path, path) for path in saved["paths"]],
-            )
+            entry = CachedStore.named("load", saved["entry"])
+            paths = [self._signed.get(path, path) for path in saved["paths"]]
             if commit in (None, saved["revision"]) and status_of(files_under(paths)) == saved["stamp"]:
-                holds.enter_context(entry.held())
-                return (
-                    Converted(entry, bool(saved["unnamed"]), paths, saved["stamp"])
-                    if entry.is_whole()
-                    else None
-                )
+                locks.enter_context(entry.in_use())
+                if entry.is_intact():
+                    return Converted(entry, bool(saved["unnamed"]), paths, saved["stamp"])
         return None
 
     def save(self, converted: Converted, commit: str | None = None) -> Converted:
@@ -89,7 +91,7 @@ class Shortcut:
 
 
 def retire_earlier_lists(shortcut: Shortcut, group: Shortcut, listed: ImageList) -> None:
-    """Gives up the stores of the lists that `listed` replaces, among those of one root and options: `group`.
+    """Marks the stores of the image lists that `listed` replaces as superseded. `group` names their root and options.
 
     Lists that agree on every file that was there both times differ only because the folder has changed. Those that
     disagree, as train and validation do, differ on purpose.

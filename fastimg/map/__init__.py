@@ -1,1 +1,1 @@
-"""`Store.map` and `Store.filter`, and the fingerprints that their cache goes by."""
+"""`Store.map` and `Store.filter`, and the fingerprints of functions that their results are cached by."""

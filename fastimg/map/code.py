@@ -1,4 +1,4 @@
-"""What a function's code is, as far as the cache of `map` is concerned."""
+"""Inspecting a function for its fingerprint: its bytecode, the names that it reads, and the library that it is from."""
 
 import dis
 import importlib.util
@@ -15,8 +15,7 @@ from types import CodeType, FunctionType, MethodType
 
 from fastimg.version import VERSION
 
-# ------------------------------------------------------------------------------------------------------------
-# What a function's code does, apart from where it stands and how it is commented.
+# ---- Bytecode, without line numbers or comments ----
 
 
 # Python compiles `np.f(x)` differently when the import is in the same file or cell, and pads for line numbers.
@@ -114,8 +113,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Telling an installed library, which is known by its version, from the user's own code, which is read.
+# ---- Libraries ----
+# An installed library is identified by its version. The user's own code is read instead.
 
 
 def library_of(module: str | None) -> tuple[str, str] | None:
@@ -134,19 +133,16 @@ def library_of(module: str | None) -> tuple[str, str] | None:
     if version is None and os.path.basename(folder) not in ("site-packages", "dist-packages"):
         return None
     # What is loaded may be older than what is on disk by now.
-    return (
-        top,
-        f"{version} {vars(sys.modules[top]).get('__version__', version) if top in sys.modules else version}",
-    )
+    loaded = vars(sys.modules[top]).get("__version__", version) if top in sys.modules else version
+    return top, f"{version} {loaded}"
 
 
 def _location_of(top: str) -> str | None:
     """The module's file, or the package's folder."""
     with suppress(ImportError, ValueError, AttributeError):
         if (spec := importlib.util.find_spec(top)) is not None:
-            return next(
-                iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None
-            )
+            file = spec.origin if spec.has_location else None
+            return next(iter(spec.submodule_search_locations or ()), file)
     return None
 
 
@@ -167,8 +163,8 @@ def _installed_in(folder: str, top: str) -> str | None:
     return " ".join(name.removesuffix(".dist-info").partition("-")[2] for name in owners) or None
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Tells apart the functions that share a `key=`, by what can always be read: their own code and plain settings.
+# ---- Functions with a `key=` ----
+# Functions that share a key are told apart by what can always be read: their own code and plain settings.
 
 
 _MAX_LEVELS = 6
@@ -176,7 +172,7 @@ _MAX_ITEMS = 64
 
 
 def signature(value: object, levels: int = _MAX_LEVELS) -> object:
-    """JSON, which is the same in every process."""
+    """JSON that describes the value, and is the same in every process."""
 
     def each(*values: object) -> list[object]:
         return [signature(item, levels - 1) for item in values]

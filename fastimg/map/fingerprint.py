@@ -1,4 +1,4 @@
-"""What a function does, as named parts with a digest each. Nothing here is ever unpickled."""
+"""A function's fingerprint: a digest of its code and of each value that it uses. Nothing here is ever unpickled."""
 
 import copyreg
 import enum
@@ -29,41 +29,20 @@ from fastimg.store.base_store import BaseStore, fingerprint
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, range, type(...), type(NotImplemented)})
 _WITHOUT_EFFECT = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
 _CLASS_BOOKKEEPING = frozenset(
-    {
-        "__dict__",
-        "__weakref__",
-        "__doc__",
-        "__module__",
-        "__qualname__",
-        "__firstlineno__",
-        "__static_attributes__",
-    }
-    | {
-        "__annotations__",
-        "__annotate_func__",
-        "__annotations_cache__",
-        "__dataclass_fields__",
-        "__dataclass_params__",
-    }
-    | {"__slotnames__", "__orig_bases__", "__parameters__", "_abc_impl"}
+    {"__dict__", "__weakref__", "__doc__", "__module__", "__qualname__", "__firstlineno__", "_abc_impl"}
+    | {"__annotations__", "__annotate_func__", "__annotations_cache__", "__static_attributes__"}
+    | {"__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__orig_bases__", "__parameters__"}
 )
-# Where a tokenizer came from, and what it notes down as it is called.
 _TOKENIZER_BOOKKEEPING = frozenset(
-    {
-        "name_or_path",
-        "init_kwargs",
-        "init_inputs",
-        "vocab_file",
-        "merges_file",
-        "deprecation_warnings",
-        "cache",
-    }
+    {"name_or_path", "init_kwargs", "init_inputs", "vocab_file", "merges_file"}  # where it came from
+    | {"deprecation_warnings", "cache"}  # what changes as it is called
 )
-Chains = Iterable[tuple[str, ...]]
-_WHOLE: Chains = ((),)
+_Chains = Iterable[tuple[str, ...]]
+"""The attributes that code takes from a module: `("a", "b")` for `module.a.b`, and `()` for the module itself."""
+_WHOLE: _Chains = ((),)
 
 
-class Unknowable(UsageError):
+class FingerprintError(UsageError):
     """Something that a function uses has no state that can be read."""
 
 
@@ -71,7 +50,7 @@ class Fingerprint:
     def __init__(self) -> None:
         self.parts: dict[str, str] = {}
         self._labels: dict[int, tuple[str, object]] = {}
-        self._open: dict[int, int] = {}
+        self._in_progress: dict[int, int] = {}
         self._trail: list[str] = []
         self._sentinels: dict[object, int] = {}
 
@@ -84,16 +63,16 @@ class Fingerprint:
             else:
                 self.parts[label] = digest_of(self._describe(value))
         except RecursionError:
-            raise self._unknowable(value, "it is nested too deeply") from None
+            raise self._error(value, "it is nested too deeply") from None
 
     def _part(self, wanted: str, value: object, describe: Callable[[], object]) -> str:
         """Describes `value` under a label of its own, so that a cache miss can say what changed."""
         if id(value) not in self._labels:
             label = self._claim(wanted)
             self._labels[id(value)] = label, value
-            outer, self._open = self._open, {}
+            outer, self._in_progress = self._in_progress, {}
             self.parts[label] = digest_of(describe())
-            self._open = outer
+            self._in_progress = outer
         return self._labels[id(value)][0]
 
     def _claim(self, wanted: str) -> str:
@@ -104,7 +83,7 @@ class Fingerprint:
         self.parts[label] = ""
         return label
 
-    def _variable(self, wanted: str, value: object, chains: Chains = _WHOLE) -> str:
+    def _variable(self, wanted: str, value: object, chains: _Chains = _WHOLE) -> str:
         label = self._claim(wanted)
         self._trail.append(wanted)
         described = self._module(value, chains) if isinstance(value, ModuleType) else self._describe(value)
@@ -112,7 +91,7 @@ class Fingerprint:
         self.parts[label] = digest_of(described)
         return label
 
-    def _library(self, module: str | None) -> bool:
+    def _record_library(self, module: str | None) -> bool:
         """Whether the module is an installed library's. If so, its version becomes a part."""
         if (library := library_of(module)) is not None:
             self.parts[f"the version of `{library[0]}`"] = library[1]
@@ -143,7 +122,7 @@ class Fingerprint:
         if not referenced.names.isdisjoint(("argv", "parse_args", "parse_known_args")):
             used.append(self._variable("`sys.argv`", sys.argv))
         if hidden := referenced.names & {"import_module", "__import__"}:
-            raise self._unknowable(function, f"it reaches code through {min(hidden)}")
+            raise self._error(function, f"it reaches code through {min(hidden)}")
         if (referenced.globals.keys() & {"globals", "eval", "exec"}) - namespace.keys():
             names = sorted(name for name in namespace if not name.startswith("__"))
             used += [self._variable(f"global `{name}`{owner}", namespace[name]) for name in names]
@@ -152,16 +131,16 @@ class Fingerprint:
     def _import(self, function: FunctionType, name: str, level: int, names: tuple[str, ...]) -> object:
         try:
             name = importlib.util.resolve_name("." * level + name, function.__globals__.get("__package__"))
-            if self._library(name):
+            if self._record_library(name):
                 return name
             module = __import__(name, fromlist=names or ["__name__"])
         except ImportError:
             return [name, "missing"]
         return self._module(module, [(imported,) for imported in names] or _WHOLE)
 
-    def _module(self, module: ModuleType, chains: Chains) -> object:
+    def _module(self, module: ModuleType, chains: _Chains) -> object:
         name, namespace = module.__name__, vars(module)
-        if self._library(name):
+        if self._record_library(name):
             return ["library", name]
         if str(namespace.get("__file__")).endswith((".so", ".pyd")):
             with open(namespace["__file__"], "rb") as file:
@@ -201,9 +180,9 @@ class Fingerprint:
         """JSON for any value: as code, else as known data, else by what pickling would save."""
         if type(value) in _PLAIN:
             return repr(value)
-        if id(value) in self._open:
-            return ["cycle", self._open[id(value)]]
-        in_progress = self._open
+        if id(value) in self._in_progress:
+            return ["cycle", self._in_progress[id(value)]]
+        in_progress = self._in_progress
         in_progress[id(value)] = len(in_progress)
         try:
             return self._code(value) or self._data(value) or self._object(value)
@@ -215,25 +194,22 @@ class Fingerprint:
             return self._module(value, _WHOLE)
         if isinstance(value, FunctionType | type):
             module = _module_of(value)
-            name = (
-                value.__qualname__
-                if module in ("__main__", "__mp_main__", None)
-                else f"{module}.{value.__qualname__}"
-            )
-            if not self._library(module):
+            is_script = module in ("__main__", "__mp_main__", None)
+            name = value.__qualname__ if is_script else f"{module}.{value.__qualname__}"
+            if not self._record_library(module):
                 if isinstance(value, type):
                     return self._part(f"class `{name}`", value, lambda: self._class(value))
                 return self._part(f"helper `{name}`", value, lambda: self._function(value, f" of `{name}`"))
-            # What a library's decorator or factory made holds the user's function or settings.
+            # A function made by a library's decorator or factory holds the user's function or settings.
             if isinstance(value, FunctionType) and _is_made_by_factory(value):
                 return [value.__code__.co_qualname, self._describe((closure_of(value), value.__defaults__))]
-            self._library(value.__module__)
+            self._record_library(value.__module__)
             return ["library", name]
         if isinstance(value, MethodType | BuiltinFunctionType):
             owner = value.__self__
             if owner is random._inst or owner is np.random.mtrand._rand:  # type: ignore[attr-defined]
                 return ["random", value.__name__]  # its state differs in every process
-            self._library(getattr(value, "__module__", None))
+            self._record_library(getattr(value, "__module__", None))
             return [self._describe(getattr(value, "__func__", value.__name__)), self._describe(owner)]
         if isinstance(value, property):
             return self._describe((value.fget, value.fset))
@@ -259,17 +235,17 @@ class Fingerprint:
             "numpy._core.umath",
             "scipy.special._ufuncs",
         ):
-            if getattr(sys.modules.get(name or ""), value.__name__, None) is value and self._library(name):
+            if getattr(sys.modules.get(name or ""), value.__name__, None) is value and self._record_library(
+                name
+            ):
                 return ["library", value.__name__]
-        raise self._unknowable(value, "its code is compiled, and is no library's")
+        raise self._error(value, "its code is compiled, and is no library's")
 
     def _data(self, value: Any) -> object:
         kind = type(value)
         if kind in (list, tuple):
-            return [
-                kind.__name__,
-                _hashed(repr(value)) if _all_plain(value) else list(map(self._describe, value)),
-            ]
+            described = _hashed(repr(value)) if _all_plain(value) else list(map(self._describe, value))
+            return [kind.__name__, described]
         if kind in (dict, MappingProxyType):  # the order counts, as a function can see it
             return ["dict", self._describe(list(value)), self._describe(list(value.values()))]
         if isinstance(value, set | frozenset):
@@ -283,18 +259,11 @@ class Fingerprint:
         if (
             is_tensor(value)
             and str(value.layout) == "torch.strided"
-            and not value.is_quantized
-            and not value.is_meta
+            and not (value.is_quantized or value.is_meta)
         ):
-            content = (
-                value.detach().cpu().resolve_conj().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
-            )
-            return [
-                self._describe((kind, content.numpy())),
-                str(value.dtype),
-                list(value.shape),
-                value.device.type,
-            ]
+            flat = value.detach().cpu().resolve_conj().contiguous().reshape(-1)
+            content = flat.view(sys.modules["torch"].uint8).numpy()
+            return [self._describe((kind, content)), str(value.dtype), list(value.shape), value.device.type]
         if isinstance(value, Image.Image):
             return self._describe((kind, value.mode, value.size, value.tobytes(), value.getpalette(None)))
         if isinstance(value, BaseStore):
@@ -326,7 +295,7 @@ class Fingerprint:
                 )
             return self._describe((kind, state))
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
-            raise self._unknowable(value, "it is an open file")
+            raise self._error(value, "it is an open file")
         try:
             reduced = (
                 copyreg.dispatch_table[kind](value)
@@ -336,7 +305,7 @@ class Fingerprint:
             if not isinstance(reduced, str):
                 reduced = (*reduced[:3], *(None if items is None else list(items) for items in reduced[3:5]))
         except Exception as error:
-            raise self._unknowable(value, str(error)) from None
+            raise self._error(value, str(error)) from None
         self._trail.append(f"a {kind.__name__}")
         if isinstance(reduced, str):  # a global object's name, which says nothing of its code or its state
             is_users = library_of(kind.__module__) is None
@@ -345,8 +314,8 @@ class Fingerprint:
         self._trail.pop()
         return digest_of(described)
 
-    def _unknowable(self, value: object, cause: str) -> Unknowable:
-        return Unknowable(
+    def _error(self, value: object, cause: str) -> FingerprintError:
+        return FingerprintError(
             f"can't fingerprint the {type(value).__name__} in {', in '.join(reversed(self._trail[-4:]))}: {cause}. "
             'Pass key="..." to name the function yourself, and change the key whenever its results would change.'
         )

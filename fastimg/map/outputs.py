@@ -22,15 +22,14 @@ from fastimg.store.columns.base import Column
 from fastimg.store.columns.objects import BOXES, KEYPOINTS, LABELS, VISIBILITY
 from fastimg.system.units import listing
 
-# ------------------------------------------------------------------------------------------------------------
-# Boxes under `map`: they stay marked if the function returns them, and must not be left behind.
+# ---- Boxes in the function's output ----
 
 
 _COMPARED_ROWS = 64
 
 
-def returned_field(spec: ColumnSpec, values: Iterable[object]) -> Field | None:
-    """None if the function has put something else in the column's place."""
+def _boxes_field(spec: ColumnSpec, values: Iterable[object]) -> Field | None:
+    """The field for a column of boxes that the function returned. None if it returned something else by that name."""
     assert spec.objects is not None
     first = next(iter(values), None)
     if not isinstance(first, Mapping) or BOXES not in first:
@@ -43,7 +42,7 @@ def returned_field(spec: ColumnSpec, values: Iterable[object]) -> Field | None:
     return Field(spec.name, classes=spec.classes if mark.labels else None, objects=mark)
 
 
-def returned_objects(values: Iterable[object], field: Field, rows: Rows) -> pa.Array:
+def _boxes_column(values: Iterable[object], field: Field, rows: Rows) -> pa.Array:
     assert field.objects is not None
     plain = []
     for row, value in enumerate(values):
@@ -62,14 +61,13 @@ def returned_objects(values: Iterable[object], field: Field, rows: Rows) -> pa.A
     return in_stored_form(arrow_column(plain, field.name, rows.origin, rows.first_row), field, rows, None)
 
 
-def are_same(value: object, stored: object) -> bool:
+def _are_same(value: object, stored: object) -> bool:
     if isinstance(stored, dict):
-        is_alike = isinstance(value, dict) and value.keys() == stored.keys()
-        return (
-            is_alike and isinstance(value, dict) and all(are_same(value[key], stored[key]) for key in stored)
-        )
+        if not isinstance(value, dict) or value.keys() != stored.keys():
+            return False
+        return all(_are_same(value[key], stored[key]) for key in stored)
     if isinstance(stored, list):
-        return isinstance(value, list) and len(value) == len(stored) and all(map(are_same, value, stored))
+        return isinstance(value, list) and len(value) == len(stored) and all(map(_are_same, value, stored))
     if isinstance(stored, np.ndarray):
         return isinstance(value, np.ndarray) and np.array_equal(value, stored, equal_nan=True)
     return type(value) is type(stored) and value == stored
@@ -82,40 +80,28 @@ def _keeps_outlines(before: Column, after: Column) -> bool:
         kept = [
             key
             for key in (POLYGONS, RUN_LENGTHS)
-            if isinstance(new.get(key), list) and any(new[key]) and are_same(new[key], old.get(key))
+            if isinstance(new.get(key), list) and any(new[key]) and _are_same(new[key], old.get(key))
         ]
         if kept and old[BOXES].shape == new[BOXES].shape and not np.allclose(old[BOXES], new[BOXES], atol=1):
             return True
     return False
 
 
-def left_behind(parent: BaseStore, result: BaseStore, returned: Collection[str]) -> list[str]:
-    """A warning for boxes whose images the function has given another size."""
+def stale_box_warnings(parent: BaseStore, result: BaseStore, returned: Collection[str]) -> list[str]:
+    """Warns of outlines that stayed while their boxes moved, and of boxes that stayed while their image was resized."""
     warnings = []
     for name in result.columns:
-        mark = result[name].spec.objects
-        if (
-            mark is not None
-            and name in returned
-            and name in parent.columns
-            and _keeps_outlines(parent[name], result[name])
-        ):
-            warnings.append(
-                f"the function moved the boxes in {name!r}, and left their outlines where they were, so masks from "
-                f"them won't fit. Move {POLYGONS!r} and {RUN_LENGTHS!r} too, or leave them out"
-            )
-        if (
-            mark is not None
-            and name not in returned
-            and mark.image in returned
-            and mark.image in parent.columns
-        ):
-            new = result[mark.image]
-            if (
-                new.spec.is_pixels
-                and not new.spec.starts
-                and (new.sizes() != parent[mark.image].sizes()).any()
-            ):
+        if (mark := result[name].spec.objects) is None:
+            continue
+        if name in returned:
+            if name in parent.columns and _keeps_outlines(parent[name], result[name]):
+                warnings.append(
+                    f"the function moved the boxes in {name!r}, and left their outlines where they were, so masks from "
+                    f"them won't fit. Move {POLYGONS!r} and {RUN_LENGTHS!r} too, or leave them out"
+                )
+        elif mark.image in returned and mark.image in parent.columns:
+            old, new = parent[mark.image], result[mark.image]
+            if new.spec.is_pixels and not new.spec.starts and (new.sizes() != old.sizes()).any():
                 warnings.append(
                     f"the function changed the size of {mark.image!r}, and left the boxes in {name!r} where they were. "
                     "Return them too, or convert with resize=, which moves them"
@@ -123,23 +109,22 @@ def left_behind(parent: BaseStore, result: BaseStore, returned: Collection[str])
     return warnings
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Runs a `map` function over a store, and presents what it returns as a source to convert.
+# ---- Running the function ----
 
 
-ORIGIN = "the function's output"
-PLACEHOLDER = "-"
-"""The only column of an entry whose function made none."""
-_MIN_PARTS = 64  # a part is what survives a crash, so even a short job has many
+_ORIGIN = "the function's output"
+_PLACEHOLDER = "-"
+"""A store needs a column, so this one is written if the function returns nothing new."""
+_MIN_PARTS = 64  # only finished parts survive a crash, so even a short job has many
 _IMMUTABLE = (str, bytes, int, float, type(None))
 
 
-class Raised(Exception):
-    """Carries the function's own exception past code that would take it for one of ours."""
+class FunctionFailed(Exception):
+    """Wraps the user's exception, so that conversion doesn't mistake it for one of its own."""
 
 
-class Touched(Exception):
-    """The function changed a column that it had returned as it was until then."""
+class ColumnChanged(Exception):
+    """The function changed a column that it had returned unchanged until then."""
 
 
 @dataclass(frozen=True)
@@ -153,12 +138,14 @@ class OutputSchema:
     """What each image column's first value was, in words. Every later one must be the same."""
 
 
-Block = tuple[int, int, dict[str, Any], set[str]]
+_Block = tuple[int, int, dict[str, Any], set[str]]
 """First input row, number of input rows, output columns, and which of those are the inputs themselves."""
 
 
 @dataclass
 class Outputs:
+    """The outputs of `function` over `store`. With no `batch_size`, it is called once for each row."""
+
     store: BaseStore
     function: Callable[[Any], Any]
     batch_size: int | None
@@ -167,19 +154,19 @@ class Outputs:
     def __post_init__(self) -> None:
         unit = self.batch_size or 1
         self._step = max(1, min(PART_ROWS, len(self.store) // _MIN_PARTS) // unit) * unit
-        self._begun: dict[int, Iterator[Block]] = {}
+        self._begun: dict[int, Iterator[_Block]] = {}
 
-    def infer_schema(self, touched: Collection[str]) -> OutputSchema:
+    def infer_schema(self, changed_columns: Collection[str]) -> OutputSchema:
         """Runs the function until it returns something. What it returned is kept for `source`."""
         self._begun = {}
         for start in range(0, len(self.store), self._step):
-            blocks, seen = self._blocks(start), list[Block]()
+            blocks, seen = self._blocks(start), list[_Block]()
             self._begun[start] = itertools.chain(seen, blocks)
             for block in blocks:
                 seen.append(block)
                 _, _, columns, untouched = block
                 if any(map(len, columns.values())) or not columns or start + self._step >= len(self.store):
-                    names = [name for name in columns if name not in untouched or name in touched]
+                    names = [name for name in columns if name not in untouched or name in changed_columns]
                     fields = [self._field(name, columns[name]) for name in names]
                     forms = {
                         field.name: _form(columns[field.name][0])
@@ -196,16 +183,16 @@ class Outputs:
                 yield Part("train", partial(self._rows, start, schema), rows=rows)
 
         splits: dict[str | None, Split] = {
-            "train": Split(schema.fields or [Field(PLACEHOLDER)], len(self.store))
+            "train": Split(schema.fields or [Field(_PLACEHOLDER)], len(self.store))
         }
-        return Source(ORIGIN, splits, parts, lambda: "what the entry's name stands for")
+        return Source(_ORIGIN, splits, parts, lambda: "what the entry's name stands for")
 
     def _field(self, name: str, values: Any) -> Field:
         field = field_for(name, values, as_given=True)
         if name not in self.store.columns:
             return field
         spec = self.store[name].spec
-        if spec.objects is not None and (marked := returned_field(spec, values)) is not None:
+        if spec.objects is not None and (marked := _boxes_field(spec, values)) is not None:
             return marked
         is_mask = spec.kind == "mask" and field.kind != "value"
         return replace(field, mask=is_mask, palette=spec.palette if is_mask else None)
@@ -227,24 +214,24 @@ class Outputs:
             if not length:
                 continue
             if changed := set(columns) - written - untouched:
-                raise Touched(changed)
+                raise ColumnChanged(changed)
             for name, form in schema.forms.items():
                 for place, value in enumerate(columns[name]):
                     if _form(value) != form:
                         raise UsageError(
                             f"row {first + place}, column {name!r}: got {_form(value)}, after {form}"
                         )
-            fields = schema.fields or [Field(PLACEHOLDER)]
+            fields = schema.fields or [Field(_PLACEHOLDER)]
             plain = [field for field in fields if field.objects is None]
             rows = python_rows(
-                columns if schema.fields else {PLACEHOLDER: [True] * length}, plain, ORIGIN, first
+                columns if schema.fields else {_PLACEHOLDER: [True] * length}, plain, _ORIGIN, first
             )
             for field in fields:
                 if field.objects is not None:
-                    rows.columns[field.name] = returned_objects(columns[field.name], field, rows)
+                    rows.columns[field.name] = _boxes_column(columns[field.name], field, rows)
             yield rows
 
-    def _blocks(self, start: int) -> Iterator[Block]:
+    def _blocks(self, start: int) -> Iterator[_Block]:
         stop = min(start + self._step, len(self.store))
         if self.batch_size:
             return (
@@ -253,7 +240,7 @@ class Outputs:
             )
         return self._each_row(start, stop)
 
-    def _batch(self, start: int, stop: int) -> Block:
+    def _batch(self, start: int, stop: int) -> _Block:
         given = self.store[start:stop]
         for values in given.values():
             if isinstance(values, np.ndarray):
@@ -277,7 +264,7 @@ class Outputs:
             columns[name] = values if name in untouched else snapshot(as_numpy(values))
         return start, stop - start, columns, untouched
 
-    def _each_row(self, start: int, stop: int) -> Iterator[Block]:
+    def _each_row(self, start: int, stop: int) -> Iterator[_Block]:
         first, size, columns, changed = start, 0, dict[str, list[Any]](), set[str]()
         for row in range(start, stop):
             given = self.store[row]
@@ -296,18 +283,17 @@ class Outputs:
                 yield first, row + 1 - first, columns, set(columns) - changed
                 first = row + 1
 
-    def _is_input(self, value: Any, given: Any, name: str, rows: int | slice) -> bool:
+    def _is_input(self, value: object, given: Any, name: str, rows: int | slice) -> bool:
         """Whether the function returned the input's value unchanged, so that it needn't be stored again."""
         if isinstance(given, (*_IMMUTABLE, np.ndarray)):
             return value is given
         if self.store[name].spec.objects is not None:
-            return are_same(value, self.store[name][rows])
+            return _are_same(value, self.store[name][rows])
         if self.store[name].spec.kind == "arrow":  # lists and dicts may have been edited in place
             return type(value) is type(given) and repr(value) == repr(self.store[name][rows])
-        is_copy = isinstance(rows, slice) and isinstance(value, list) and len(value) == len(given)
-        return is_copy and all(
-            a is b and isinstance(a, np.ndarray) for a, b in zip(value, given, strict=True)
-        )
+        if not (isinstance(rows, slice) and isinstance(value, list) and len(value) == len(given)):
+            return False
+        return all(a is b and isinstance(a, np.ndarray) for a, b in zip(value, given, strict=True))
 
     def _call(self, inputs: dict[str, Any], where: int | str) -> Mapping[str, Any]:
         try:
@@ -316,7 +302,7 @@ class Outputs:
             error.add_note(
                 f"fastimg: raised on {f'row {where}' if isinstance(where, int) else where}. Finished rows are kept."
             )
-            raise Raised from error
+            raise FunctionFailed from error
         if output is not None and not isinstance(output, Mapping):
             place = f"row {where}" if isinstance(where, int) else where
             raise UsageError(f"{place}: the function must return a mapping of columns, not {output!r:.80}")
@@ -324,16 +310,15 @@ class Outputs:
 
 
 def _form(image: object) -> str:
+    """The kind of an image value, in words for an error message."""
     if hasattr(image, "getbands") or isinstance(image, bytes | dict):
         return "an image"
     array = as_numpy(image)
     if not isinstance(array, np.ndarray):
         return f"a {type(image).__name__}"
-    return (
-        f"{array.dtype} of shape {('H', 'W', *array.shape[2:])}"
-        if array.ndim > 1
-        else f"a {array.dtype} vector"
-    )
+    if array.ndim > 1:
+        return f"{array.dtype} of shape {('H', 'W', *array.shape[2:])}"
+    return f"a {array.dtype} vector"
 
 
 def _changed_keys(row: int, now: Collection[str], before: Collection[str]) -> UsageError:

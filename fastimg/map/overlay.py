@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fastimg.cache.entries import Entry, entries_of
 from fastimg.cache.pruning import enforce_limit
+from fastimg.cache.stores import CachedStore, cache_keys_of
 from fastimg.conversion.convert import writing
 from fastimg.conversion.job import Job
 from fastimg.errors import DataWarning, UsageError
@@ -23,8 +23,8 @@ from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import FORMAT_VERSION, digest_of
 from fastimg.format.publish import Build
 from fastimg.map.code import signature
-from fastimg.map.fingerprint import Fingerprint, Unknowable
-from fastimg.map.outputs import Outputs, OutputSchema, Raised, Touched, left_behind
+from fastimg.map.fingerprint import Fingerprint, FingerprintError
+from fastimg.map.outputs import ColumnChanged, FunctionFailed, Outputs, OutputSchema, stale_box_warnings
 from fastimg.options import Options
 from fastimg.sources.rows import Field
 from fastimg.store.base_store import BaseStore, fingerprint, originals_of
@@ -61,32 +61,32 @@ def map_store(
     removed = tuple(name for name in store.columns if name in names)
     size = require_int("batch_size", batch_size) if batched else None
     options = Options(workers=require_int("workers", workers), progress=progress)
-    parts = _parts_of(function, fn_kwargs or {}, key)
+    parts = _fingerprint_parts(function, fn_kwargs or {}, key)
     parts |= {
         "the data": fingerprint(store),
         "batching or remove_columns": digest_of([size, removed, is_filter]),
     }
-    entry, name = Entry.named("map", digest_of([FORMAT_VERSION, parts])), _name_of(function)
+    entry, name = CachedStore.named("map", digest_of([FORMAT_VERSION, parts])), _name_of(function)
     call = partial(function, **fn_kwargs) if fn_kwargs else function
-    outputs = Outputs(store, partial(_keeps, call, batched) if is_filter else call, size, removed)
+    outputs = Outputs(store, partial(_filter_as_map, call, batched) if is_filter else call, size, removed)
     try:
-        with writing(cache_folder()), entry.held():
-            if refresh or not entry.is_whole():
+        with writing(cache_folder()), entry.in_use():
+            if refresh or not entry.is_intact():
                 with (build := Build(entry.path)).locked(wait=True):
-                    if refresh or not entry.is_whole():
-                        _say_why(name, parts, entry, refresh, progress)
+                    if refresh or not entry.is_intact():
+                        _explain_cache_miss(name, parts, entry, refresh, progress)
                         _compute(outputs, options, build, restart=refresh)
                         origin = f"{'filter' if is_filter else 'map'} of {name} over {store.path}"
-                        entry.describe(origin, parents=entries_of(store))
+                        entry.write_metadata(origin, parents=cache_keys_of(store))
                 enforce_limit()
             return _overlay(store, entry, removed, is_filter)
-    except Raised as raised:
+    except FunctionFailed as raised:
         error = raised.__cause__
     assert error is not None
     raise error
 
 
-def _parts_of(function: object, arguments: Mapping[str, object], key: str | None) -> dict[str, str]:
+def _fingerprint_parts(function: object, arguments: Mapping[str, object], key: str | None) -> dict[str, str]:
     described = Fingerprint()
     if key is None:
         described.add(_FUNCTION, function)
@@ -95,21 +95,19 @@ def _parts_of(function: object, arguments: Mapping[str, object], key: str | None
     for name in sorted(arguments):
         try:
             described.add(f"fn_kwargs[{name!r}]", arguments[name])
-        except Unknowable:
+        except FingerprintError:
             if key is None:
                 raise
-    return (
-        described.parts
-        if key is None
-        else {**described.parts, "the key": key, _FUNCTION: digest_of(signature(function))}
-    )
+    if key is not None:
+        described.parts |= {"the key": key, _FUNCTION: digest_of(signature(function))}
+    return described.parts
 
 
 def _name_of(function: object) -> str:
     return str(getattr(getattr(function, "func", function), "__qualname__", type(function).__name__))
 
 
-def _keeps(function: Callable[[Any], Any], batched: bool, rows: dict[str, Any]) -> dict[str, Any]:
+def _filter_as_map(function: Callable[[Any], Any], batched: bool, rows: dict[str, Any]) -> dict[str, Any]:
     """Runs a filter as a map, whose one unnamed column says which rows stay."""
     if not batched:
         return {"": bool(function(rows))}
@@ -121,9 +119,11 @@ def _keeps(function: Callable[[Any], Any], batched: bool, rows: dict[str, Any]) 
     return {"": flags.astype(bool)}
 
 
-def _say_why(name: str, parts: dict[str, str], entry: Entry, refresh: bool, progress: bool) -> None:
+def _explain_cache_miss(
+    name: str, parts: dict[str, str], entry: CachedStore, refresh: bool, progress: bool
+) -> None:
     """Says why the result is computed, by comparing with the last few calls of a function of this name."""
-    path, earlier = Entry.named("history", digest_of(name)).note_path, []
+    path, earlier = CachedStore.named("history", digest_of(name)).metadata_path, []
     with suppress(OSError, ValueError, TypeError), open(path, encoding="utf-8") as file:
         earlier = list(map(dict, json.load(file)))
     changes = [[label for label in parts if before.get(label) != parts[label]] for before in earlier]
@@ -140,17 +140,17 @@ def _say_why(name: str, parts: dict[str, str], entry: Entry, refresh: bool, prog
 
 
 def _compute(outputs: Outputs, options: Options, build: Build, *, restart: bool) -> None:
-    schema, touched = None if restart else _saved_schema(build), set[str]()
+    schema, changed_columns = None if restart else _saved_schema(build), set[str]()
     while True:
         if schema is None:
             build.discard()
-            schema = outputs.infer_schema(touched)
+            schema = outputs.infer_schema(changed_columns)
             write_atomically(os.path.join(build.root, _SCHEMA_FILE), json.dumps(asdict(schema)))
         recorded = {"parent": fingerprint(outputs.store), "columns": [field.name for field in schema.fields]}
         try:
             report = Job(outputs.source(schema), options, build, recorded=recorded, label="Mapping").run()
-        except Touched as error:  # it has to be stored after all, from the first row on
-            touched |= error.args[0] | {field.name for field in schema.fields}
+        except ColumnChanged as error:  # that column must be stored after all, from the first row on
+            changed_columns |= error.args[0] | {field.name for field in schema.fields}
             schema = None
         else:
             for warning in report.warnings:
@@ -169,7 +169,7 @@ def _saved_schema(build: Build) -> OutputSchema | None:
 
 
 def _saved_field(saved: dict[str, Any]) -> Field:
-    """JSON has turned tuples into lists, and a mark into a dict."""
+    """JSON has turned tuples into lists, and an `ObjectsSpec` into a dict."""
     field = Field(**saved)
     return replace(
         field,
@@ -179,7 +179,7 @@ def _saved_field(saved: dict[str, Any]) -> Field:
     )
 
 
-def _overlay(parent: StoreT, entry: Entry, removed: tuple[str, ...], is_filter: bool) -> StoreT:
+def _overlay(parent: StoreT, entry: CachedStore, removed: tuple[str, ...], is_filter: bool) -> StoreT:
     files, manifest = connect(entry.path)
     computed, names = build_store(files, manifest.splits[0]), manifest.options["columns"]
     if is_filter:
@@ -196,6 +196,6 @@ def _overlay(parent: StoreT, entry: Entry, removed: tuple[str, ...], is_filter: 
         if name not in names and (files_column := originals_of(parent, name)) is not None
     }
     result = type(parent)(columns, originals, entry.path, parent.split)
-    for warning in left_behind(parent, result, names):
+    for warning in stale_box_warnings(parent, result, names):
         warnings.warn(warning, DataWarning, stacklevel=4)
     return result

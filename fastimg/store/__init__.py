@@ -1,1 +1,1 @@
-"""Reading a store: mapped arrays, columns and views."""
+"""Reading a store, in layers: its files, the Zarr arrays in those, its columns, and its rows."""

@@ -1,4 +1,4 @@
-"""One Zarr array, read through plain ndarrays over its mapped blocks."""
+"""One Zarr array of a store, read as NumPy arrays over its memory-mapped blocks."""
 
 from collections.abc import Iterator
 from weakref import WeakValueDictionary
@@ -19,7 +19,10 @@ def groups(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 class BlockArray:
-    """Callers pass rows that are in range and not negative."""
+    """A block is a run of rows that is contiguous in memory: a local shard, or a downloaded chunk.
+
+    Callers pass rows that are in range and not negative.
+    """
 
     def __init__(self, files: Files, spec: ArraySpec) -> None:
         self.files = files
@@ -28,6 +31,7 @@ class BlockArray:
         self.blocks = -(-spec.rows // self.block_rows)
         self._row_bytes = spec.row_bytes
         self._starts: dict[int, tuple[int, np.ndarray]] = {}
+        """The address of each block, with the block itself."""
         self._mapped: dict[int, np.ndarray] = {}
         self._in_use: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
         """Blocks that somebody still holds, which needn't be downloaded again even if the cache has dropped them."""
@@ -84,7 +88,7 @@ class BlockArray:
         return joined
 
     def addresses(self, rows: np.ndarray) -> tuple[np.ndarray, object]:
-        """Where each row starts in memory, and the blocks that must be kept for that to hold."""
+        """Where each row starts in memory, and an owner that must be kept alive while the addresses are used."""
         if self.blocks == 1:
             return rows * self._row_bytes + self._start_of(0)[0], self._starts[0]
         if self._origins is None and len(self._starts) == self.blocks and not self.files.is_remote:

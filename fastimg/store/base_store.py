@@ -1,4 +1,4 @@
-"""A store's rows and views of them: all of `Store` that needs nothing but reading."""
+"""`BaseStore`: reading a store's rows and columns, and making views of them."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ import xxhash
 
 from fastimg.errors import ColumnError, RowError, UsageError, printable
 from fastimg.format.manifest import ColumnSpec, digest_of
-from fastimg.store.columns.base import Column, SelectedColumn, describe
+from fastimg.store.columns.base import Column, RowReader, SelectedColumn, describe
 from fastimg.store.indexing import Selection, compose, out_of_range, resolve, resolve_rows
 from fastimg.store.roles import LABEL_NAMES, choose, image_column
 from fastimg.store.splits import SplitSize, random_generator, split_sizes, stratified_rows
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class BaseStore:
-    """What conversion, `map` and loading take. `fastimg.Store` adds the methods that in turn need those."""
+    """The type that conversion, `map` and loading accept. `fastimg.Store` adds the methods that depend on them."""
 
     __slots__ = (
         *("_columns", "_originals", "_length", "_readers", "path", "split"),
@@ -36,7 +36,7 @@ class BaseStore:
         self._columns = columns
         self._originals = originals
         self._length = len(next(iter(columns.values())))
-        self._readers: list[tuple[str, Any]] = []
+        self._readers: list[tuple[str, RowReader]] = []
         self._is_pair = False
 
     @classmethod
@@ -49,7 +49,7 @@ class BaseStore:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         """A row for an int, a column for a name, and a dict of arrays for a slice, list or mask."""
         # An image and a label is the common case, and here every bytecode shows in the benchmark.
         if type(key) is int and self._is_pair:
@@ -117,7 +117,7 @@ class BaseStore:
         """
         return self._column(image_column(self, "column=") if column is None else column).sizes()
 
-    def select(self, rows: Any) -> Self:
+    def select(self, rows: object) -> Self:
         """A view of some rows. Nothing is copied.
 
         Args:
@@ -288,7 +288,7 @@ class BaseStore:
             return {name: reader[rows] for name, reader in self._readers or self._bind_readers()}
         return {name: column.read(rows) for name, column in self._columns.items()}
 
-    def _bind_readers(self) -> list[tuple[str, Any]]:
+    def _bind_readers(self) -> list[tuple[str, RowReader]]:
         readers = [(name, column.reader()) for name, column in self._columns.items()]
         if len(readers) == 2:
             (self._first_name, self._first), (self._second_name, self._second) = readers
@@ -314,12 +314,11 @@ def _with_spec(column: Column, spec: ColumnSpec) -> Column:
 
 
 def originals_of(store: BaseStore, column: str) -> Column | None:
+    """The original files of an image column, if the store has kept them."""
     decoding = store[column].spec.decoding
-    return (
-        store[column].stored_files()
-        if decoding and decoding.pixels == "original"
-        else store._originals.get(column)
-    )
+    if decoding and decoding.pixels == "original":
+        return store[column].stored_files()
+    return store._originals.get(column)
 
 
 def fingerprint(store: BaseStore) -> str:

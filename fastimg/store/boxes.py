@@ -1,4 +1,4 @@
-"""Finding a store's boxes, whether `boxes=` or `annotations=` has marked them or not."""
+"""Reading a store's boxes, and recognising columns that hold boxes but aren't marked by `boxes=` or `annotations=`."""
 
 import re
 

@@ -19,14 +19,14 @@ from fastimg.system.memory_maps import map_file
 from fastimg.system.units import format_bytes
 
 _DEFAULT_LIMIT = 100 << 30
-_TURN_FILES = 1024
+_DOWNLOAD_LOCKS = 1024
 _WAIT_SECONDS = 60
 _POLL_SECONDS = 0.002
 _writing = {os.getpid(): threading.Lock()}
 
 
 class ChunkCache:
-    """Files are named by their content's digest, so one can never stand for another store's data."""
+    """A chunk's file is named by its array's digest, so it can never be mistaken for another store's data."""
 
     def __init__(self, limit: int) -> None:
         self._chunks = chunks_folder()
@@ -51,7 +51,7 @@ class ChunkCache:
             )
         # A temporary file that a crash leaves in this folder is evicted like any chunk.
         chunks = Folder(self._chunks, self._chunks, durable=False)
-        with self._explained(), self._exclusive():
+        with self._explaining_errors(), self._exclusive():
             used = self._used()
             if used is None or used + len(content) > self.limit:
                 used = total_bytes(files := files_in(self._chunks))
@@ -66,16 +66,16 @@ class ChunkCache:
 
     def clear(self) -> None:
         """A reader keeps what it has mapped, and fetches the rest again."""
-        with self._explained(), self._exclusive():
+        with self._explaining_errors(), self._exclusive():
             evict(files_in(self._chunks), 0)
 
     @contextmanager
-    def turn(self, name: str) -> Iterator[None]:
-        """Keeps others from downloading the same thing meanwhile. It only saves work, so a timeout is ignored."""
-        with self._explained():
-            os.makedirs(os.path.join(self.folder, "turns"), exist_ok=True)
+    def download_lock(self, name: str) -> Iterator[None]:
+        """Keeps other processes from downloading the same chunk. It only saves work, so a timeout is ignored."""
+        with self._explaining_errors():
+            os.makedirs(locks := os.path.join(self.folder, "turns"), exist_ok=True)
             lock = file_lock(
-                os.path.join(self.folder, "turns", str(xxhash.xxh32_intdigest(name.encode()) % _TURN_FILES))
+                os.path.join(locks, str(xxhash.xxh32_intdigest(name.encode()) % _DOWNLOAD_LOCKS))
             )
             with suppress(Timeout):
                 lock.acquire(timeout=_WAIT_SECONDS, poll_interval=5 * _POLL_SECONDS)
@@ -85,6 +85,7 @@ class ChunkCache:
             lock.release()
 
     def _used(self) -> int | None:
+        """A running total of the bytes, which saves listing the files for each new chunk."""
         try:
             with open(os.path.join(self.folder, "used"), encoding="ascii") as file:
                 return int(file.read())
@@ -100,7 +101,7 @@ class ChunkCache:
             yield
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

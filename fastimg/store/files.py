@@ -1,4 +1,4 @@
-"""The files of one store on a local disk, mapped on demand."""
+"""Access to a store's files: the `Files` interface, and `LocalFiles`, which maps them from a local disk."""
 
 import os
 import threading
@@ -17,21 +17,20 @@ from fastimg.format.validate import MAX_ROOT_BYTES, check_shard, fastimg_attribu
 from fastimg.system.finalizers import OnDrop
 from fastimg.system.memory_maps import map_file
 
-# ------------------------------------------------------------------------------------------------------------
-# Marks a store in the cache as in use, for as long as any process has it open.
-
-
 try:
     import fcntl
 except ImportError:  # Windows refuses by itself to move a folder with mapped files
     fcntl = None  # type: ignore[assignment]
 
 
-class Hold:
-    """A lock on a file beside the store. The system drops it when its process ends, however that happens."""
+class InUseLock:
+    """Marks a cached store as in use. Readers share the lock, and pruning needs it exclusively.
+
+    It is an `flock` on a file beside the store, so it ends with its process, however that happens.
+    """
 
     def __init__(self, store: str, *, create: bool = False, exclusive: bool = False) -> None:
-        """Without `create`, a store that has no such file isn't in the cache, and nothing is held."""
+        """Without `create`, nothing is locked if the lock file is missing: such a store isn't in the cache."""
         self.path = f"{store}.use"
         self._closer: OnDrop | None = None
         self.is_taken = fcntl is None
@@ -45,7 +44,7 @@ class Hold:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
                 self.is_taken = os.fstat(descriptor).st_nlink > 0  # else it was pruned while we waited
 
-    def __enter__(self) -> "Hold":
+    def __enter__(self) -> "InUseLock":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -55,15 +54,11 @@ class Hold:
         self._closer = None
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The files of one store on a local disk, mapped on demand.
-
-
 FEW_CHUNKS = 32
 """A remote array of at most this many chunks, such as a column of labels, stays mapped whole."""
 
 
-def read_root(path: str) -> bytes:
+def _read_root(path: str) -> bytes:
     try:
         with open(os.path.join(path, ROOT), "rb") as file:
             return file.read(min(os.fstat(file.fileno()).st_size, MAX_ROOT_BYTES))
@@ -78,13 +73,13 @@ def read_root(path: str) -> bytes:
 
 
 def read_manifest(path: str) -> Manifest:
-    return parse_manifest(read_root(path), path)
+    return parse_manifest(_read_root(path), path)
 
 
 def is_store(path: str) -> bool:
     """Whether fastimg wrote this folder, whatever its state or format version."""
     try:
-        fastimg_attributes(read_root(path), path)
+        fastimg_attributes(_read_root(path), path)
     except StoreError:
         return False
     return True
@@ -112,7 +107,7 @@ class Files(ABC):
 
     @abstractmethod
     def read_bytes(self, name: str, start: int, stop: int) -> bytes | memoryview:
-        """Unchecked, and past any cache of ours. The result is valid until this thread's next call."""
+        """Verifies no checksum, and bypasses fastimg's caches. The result is valid until this thread's next call."""
 
     @abstractmethod
     def size(self, name: str) -> int: ...
@@ -132,7 +127,7 @@ class LocalFiles(Files):
         self.location = location
         self.digest = digest
         self._checked_root = b""
-        self._hold = Hold(location)
+        self._hold = InUseLock(location)
         self._buffers = threading.local()
 
     def __reduce__(self) -> tuple[type, tuple[str, str]]:
@@ -143,7 +138,7 @@ class LocalFiles(Files):
 
     def read_block(self, spec: ArraySpec, block: int) -> np.ndarray:
         path = os.path.join(self.location, spec.shard_name(block))
-        # On both sides of the mapping, so that it can't have come from a store swapped in between.
+        # Checked before and after mapping, so that the shard can't come from a store that replaced this one.
         self.check_root()
         try:
             content = map_file(path)
@@ -156,7 +151,7 @@ class LocalFiles(Files):
         return content
 
     def check_last_shard(self, spec: ArraySpec) -> None:
-        """Only its size, which costs far less than mapping it. The rest is checked when it is read."""
+        """Checks only the shard's size, which costs far less than mapping it. The rest is checked when it is read."""
         shard = spec.shards - 1
         with suppress(OSError):
             if self.size(spec.shard_name(shard)) == spec.shard_bytes(shard):
@@ -167,18 +162,17 @@ class LocalFiles(Files):
         if len(getattr(self._buffers, "view", b"")) < stop - start:  # fresh memory costs more than the read
             self._buffers.view = memoryview(bytearray(stop - start))
         with open(os.path.join(self.location, name), "rb") as file:
+            if start >= stop:
+                return memoryview(b"")
             file.seek(start)
-            return (
-                self._buffers.view[: file.readinto(self._buffers.view[: stop - start])]
-                if start < stop
-                else memoryview(b"")
-            )
+            buffer = self._buffers.view[: stop - start]
+            return buffer[: file.readinto(buffer)]
 
     def size(self, name: str) -> int:
         return os.path.getsize(os.path.join(self.location, name))
 
     def check_root(self) -> None:
-        root = read_root(self.location)
+        root = _read_root(self.location)
         if root != self._checked_root:
             if fastimg_attributes(root, self.location).get("digest") != self.digest:
                 raise self.replaced()

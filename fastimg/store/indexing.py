@@ -54,7 +54,7 @@ def resolve(key: object, length: int) -> int | Selection:
 
 
 def plain_rows(key: object, length: int) -> np.ndarray | None:
-    """A sampler's batch, in half the time of the general path; None if it needs that path."""
+    """A fast path for a sampler's list of ints, which takes half the time. None for any other key."""
     if type(key) is not list or not key or type(key[0]) is not int:
         return None
     try:
@@ -72,7 +72,7 @@ def resolve_rows(key: object, length: int) -> Selection:
 
 
 def index_array(indices: Sequence[Any]) -> np.ndarray:
-    """Unchecked indices as int64, or as they are if they are something else that a dataset understands."""
+    """Unchecked indices as int64, or as objects if they aren't integers: a dataset may take other keys."""
     try:
         return np.frombuffer(array("q", indices), _ROW)
     except (OverflowError, TypeError):

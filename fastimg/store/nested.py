@@ -15,7 +15,7 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def numpy_dtype(kind: pa.DataType) -> np.dtype:
-    """For a number. Some versions of pyarrow need pandas for their own `to_pandas_dtype`."""
+    """For a numeric type. Some versions of pyarrow need pandas for their own `to_pandas_dtype`."""
     return np.dtype(f"float{kind.bit_width}" if pa.types.is_floating(kind) else str(kind))
 
 
@@ -80,5 +80,5 @@ def lists_of(items: pa.Array, counts: np.ndarray | Sequence[int]) -> pa.ListArra
 
 
 def fixed_lists(table: np.ndarray) -> pa.FixedSizeListArray:
-    """A float32 list for each line of the table."""
+    """A float32 list for each row of the table."""
     return pa.FixedSizeListArray.from_arrays(pa.array(table.astype(np.float32).ravel()), table.shape[1])

@@ -21,7 +21,7 @@ _huge_mappings: WeakKeyDictionary[BlockArray, dict[int, np.ndarray]] = WeakKeyDi
 
 
 def huge_page_rows(column: Column) -> np.ndarray | None:
-    """The first row in each huge page of a local column's files, where reading by huge pages pays.
+    """The first row in each huge page of a local column's files. None if reading by huge pages wouldn't pay.
 
     The system spends twenty times as long on a huge page's worth of small ones, which on a fast
     disk is what limits an epoch.
@@ -59,14 +59,16 @@ def page_in(extent: Extent) -> None:
 
 
 def page_out(extent: Extent) -> None:
+    """Drops the rows from this process's memory and from the page cache."""
     for array, block, start, stop in _pieces(extent):
         if array.files.is_remote:
             array.forget(block)
             continue
         start, stop, huge = _byte_range(array, start, stop)
-        start, stop = (
-            (min(start, huge.start), max(stop, huge.stop)) if huge else (start + -start % mmap.PAGESIZE, stop)
-        )
+        if huge:
+            start, stop = min(start, huge.start), max(stop, huge.stop)
+        else:
+            start += -start % mmap.PAGESIZE
         advise(array.block(block).reshape(-1).view(np.uint8)[start:stop], "MADV_DONTNEED")
         if hasattr(os, "posix_fadvise") and start < stop:
             with suppress(OSError), open(_path(array, block), "rb", buffering=0) as file:
@@ -95,16 +97,14 @@ def _path(array: BlockArray, shard: int) -> str:
 
 
 def _byte_range(array: BlockArray, start: int, stop: int) -> tuple[int, int, range]:
-    """The rows' bytes in their file, and the huge pages that they all but fill."""
+    """The rows' bytes in their file, and the bytes of the huge pages that they fill or nearly fill."""
     start, stop, slack = start * array.spec.row_bytes, stop * array.spec.row_bytes, HUGE_PAGE // 8
-    return (
-        start,
-        stop,
-        range(-((slack - start) // HUGE_PAGE) * HUGE_PAGE, (stop + slack) // HUGE_PAGE * HUGE_PAGE),
-    )
+    first_page, last_page = -((slack - start) // HUGE_PAGE), (stop + slack) // HUGE_PAGE
+    return start, stop, range(first_page * HUGE_PAGE, last_page * HUGE_PAGE)
 
 
 def _pieces(extent: Extent) -> Iterator[tuple[BlockArray, int, int, int]]:
+    """Each block of the extent, with the range of its rows that the extent covers."""
     array, start, stop = extent
     size = array.block_rows
     for block in range(start // size, -(-stop // size)) if start < stop else ():

@@ -1,7 +1,6 @@
 """The files of a store behind an fsspec URL, fetched a chunk at a time."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,23 +15,25 @@ from fastimg.store.chunk_cache import ChunkCache, default_limit
 from fastimg.store.files import FEW_CHUNKS, Files
 
 
-class NoStore(StoreError):
-    """The server answered, and has no store for us there."""
+class _NoStore(StoreError):
+    """The server answered, and has no store there that we may read."""
 
 
 def _root(connection: Connection, *, is_first: bool = False) -> bytes:
     try:
         return connection.retried(ROOT, lambda: connection.read(ROOT), is_first=is_first)
     except (FileNotFoundError, NotADirectoryError):
-        raise NoStore(f"there is no store at {connection.url}: it has no zarr.json") from None
+        raise _NoStore(f"there is no store at {connection.url}: it has no zarr.json") from None
     except PermissionError as error:
-        raise NoStore(f"can't read {connection.url}: {error}. storage_options= takes credentials.") from error
+        raise _NoStore(
+            f"can't read {connection.url}: {error}. storage_options= takes credentials."
+        ) from error
 
 
 def is_remote_store(url: str, options: StorageOptions | None) -> bool:
     try:
         return b'"fastimg"' in _root(Connection(url, options), is_first=True)
-    except NoStore:
+    except _NoStore:
         return False
 
 
@@ -71,52 +72,51 @@ class RemoteFiles(Files):
         checksums, (shard, place) = self.checksums(spec), divmod(block, spec.shard_chunks)
         name, size = spec.shard_name(shard), spec.chunk_bytes
 
-        def is_right(content: Any, chunk: int = block) -> bool:
+        def is_valid(content: bytes | memoryview, chunk: int = block) -> bool:
             return len(content) == size and xxhash.xxh3_64_intdigest(content) == checksums[chunk]
 
         def download() -> memoryview:
             content = memoryview(self._connection.read(name, place * size, (place + 1) * size))
             if len(content) != spec.shard_bytes(shard):
                 return content
-            self._ignores_ranges = True  # we have paid for the whole shard, so keep what fits
-            for chunk in (
-                range(block - place, block - place + spec.chunks_in(shard))
-                if 2 * len(content) <= self.limit
-                else ()
-            ):
-                piece = content[(chunk - block + place) * size :][:size]
-                if chunk != block and is_right(piece, chunk):
+            # The server ignored the range and sent the whole shard, so cache its other chunks too, if they fit.
+            self._ignores_ranges = True
+            for other in range(spec.chunks_in(shard) if 2 * len(content) <= self.limit else 0):
+                chunk, piece = block - place + other, content[other * size :][:size]
+                if chunk != block and is_valid(piece, chunk):
                     self._cache.put(_cache_name(spec, chunk), piece)
             return content[place * size :][:size]
 
-        turn = f"{spec.digest} shard {shard}" if self._ignores_ranges else _cache_name(spec, block)
-        return self._fetched(_cache_name(spec, block), name, turn, download, is_right)
+        lock_name = f"{spec.digest} shard {shard}" if self._ignores_ranges else _cache_name(spec, block)
+        return self._fetch(_cache_name(spec, block), name, lock_name, download, is_valid)
 
     def checksums(self, spec: ArraySpec) -> np.ndarray:
         if spec.path not in self._checksums:
             key, name = _cache_name(spec, CHECKSUMS), f"{spec.path}/{CHECKSUMS}"
-            content = self._fetched(key, name, key, lambda: self._connection.read(name), spec.owns)
+            content = self._fetch(key, name, key, lambda: self._connection.read(name), spec.owns)
             self._checksums[spec.path] = content.view("<u8")
         return self._checksums[spec.path]
 
-    def _fetched(
+    def _fetch(
         self,
         key: str,
         name: str,
-        turn: str,
+        lock_name: str,
         download: Callable[[], bytes | memoryview],
-        is_right: Callable[[Any], bool],
+        is_valid: Callable[[bytes | memoryview], bool],
     ) -> np.ndarray:
-        def attempt() -> Any:
-            if not is_right(content := download()):
+        """Returns the cached content if it is right, and otherwise downloads file `name` and caches it as `key`."""
+
+        def attempt() -> bytes | memoryview:
+            if not is_valid(content := download()):
                 self.check_root()
                 raise Garbled("what arrives doesn't match its checksum, so the store may be damaged")
             return content
 
-        if (content := self._cache.get(key)) is not None and is_right(content):
+        if (content := self._cache.get(key)) is not None and is_valid(content.data):
             return content
-        with self._cache.turn(turn):
-            if (content := self._cache.get(key)) is not None and is_right(content):
+        with self._cache.download_lock(lock_name):
+            if (content := self._cache.get(key)) is not None and is_valid(content.data):
                 return content
             try:
                 return self._cache.put(key, self._connection.retried(name, attempt))

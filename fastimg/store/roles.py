@@ -12,8 +12,8 @@ _IMAGE_NAMES = ("image", "img")
 LABEL_NAMES = ("label", "labels", "cls", "class", "target", "fine_label", "category", "class_id", "y")
 
 
-class NamedColumns(Protocol):
-    """What is needed of a store."""
+class _Store(Protocol):
+    """A `BaseStore`, which can't be imported here because it imports this file."""
 
     path: str
 
@@ -31,7 +31,7 @@ def choose(candidates: list[str], preferred: tuple[str, ...], what: str, remedy:
     return best[0] if best else None
 
 
-def image_column(store: NamedColumns, remedy: str = "image=") -> str:
+def image_column(store: _Store, remedy: str = "image=") -> str:
     for kind in PIXEL_KINDS:
         names = [name for name in store.columns if store[name].spec.kind == kind]
         if (name := choose(names, _IMAGE_NAMES, "images", remedy)) is not None:
@@ -39,7 +39,7 @@ def image_column(store: NamedColumns, remedy: str = "image=") -> str:
     raise UsageError(f"{store.path} has no image column; its columns are {listing(store.columns, 50)}")
 
 
-def target_column(store: NamedColumns, image: str) -> str | None:
+def target_column(store: _Store, image: str) -> str | None:
     """The column that holds labels, going by class names, then masks and the usual names."""
     specs = [store[name].spec for name in store.columns if name != image]
     candidates = [
@@ -48,10 +48,9 @@ def target_column(store: NamedColumns, image: str) -> str | None:
         if spec.classes is not None or spec.kind == "mask" or spec.name.lower() in LABEL_NAMES
     ] or [spec.name for spec in specs if re.search("label|class", spec.name.lower())]
     if not candidates and len(specs) == 1 and specs[0].kind == "array" and not specs[0].item_shape:
-        is_number = specs[0].dtype.startswith(("int", "uint"))
-        candidates = (
-            [specs[0].name]
-            if is_number and not re.search("id|index|row|column_", specs[0].name.lower())
-            else []
-        )
+        (only,) = specs
+        if only.dtype.startswith(("int", "uint")) and not re.search(
+            "id|index|row|column_", only.name.lower()
+        ):
+            return only.name
     return choose(candidates, LABEL_NAMES[:2], "labels", "target=")

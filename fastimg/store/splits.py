@@ -11,8 +11,7 @@ from fastimg.errors import UsageError
 from fastimg.store.columns.base import Column
 from fastimg.system.units import counted, require_int
 
-# ------------------------------------------------------------------------------------------------------------
-# Parts and sums of splits as Hugging Face's `datasets` writes them, such as `train[:10%]+test`.
+# ---- Slices and sums of splits, such as `train[:10%]+test` ----
 
 
 _BOUND = r"(?:(-?\d[\d_]*)(%?))?"
@@ -40,7 +39,7 @@ class Slice(NamedTuple):
 
 
 def slices_of(split: str | None) -> list[Slice]:
-    """Empty for a plain name."""
+    """Parses `split`. The result is empty for a plain name."""
     if split is None or not re.search(r"\[.*:.*\]|[\w\])] *\+ *\w", split):
         return []
     slices = []
@@ -61,21 +60,19 @@ def slices_of(split: str | None) -> list[Slice]:
 
 def split_names(split: str | None) -> list[str]:
     """The splits that `split` takes rows from."""
-    return list(dict.fromkeys(piece.split for piece in slices_of(split))) or (
-        [] if split is None else [split]
-    )
+    if split is None:
+        return []
+    return list(dict.fromkeys(piece.split for piece in slices_of(split))) or [split]
 
 
 def sliced_rows(slices: list[Slice], count: int) -> range | np.ndarray:
-    """For slices of one split."""
+    """The rows that the slices take from one split of `count` rows."""
     runs = [piece.rows(count) for piece in slices]
     return runs[0] if len(runs) == 1 else np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The rows of `Store.shuffle` and `Store.train_test_split`.
-#
-# Random numbers are drawn in the order in which Hugging Face's `datasets` draws them, so a seed gives the same rows.
+# ---- Shuffling and `train_test_split` ----
+# Random numbers are drawn in the same order as in `datasets`, so a seed gives the same rows.
 
 
 SplitSize = int | float | None

@@ -38,7 +38,7 @@ class _Moments(NamedTuple):
     squares: np.ndarray
     """The sum of squared distances from the mean, which keeps its precision where the mean is large."""
 
-    def joined(self, other: "_Moments") -> "_Moments":
+    def merge(self, other: "_Moments") -> "_Moments":
         pixels, gap = self.pixels + other.pixels, other.mean - self.mean
         share = other.pixels / max(pixels, 1)
         squares = self.squares + other.squares + gap * gap * (self.pixels * share)
@@ -57,13 +57,13 @@ def channel_stats(column: Column, *, progress: bool) -> ChannelStats:
 
     def measure(rows: range) -> _Moments:
         with np.errstate(all="ignore"):  # a NaN or an infinity shows in the result
-            return reduce(_Moments.joined, map(_moments, _tiles(column.read(rows), channels)), nothing)
+            return reduce(_Moments.merge, map(_moments, _tiles(column.read(rows), channels)), nothing)
 
     pool = ThreadPoolExecutor(usable_cores(), "fastimg-statistics")
     try:
         with progress_bar("Measuring", len(column), show=progress, delay=1) as bar, np.errstate(all="ignore"):
             for rows, moments in zip(pieces, pool.map(measure, pieces), strict=True):
-                total = total.joined(moments)
+                total = total.merge(moments)
                 bar.update(len(rows))
     finally:
         pool.shutdown(cancel_futures=True)
@@ -83,7 +83,7 @@ def _arrays(values: np.ndarray | Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 
 def _tiles(images: np.ndarray | Iterable[np.ndarray], channels: int) -> Iterator[np.ndarray]:
-    """Their pixels, a line for each, in runs that fit the processor's cache."""
+    """The images' pixels as `(pixels, channels)` arrays, in runs that fit the processor's cache."""
     arrays = [array.reshape(-1, channels) for array in _arrays(images)]
     for pixels in [np.concatenate(arrays)] if len(arrays) > 1 else arrays:
         for start in range(0, len(pixels), _TILE_PIXELS):

@@ -42,7 +42,7 @@ class _Fault(NamedTuple):
 
 
 def find_damage(files: Files, manifest: Manifest, *, progress: bool = False) -> list[Damage]:
-    """Files are read and not mapped, so that a bad sector is a finding and not a crash."""
+    """Files are read instead of mapped, so that a bad sector is reported and doesn't crash the process."""
     damages: list[Damage] = []
     with (
         progress_bar("Verifying", manifest.stored_bytes, show=progress, unit="B") as bar,
@@ -52,7 +52,7 @@ def find_damage(files: Files, manifest: Manifest, *, progress: bool = False) -> 
             for column in split.with_originals():
                 arrays = [array for array in (column.data, column.index, column.starts) if array]
                 faults = {array: _ArrayCheck(files, array, bar).run(pool) for array in arrays}
-                rows = _Rows(files, split, column, {array for array in arrays if faults[array]})
+                rows = _DamagedRows(files, split, column, {array for array in arrays if faults[array]})
                 damages += [
                     Damage(fault.file, fault.cause, split.name, column.name, rows.of(array, fault.chunks))
                     for array in arrays
@@ -91,14 +91,16 @@ class _ArrayCheck:
                 bytes(self._files.read_bytes(name, 0, size)) if self._files.size(name) == size else None
             )
             cause = (
-                None if checksums is not None and spec.owns(checksums) else "doesn't match the root's digest"
+                None
+                if checksums is not None and spec.has_checksums(checksums)
+                else "doesn't match the root's digest"
             )
         except OSError as error:
             cause = _cause(error)
         if cause is not None:
             return [_Fault(name, f"{cause}, so the array can't be checked", [])]
         self._checksums = np.frombuffer(checksums or b"", "<u8")
-        faults = dict(zip(range(spec.shards), pool.map(self._check_frame, range(spec.shards)), strict=True))
+        faults = dict(zip(range(spec.shards), pool.map(self._check_shard, range(spec.shards)), strict=True))
         runs = [
             range(first, min(first + _TASK_CHUNKS, self._chunks(shard).stop))
             for shard, fault in faults.items()
@@ -118,7 +120,7 @@ class _ArrayCheck:
         first = shard * self._spec.shard_chunks
         return range(first, first + self._spec.chunks_in(shard))
 
-    def _check_frame(self, shard: int) -> _Fault | None:
+    def _check_shard(self, shard: int) -> _Fault | None:
         """A shard with a wrong size or index is refused by readers, so all its rows are lost."""
         name, expected = self._spec.shard_name(shard), self._spec.shard_bytes(shard)
         try:
@@ -148,14 +150,14 @@ class _ArrayCheck:
         return causes
 
 
-class _Rows:
+class _DamagedRows:
     """Finds the rows that an array's chunks hold. If the index is damaged too, all rows are reported."""
 
     def __init__(self, files: Files, split: SplitSpec, column: ColumnSpec, damaged: set[ArraySpec]) -> None:
         self._files = files
         self._count = split.rows
         self._column = column
-        self._sound = {
+        self._intact = {
             array: BlockArray(files, array)
             for array in (column.index, column.starts)
             if array and array not in damaged
@@ -196,6 +198,6 @@ class _Rows:
         return bisect_right(places, start, key=key) - 1, bisect_left(places, stop, key=key)
 
     def _first(self, firsts: ArraySpec | None, place: int) -> int:
-        if firsts not in self._sound:
+        if firsts not in self._intact:
             raise StoreError("damaged too")
-        return int(self._sound[firsts].row(max(place, 0)).flat[0])
+        return int(self._intact[firsts].row(max(place, 0)).flat[0])

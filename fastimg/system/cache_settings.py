@@ -1,4 +1,4 @@
-"""Where fastimg keeps what it can make again."""
+"""The cache's folder and size limit, as the environment sets them."""
 
 import os
 

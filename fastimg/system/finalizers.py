@@ -14,7 +14,7 @@ _REDELIVERY_SECONDS = 0.02
 
 
 class OnDrop:
-    """Calls `action` when it is dropped. That must be a built-in, or a `partial` of one: then no bytecode runs."""
+    """Calls `action` when this object is freed. Pass a built-in, or a `partial` of one, so that no bytecode runs."""
 
     __slots__ = ("__del__",)
 
@@ -37,9 +37,9 @@ def lend(memory: np.ndarray, give_back: Callable[[], object]) -> np.ndarray:
 
 
 def keep_interrupt(error: BaseException) -> None:
-    """For an exception that leaves a generator. If it is a Ctrl-C during the closing, it is raised again soon.
+    """Re-raises an exception that leaves a generator. A Ctrl-C during its closing is delivered again a moment later.
 
-    A `break` closes the generator from its finalizer, and there it may wait a while for threads.
+    A `break` closes the generator from its finalizer, which may wait a while for threads and would swallow the Ctrl-C.
     """
     cause = error.__context__
     while cause is not None and not isinstance(cause, GeneratorExit):

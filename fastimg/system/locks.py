@@ -10,7 +10,7 @@ _has_flock: dict[int, bool] = {}
 
 
 def file_lock(path: str, lease_path: str | None = None) -> BaseFileLock:
-    """The system's lock, which ends with its process; or else a lease, which ends when nobody renews it."""
+    """An `flock`, which ends with its process. Where that fails, a lease, which ends when nobody renews it."""
     if has_flock(os.path.dirname(path)):
         return FileLock(path)
     return SoftFileLease(lease_path or f"{path}.lease", lease_duration=LEASE_SECONDS)

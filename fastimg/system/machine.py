@@ -17,7 +17,7 @@ def usable_cores() -> int:
 
 
 def memory_bytes() -> float:
-    """The machine's memory, or the least limit of this process's control groups."""
+    """The machine's memory, or the lowest limit of this process's control groups if that is less."""
     limits = [
         os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
     ]
@@ -51,7 +51,7 @@ def cores_for_this_rank(world_size: int | None) -> int:
 def _ranks_bound_elsewhere() -> int:
     """How many of torchrun's other ranks have none of this one's cores, as after `--numa-binding`.
 
-    Only their affinities tell: it sets no variable, and may bind any number of ranks to one node or socket.
+    Only CPU affinities show it: torchrun sets no variable, and may bind any number of ranks to one node or socket.
     """
     if "TORCHELASTIC_RUN_ID" not in os.environ or not hasattr(os, "sched_getaffinity"):
         return 0
@@ -67,7 +67,7 @@ def _ranks_bound_elsewhere() -> int:
 
 
 def _local_ranks(world_size: int) -> int:
-    """torchrun says how many there are. Lightning and `mp.spawn` don't, so there it is inferred."""
+    """The ranks on this machine. torchrun states their number; under Lightning and `mp.spawn` it is inferred."""
     if stated := _whole_number("LOCAL_WORLD_SIZE"):
         return stated
     if world_size == 1:
@@ -78,7 +78,7 @@ def _local_ranks(world_size: int) -> int:
     if master in ("localhost", "::1") or master.startswith("127."):
         return world_size
     gpus = sys.modules["torch"].cuda.device_count() if "torch" in sys.modules else 0
-    if gpus > 1:  # one rank for each
+    if gpus > 1:  # assume one rank for each GPU
         return min(world_size, gpus)
     return (_whole_number("LOCAL_RANK") or 0) + 1 if master else world_size
 

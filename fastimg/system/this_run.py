@@ -13,9 +13,9 @@ HIT, ADDED = "hit", "added"
 is_accelerated = is_checked = False
 started = time.time()
 images: Counter[str] = Counter()
-"""By `HIT`, `ADDED`, or the reason that the file was decoded and not kept. A worker sends these to its parent."""
+"""Images counted by `HIT`, `ADDED`, or the reason that they weren't cached. Workers send these to their parent."""
 notices: dict[str, str] = {}
-"""By topic. A worker leaves showing them to its parent."""
+"""Messages by topic. A worker does not show its own: it sends them to its parent."""
 
 
 def notice(topic: str, message: str) -> None:

@@ -10,30 +10,25 @@ from typing import Generic, Protocol, TypeVar
 from fastimg.errors import UsageError
 from fastimg.system.machine import cores_for_this_rank, running_world
 
-# ------------------------------------------------------------------------------------------------------------
-# Runs tasks on a pool a few at a time, ahead of a caller that takes their results in order.
-
-
 TaskT = TypeVar("TaskT")
 ResultT_co = TypeVar("ResultT_co", covariant=True)
+Result = TypeVar("Result")
 
 
-class Awaited(Protocol[ResultT_co]):
-    """What is needed of a future."""
-
+class _FutureLike(Protocol[ResultT_co]):
     def result(self) -> ResultT_co: ...
 
     def cancel(self) -> bool: ...
 
 
 def run_in_order(
-    submit: Callable[[TaskT], Awaited[ResultT_co]], tasks: Iterable[TaskT], ahead: Callable[[], int]
+    submit: Callable[[TaskT], _FutureLike[ResultT_co]], tasks: Iterable[TaskT], ahead: Callable[[], int]
 ) -> Generator[tuple[TaskT, ResultT_co], None, None]:
-    """Each task with its result, while `ahead()` more are under way.
+    """Yields each task with its result, in order, and keeps `ahead()` later tasks running.
 
-    Of several failures, the earliest is raised, whatever the timing. That goes for one in `tasks` itself too.
+    If several tasks fail, the first one's error is raised, whatever the timing. So is an error from iterating `tasks`.
     """
-    running: deque[tuple[TaskT, Awaited[ResultT_co]]] = deque()
+    running: deque[tuple[TaskT, _FutureLike[ResultT_co]]] = deque()
     source, failures = iter(tasks), list[Exception]()
 
     def top_up() -> None:
@@ -59,13 +54,6 @@ def run_in_order(
             future.cancel()
     if failures:
         raise failures.pop()
-
-
-# ------------------------------------------------------------------------------------------------------------
-# Threads that can be stopped at any time, and that a forked child can do without.
-
-
-Result = TypeVar("Result")
 
 
 class Pending(Generic[Result]):
@@ -110,10 +98,6 @@ class Background:
                 pool.shutdown(wait=False)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Spreads one batch over the cores.
-
-
 def allowed_threads(sharing: int = 1) -> int:
     """This process's share of the cores, among the ranks on the machine and `sharing` workers of each."""
     if text := os.environ.get("FASTIMG_THREADS"):
@@ -139,7 +123,7 @@ if hasattr(os, "register_at_fork"):  # a child inherits the pool, but none of it
 def spread(
     work: Callable[[int, int], None], count: int, allowed: Callable[[], int] | None, least: int
 ) -> None:
-    """Calls `work(start, stop)` over `range(count)`, in pieces of at least `least`."""
+    """Calls `work(start, stop)` on up to `allowed()` threads, over pieces of `range(count)` at least `least` long."""
     threads = min(allowed(), count // least) if allowed and count >= 2 * least else 1
     if threads < 2:
         work(0, count)

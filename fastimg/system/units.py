@@ -1,4 +1,4 @@
-"""Sizes and counts, as people write them."""
+"""Parsing, checking and formatting sizes, counts and lists, for options and messages."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,10 +18,9 @@ def parse_bytes(name: str, value: object) -> int:
     match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i)?)?b?\s*", str(value), re.IGNORECASE)
     if match is None:
         raise UsageError(f'{name} must be a number of bytes or a size such as "2GiB", not {value!r}')
-    return int(
-        float(match[1])
-        * (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0)
-    )
+    number, prefix, is_binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,9 +12,6 @@ from fastimg.store.array import BlockArray
 from fastimg.store.columns.base import Column, Extent
 from fastimg.store.files import Files
 
-# ------------------------------------------------------------------------------------------------------------
-# The encoding for items of one shape.
-
 
 class DenseColumn(Column):
     """Items of one shape: a Zarr array with a row each."""
@@ -47,12 +44,8 @@ class DenseColumn(Column):
         return self.data, first, last + 1
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The encoding for items of many shapes.
-
-
 class PackedColumn(Column):
-    """Items of many shapes, back to back."""
+    """Items of many shapes, back to back in a flat array. An index has each one's offset and shape."""
 
     def __init__(self, files: Files, spec: ColumnSpec) -> None:
         assert spec.index is not None
@@ -79,10 +72,10 @@ class PackedColumn(Column):
         offsets, sizes, block = index[:, 0], index[:, 1:3].copy(), self.data.block_rows
         channels = math.prod(filter(None, self.spec.item_shape[2:]))
         lengths = sizes[:, 0] * sizes[:, 1] * channels
-        sound = (sizes > 0).all() and (sizes < 1 << 23).all() and (index[:, 3:] == channels).all()
-        sound = sound and (offsets >= 0).all() and (offsets <= self.spec.data.rows - lengths).all()
+        is_valid = (sizes > 0).all() and (sizes < 1 << 23).all() and (index[:, 3:] == channels).all()
+        is_valid = is_valid and (offsets >= 0).all() and (offsets <= self.spec.data.rows - lengths).all()
         find_each = partial(super().find, rows)  # joins what lies in two blocks, and names what is damaged
-        if not sound:
+        if not is_valid:
             return find_each()
         if (offsets % block + lengths > block).any():
             return Images(sizes, lambda: find_each().read())
@@ -91,8 +84,8 @@ class PackedColumn(Column):
     def locate(self, row: int) -> tuple[np.ndarray, int, int, int]:
         offset, height, width, *channels = self.index.row(row).tolist()
         count = height * width * math.prod(channels)
-        is_sound = height > 0 < width and channels == self._channels and 0 <= offset <= self._values - count
-        found = self.data.locate(offset, count) if is_sound else None
+        is_valid = height > 0 < width and channels == self._channels and 0 <= offset <= self._values - count
+        found = self.data.locate(offset, count) if is_valid else None
         return super().locate(row) if found is None else (*found, height, width)
 
     def extent(self, first: int, last: int) -> Extent:

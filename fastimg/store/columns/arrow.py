@@ -13,11 +13,13 @@ from fastimg.store.columns.base import Column, Extent, SelectedColumn
 from fastimg.store.files import Files
 from fastimg.store.indexing import as_array, compose
 
-_MIN_ROWS_A_TAKE = 32  # Arrow's take costs as much as that many single values, once for each batch
+_MIN_ROWS_PER_TAKE = 32  # Arrow's take costs as much as that many single values, once for each batch
 _BAD_VALUE = (pa.ArrowException, OSError, ValueError, OverflowError, IndexError, KeyError)
 
 
 class ArrowColumn(Column):
+    """Each batch is one item of `blobs`, and `starts` has the first row of each batch."""
+
     def __init__(self, files: Files, spec: ColumnSpec, length: int) -> None:
         super().__init__(files, spec, length)
         self.blobs = PackedColumn(files, spec)
@@ -75,7 +77,7 @@ class ArrowColumn(Column):
     def take(self, rows: np.ndarray) -> list[Any]:
         numbers = np.searchsorted(self.starts, rows, "right") - 1
         try:
-            if len(rows) >= _MIN_ROWS_A_TAKE * len(set(numbers.tolist())):
+            if len(rows) >= _MIN_ROWS_PER_TAKE * len(set(numbers.tolist())):
                 return self.take_arrow(rows).to_pylist()
             places = zip(numbers.tolist(), (rows - self.starts[numbers]).tolist(), strict=True)
             return [self.batch(number)[place].as_py() for number, place in places]

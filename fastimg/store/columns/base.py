@@ -1,10 +1,11 @@
-"""What every column can do, whatever its encoding."""
+"""`Column`, which every encoding implements, and two columns that wrap another: a selection of rows, and lists."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastimg.augment.formats import Images
 from fastimg.errors import StoreError, UsageError
@@ -17,11 +18,15 @@ Extent = tuple[BlockArray, int, int]
 """An array, and a run of its rows."""
 
 
+class RowReader(Protocol):
+    def __getitem__(self, row: int, /) -> Any: ...
+
+
 class Column(ABC):
     """Indexed like a `Store`. The methods below `read` take rows that `resolve` has checked."""
 
     is_planar = False
-    """`find` gives images whose channels lie one after the other. No store's do."""
+    """Whether `find` gives images with one plane for each channel. A store's own columns never do."""
 
     def __init__(self, files: Files, spec: ColumnSpec, length: int) -> None:
         self.files = files
@@ -39,7 +44,7 @@ class Column(ABC):
     def __iter__(self) -> Iterator[Any]:
         return map(self.item, range(self._length))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         values = self[:]
         if copy is False and self.whole() is None:
             raise UsageError(
@@ -59,16 +64,16 @@ class Column(ABC):
     def __ne__(self, other: object) -> Any:
         return np.asarray(self) != other
 
-    def __lt__(self, other: Any) -> Any:
+    def __lt__(self, other: ArrayLike) -> np.ndarray:
         return np.asarray(self) < other
 
-    def __le__(self, other: Any) -> Any:
+    def __le__(self, other: ArrayLike) -> np.ndarray:
         return np.asarray(self) <= other
 
-    def __gt__(self, other: Any) -> Any:
+    def __gt__(self, other: ArrayLike) -> np.ndarray:
         return np.asarray(self) > other
 
-    def __ge__(self, other: Any) -> Any:
+    def __ge__(self, other: ArrayLike) -> np.ndarray:
         return np.asarray(self) >= other
 
     def __repr__(self) -> str:
@@ -116,11 +121,11 @@ class Column(ABC):
         return self.take(np.arange(start, stop))
 
     def whole(self) -> np.ndarray | None:
-        """The column as one view, if it is one."""
+        """The whole column as one array without a copy, or None if it isn't contiguous."""
         return None
 
     def find(self, rows: np.ndarray) -> Images:
-        """For kernels, which plan from the sizes before they ask for the pixels."""
+        """The images' sizes now, and their addresses on demand: kernels plan from the sizes before reading pixels."""
         images = [self.item(row) for row in rows.tolist()]
         addresses = np.array([image.ctypes.data for image in images], np.int64)
         return Images(np.array([image.shape[:2] for image in images], np.int64), lambda: (addresses, images))
@@ -145,7 +150,7 @@ class Column(ABC):
         """The same rows as the bytes of image files, if that is how they are stored."""
         return None
 
-    def reader(self) -> Any:
+    def reader(self) -> RowReader:
         """The cheapest object that gives `self[i]` for an int. It may raise a bare IndexError."""
         whole = self.whole()
         if whole is None or whole.ndim > 1:
@@ -189,10 +194,6 @@ def describe(spec: ColumnSpec) -> str:
     return text + (", originals kept" if spec.encoded else "")
 
 
-# ------------------------------------------------------------------------------------------------------------
-# A view of some of a column's rows.
-
-
 class SelectedColumn(Column):
     """Some rows of another column."""
 
@@ -224,7 +225,7 @@ class SelectedColumn(Column):
     def stored_files(self) -> Column | None:
         return None if (files := self.base.stored_files()) is None else SelectedColumn(files, self.rows)
 
-    def reader(self) -> Any:
+    def reader(self) -> RowReader:
         if self.whole() is not None:
             return super().reader()
         return _Indirect(self.base.reader(), self.rows if isinstance(self.rows, range) else self.rows.data)
@@ -235,16 +236,12 @@ class _Indirect:
 
     __slots__ = ("rows", "values")
 
-    def __init__(self, values: Any, rows: range | memoryview) -> None:
+    def __init__(self, values: RowReader, rows: range | memoryview) -> None:
         self.values = values
         self.rows = rows
 
     def __getitem__(self, row: int) -> Any:
         return self.values[self.rows[row]]
-
-
-# ------------------------------------------------------------------------------------------------------------
-# A column with a list of another's items in each row.
 
 
 class ListColumn(Column):

@@ -20,7 +20,7 @@ _MAX_RECYCLED_BYTES = 64 << 20
 _local = threading.local()
 
 
-class FileBytesColumn(Column):
+class _FileBytesColumn(Column):
     """The files as they are stored. Each is checked, since a damaged JPEG often decodes without complaint."""
 
     def __init__(self, files: Files, spec: ColumnSpec) -> None:
@@ -32,16 +32,18 @@ class FileBytesColumn(Column):
     def item(self, row: int) -> np.ndarray:
         return np.frombuffer(self.content(row, self.index.row(row).tolist()), np.uint8)
 
-    def content(self, row: int, line: list[int]) -> bytes:
-        offset, size = line[OFFSET], line[SIZE]
+    def content(self, row: int, entry: list[int]) -> bytes:
+        offset, size = entry[OFFSET], entry[SIZE]
         if not 0 <= offset < offset + size <= self.spec.data.rows:
-            raise self.refused(row, f"has offset {offset} and size {size}, in {self.spec.data.rows:,} bytes")
+            raise self.damaged_file(
+                row, f"has offset {offset} and size {size}, in {self.spec.data.rows:,} bytes"
+            )
         content = self.data.span(offset, offset + size).tobytes()
-        if file_checksum(content, line[FLAGS]) != line[CHECKSUM]:
-            raise self.refused(row, "doesn't match its checksum")
+        if file_checksum(content, entry[FLAGS]) != entry[CHECKSUM]:
+            raise self.damaged_file(row, "doesn't match its checksum")
         return content
 
-    def refused(self, row: int, cause: str) -> StoreError:
+    def damaged_file(self, row: int, cause: str) -> StoreError:
         return self.damaged(f"the file of {'item' if self.spec.starts else 'row'} {row} {cause}")
 
 
@@ -53,7 +55,7 @@ class ImageFileColumn(Column):
 
         assert spec.decoding is not None
         super().__init__(files, spec, spec.items)
-        self.stored = FileBytesColumn(files, spec)
+        self.stored = _FileBytesColumn(files, spec)
         self.index = self.stored.index
         self._max_pixels = spec.decoding.max_pixels
         self._decoder = StoredDecoder(spec.decoding.mode, spec.dtype, spec.channels, self._max_pixels)
@@ -65,25 +67,25 @@ class ImageFileColumn(Column):
 
     def item(self, row: int) -> np.ndarray:
         rows = np.array([row])
-        (pixels,) = self._decoded(rows, self._checked_lines(rows), _fresh_bytes)[1]
+        (pixels,) = self._decoded(rows, self._checked_entries(rows), _fresh_bytes)[1]
         pixels.flags.writeable = False  # as a raw store's rows are
         return pixels
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[np.ndarray]:
         if self._size is None:
             return super().take(rows)
-        lines = self._checked_lines(rows)
-        batch = self._allocated(rows, lines, _fresh_bytes).view(self.dtype)
+        entries = self._checked_entries(rows)
+        batch = self._allocated(rows, entries, _fresh_bytes).view(self.dtype)
         batch = batch.reshape(len(rows), *filter(None, self.spec.item_shape))
         for start in range(0, len(rows), self._group_items):
             group = slice(start, start + self._group_items)
-            self._fill(rows[group], lines[group], batch[group])
+            self._fill(rows[group], entries[group], batch[group])
         return batch
 
     def find(self, rows: np.ndarray) -> Images:
-        lines, find_each = self._checked_lines(rows), partial(super().find, rows)
-        sizes = lines[:, HEIGHT : WIDTH + 1].copy()
-        return Images(sizes, lambda: find_each().read(), partial(self._addresses, rows, lines))
+        entries, find_each = self._checked_entries(rows), partial(super().find, rows)
+        sizes = entries[:, HEIGHT : WIDTH + 1].copy()
+        return Images(sizes, lambda: find_each().read(), partial(self._addresses, rows, entries))
 
     def extent(self, first: int, last: int) -> Extent:
         start, end = self.index.row(first).tolist(), self.index.row(last).tolist()
@@ -93,49 +95,49 @@ class ImageFileColumn(Column):
     def stored_files(self) -> Column:
         return self.stored
 
-    def _checked_lines(self, rows: np.ndarray) -> np.ndarray:
-        """The index of the rows. Memory is allocated, and kernels are planned, from its sizes."""
-        lines = self.index.take(rows)
-        for row, (height, width) in zip(rows.tolist(), lines[:, HEIGHT : WIDTH + 1].tolist(), strict=True):
+    def _checked_entries(self, rows: np.ndarray) -> np.ndarray:
+        """The rows' index entries. Their sizes are checked, as allocations and kernels rely on them."""
+        entries = self.index.take(rows)
+        for row, (height, width) in zip(rows.tolist(), entries[:, HEIGHT : WIDTH + 1].tolist(), strict=True):
             is_possible = (
                 0 < height < _MAX_SIDE and 0 < width < _MAX_SIDE and height * width <= self._max_pixels
             )
             if not is_possible or self._size not in (None, (height, width)):
-                raise self.stored.refused(row, f"can't have {height}×{width} pixels, as the index says")
-        return lines
+                raise self.stored.damaged_file(row, f"can't have {height}×{width} pixels, as the index says")
+        return entries
 
     def _addresses(
-        self, rows: np.ndarray, lines: np.ndarray, start: int, stop: int, bottoms: np.ndarray
+        self, rows: np.ndarray, entries: np.ndarray, start: int, stop: int, bottoms: np.ndarray
     ) -> Iterator[Addresses]:
         """Decodes a group at a time into one buffer, which this thread's next group overwrites."""
         for first in range(start, stop, self._group_items):
             group = slice(first, min(first + self._group_items, stop))
-            yield self._decoded(rows[group], lines[group], _recycled_bytes, bottoms[group])
+            yield self._decoded(rows[group], entries[group], _recycled_bytes, bottoms[group])
 
     def _decoded(
         self,
         rows: np.ndarray,
-        lines: np.ndarray,
+        entries: np.ndarray,
         allocate: Callable[[int], np.ndarray],
         bottoms: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray | list[np.ndarray]]:
         """The addresses and the images, which lie back to back."""
-        memory, dtype = self._allocated(rows, lines, allocate), self.dtype
-        lengths = lines[:, HEIGHT] * lines[:, WIDTH] * (self.spec.channels * dtype.itemsize)
+        memory, dtype = self._allocated(rows, entries, allocate), self.dtype
+        lengths = entries[:, HEIGHT] * entries[:, WIDTH] * (self.spec.channels * dtype.itemsize)
         offsets = lengths.cumsum() - lengths
         images: np.ndarray | list[np.ndarray]
         if self._size is None:
-            places = zip(lines[:, HEIGHT : WIDTH + 1].tolist(), offsets.tolist(), strict=True)
+            places = zip(entries[:, HEIGHT : WIDTH + 1].tolist(), offsets.tolist(), strict=True)
             images = [np.ndarray((*size, *self._last_axes), dtype, memory, offset) for size, offset in places]
         else:
             images = np.ndarray((len(rows), *filter(None, self.spec.item_shape)), dtype, memory)
-        self._fill(rows, lines, images, bottoms)
+        self._fill(rows, entries, images, bottoms)
         return memory.ctypes.data + offsets, images
 
     def _allocated(
-        self, rows: np.ndarray, lines: np.ndarray, allocate: Callable[[int], np.ndarray]
+        self, rows: np.ndarray, entries: np.ndarray, allocate: Callable[[int], np.ndarray]
     ) -> np.ndarray:
-        areas = (lines[:, HEIGHT] * lines[:, WIDTH]).tolist()
+        areas = (entries[:, HEIGHT] * entries[:, WIDTH]).tolist()
         try:
             return allocate(sum(areas) * self.spec.channels * self.dtype.itemsize)
         except (MemoryError, ValueError):
@@ -147,12 +149,12 @@ class ImageFileColumn(Column):
     def _fill(
         self,
         rows: np.ndarray,
-        lines: np.ndarray,
+        entries: np.ndarray,
         images: np.ndarray | list[np.ndarray],
         bottoms: np.ndarray | None = None,
     ) -> None:
-        numbers, heights = rows.tolist(), (lines[:, HEIGHT] if bottoms is None else bottoms).tolist()
-        files, flags = list(map(self.stored.content, numbers, lines.tolist())), lines[:, FLAGS].tolist()
+        numbers, heights = rows.tolist(), (entries[:, HEIGHT] if bottoms is None else bottoms).tolist()
+        files, flags = list(map(self.stored.content, numbers, entries.tolist())), entries[:, FLAGS].tolist()
         if isinstance(images, np.ndarray) and self._decoder.decode_stack(files, flags, images):
             return
         for row, file, file_flags, pixels, height in zip(numbers, files, flags, images, heights, strict=True):
@@ -161,7 +163,7 @@ class ImageFileColumn(Column):
             except MemoryError:
                 raise
             except Exception as error:  # decoders raise anything at all for a damaged file
-                raise self.stored.refused(row, f"can't be decoded ({error})") from error
+                raise self.stored.damaged_file(row, f"can't be decoded ({error})") from error
 
 
 def _fresh_bytes(size: int) -> np.ndarray:

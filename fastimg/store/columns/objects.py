@@ -12,7 +12,7 @@ from fastimg.store.files import Files
 from fastimg.store.nested import children, dense, innermost, is_list, is_number, lengths, numbers, starts_of
 
 BOXES, LABELS, KEYPOINTS, VISIBILITY = "boxes", "labels", "keypoints", "visibility"
-FieldArrays = dict[str, np.ndarray]
+_FieldArrays = dict[str, np.ndarray]
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Objects:
     labels: np.ndarray | None = None
     keypoints: np.ndarray | None = None
     """float32 `(M, K, 2)`."""
-    fields: FieldArrays = field(default_factory=dict)
+    fields: _FieldArrays = field(default_factory=dict)
     """The other numbers that each object has."""
     values: dict[str, list[object]] = field(default_factory=dict)
     """Everything else, with an entry for each row."""
@@ -40,7 +40,7 @@ class Objects:
 @dataclass
 class _Batch:
     starts: list[int]
-    arrays: FieldArrays
+    arrays: _FieldArrays
     others: dict[str, pa.Array]
     """Every field but the marked ones."""
     per_object: frozenset[str]
@@ -53,7 +53,7 @@ class ObjectsColumn(ArrowColumn):
         self._parsed: dict[int, _Batch] = {}
 
     def per_object_keys(self) -> frozenset[str]:
-        """Every row has a say, as an image's own list may happen to be as long as its boxes in many."""
+        """All rows are checked: in many of them, a list about the image may be as long as the boxes by chance."""
         first = self._batch(0)
         keys = first.per_object
         for number in range(1, len(self.starts) - 1):
@@ -113,7 +113,7 @@ class ObjectsColumn(ArrowColumn):
 
 
 def _plain(name: str, value: pa.Scalar) -> object:
-    """Masks would be millions of Python numbers."""
+    """The value in Python's types. Masks become an array, as they would be millions of Python numbers."""
     inner, depth = innermost(value.type)
     return (
         dense(value)
@@ -155,7 +155,7 @@ def _parsed(values: pa.Array, spec: ObjectsSpec) -> _Batch:
         points = marked(spec.keypoints, "float32", count * size).reshape(total, count, size)
         arrays[KEYPOINTS] = points[..., :2]
         arrays |= {VISIBILITY: points[..., 2]} if spec.has_visibility else {}
-    # A field of the source's that is called like one of ours, and isn't it, gets another name.
+    # An unmarked field is renamed if its name is one that the marked fields get.
     taken = {BOXES, LABELS, KEYPOINTS, *arrays}
     others = {f"{name}_value" if name in taken else name: lists for name, lists in others.items()}
     arrays |= {name: array for name, lists in others.items() if (array := per_object(lists)) is not None}

@@ -1,4 +1,4 @@
-"""An entry of the cache: a store, with a note beside it of where it came from."""
+"""A store in the cache. A JSON file beside it says where it came from, and which stores it was made from."""
 
 import json
 import os
@@ -11,17 +11,17 @@ from fastimg.errors import StoreError, unsigned
 from fastimg.format.folder import write_atomically
 from fastimg.format.manifest import digest_of
 from fastimg.store.base_store import BaseStore
-from fastimg.store.files import Hold, LocalFiles, read_manifest
+from fastimg.store.files import InUseLock, LocalFiles, read_manifest
 from fastimg.store.verify import find_damage
 from fastimg.system.cache_settings import cache_folder
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedStore:
     path: str
 
     @classmethod
-    def named(cls, kind: str, key: str) -> "Entry":
+    def named(cls, kind: str, key: str) -> "CachedStore":
         return cls(os.path.join(cache_folder(), kind, os.path.basename(key)))
 
     @property
@@ -29,47 +29,48 @@ class Entry:
         return os.path.basename(self.path)
 
     @property
-    def note_path(self) -> str:
-        """Its modification time is the entry's last use."""
+    def metadata_path(self) -> str:
+        """The file's modification time is the store's last use."""
         return f"{self.path}.json"
 
     def exists(self) -> bool:
         return os.path.isdir(self.path)
 
-    def note(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, TypeError), open(self.note_path, encoding="utf-8") as file:
+    def metadata(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError), open(self.metadata_path, encoding="utf-8") as file:
             return dict(json.load(file))
         return {}
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Keeps the entry from being pruned, until a `Store` opened meanwhile takes over."""
-        with Hold(self.path, create=True):
+    def in_use(self) -> Iterator[None]:
+        """Keeps the store from being pruned. A `Store` that is opened meanwhile takes a lock of its own."""
+        with InUseLock(self.path, create=True):
             yield
             with suppress(OSError):
-                os.utime(self.note_path)
+                os.utime(self.metadata_path)
 
-    def is_whole(self) -> bool:
-        """Checksums are read only if a file has been touched since they were last known to be right."""
+    def is_intact(self) -> bool:
+        """Checksums are verified only if a file's size or times have changed since the last check."""
         try:
-            stamp, note = self._stamp(), self.note()
-            if note.get("stamp") != stamp:
+            stamp, metadata = self._stamp(), self.metadata()
+            if metadata.get("stamp") != stamp:
                 manifest = read_manifest(self.path)
                 if find_damage(LocalFiles(self.path, manifest.digest), manifest):
                     return False
                 with suppress(OSError):
-                    write_atomically(self.note_path, json.dumps({**note, "stamp": stamp}))
+                    write_atomically(self.metadata_path, json.dumps({**metadata, "stamp": stamp}))
         except (StoreError, OSError):
             return False
         return True
 
-    def describe(self, origin: str, parents: list[str] | None = None) -> None:
+    def write_metadata(self, origin: str, parents: list[str] | None = None) -> None:
         write_atomically(
-            self.note_path,
+            self.metadata_path,
             json.dumps({"origin": unsigned(origin), "parents": parents or [], "stamp": self._stamp()}),
         )
 
     def _stamp(self) -> str:
+        """A digest of the sizes and times of the store's files."""
         names = sorted(
             os.path.join(folder, name) for folder, _, names in os.walk(self.path) for name in names
         )
@@ -78,8 +79,8 @@ class Entry:
         )
 
 
-def entries_of(store: BaseStore) -> list[str]:
-    """The keys of the entries that a store's columns lie in."""
+def cache_keys_of(store: BaseStore) -> list[str]:
+    """The keys of the cached stores that hold this store's columns."""
     locations = {store[name].files.location for name in store.columns}
     return sorted(
         os.path.basename(location) for location in locations if location.startswith(cache_folder() + os.sep)
