@@ -264,7 +264,8 @@ def _select_range(parts: Iterator[Part], wanted: range) -> Iterator[Part]:
                 return
             is_inside = wanted.start <= offset and offset + part.rows <= wanted.stop
             if is_inside or offset + part.rows <= wanted.start:
-                yield from [part] * is_inside
+                if is_inside:
+                    yield part
                 offset += part.rows
                 continue
         for rows in part.read():

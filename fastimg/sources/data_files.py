@@ -11,12 +11,7 @@ from fastimg.options import Options
 from fastimg.sources import idx, numpy_files
 from fastimg.sources.annotations.formats import is_named_like_coco
 from fastimg.sources.file_types import is_archive_name, is_documentation, is_image_file, is_metadata, is_table
-from fastimg.sources.files import (
-    STANDALONE_YAML,
-    File,
-    FileSet,
-    NoDataset,
-)
+from fastimg.sources.files import STANDALONE_YAML, File, FileSet, NoDataset
 from fastimg.sources.huggingface.card import (
     Card,
     ScriptOnly,

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 from fastimg.errors import ColumnError, SourceError, UsageError
 from fastimg.format.manifest import match_split
@@ -158,16 +158,16 @@ def is_only_paths(given: object) -> bool:
     return all(map(_is_path, given if isinstance(given, list | tuple) else [given]))
 
 
-def _is_path(value: object) -> bool:
+def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(value, str | os.PathLike)
 
 
-def as_paths(given: Any) -> list[str] | None:
+def as_paths(given: object) -> list[str] | None:
     """Expands `given` to a list of paths or URLs. Returns None if it is anything else, such as a Hub id."""
     names = given if isinstance(given, list | tuple) else [given]
     if not names or not all(map(_is_path, names)) or (len(names) == 1 and hub.repo_id(names[0])):
         return None
-    return [path for name in names for path in expand(os.fspath(name))]
+    return [path for name in filter(_is_path, names) for path in expand(os.fspath(name))]
 
 
 def holds_splits(given: object) -> bool:

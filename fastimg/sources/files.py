@@ -12,14 +12,14 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any, cast
+from typing import IO, TypedDict, cast
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from fastimg.errors import Error, SourceError
 from fastimg.network.filesystems import is_http, is_url, without_query
-from fastimg.sources.remote import Info, RemoteFile, Unreachable, session
+from fastimg.sources.remote import Info, RemoteFile, Unreachable, session, split_chain
 from fastimg.sources.text import common_prefix
 from fastimg.store.files import is_store
 
@@ -45,15 +45,23 @@ class File:
     """Of a local file. Some filesystems give it another at each mount."""
 
 
+class Feature(TypedDict, total=False):
+    """What a dataset card says about a column of images or class labels."""
+
+    _type: str
+    mode: str | None
+    names: list[str]
+
+
 @dataclass
 class FileSet:
     """The data files that one reader is to read, grouped by split."""
 
     name: str
     splits: dict[str | None, list[File]]
-    features: dict[str, Any] = field(default_factory=dict)
+    features: dict[str, Feature] = field(default_factory=dict)
     """Hugging Face features from a dataset card's `dataset_info`."""
-    config_features: dict[str, Any] = field(default_factory=dict)
+    config_features: dict[str, Feature] = field(default_factory=dict)
     """Features from a card's `configs`. Unlike `features`, these also set the order of class folders."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -172,7 +180,7 @@ def expand(pattern: str) -> list[str]:
 def _remote_glob(pattern: str) -> list[str]:
     from fsspec.utils import glob_translate
 
-    head, chained, rest = (pattern, "", "") if is_http(pattern) else pattern.partition("::")
+    head, chained, rest = split_chain(pattern)
     top = re.split(r"[*?\[]", head)[0].rpartition("/")[0] + "/"
     below = unquote(head[len(top) :]) if is_http(head) else head[len(top) :]
     entries = session().listing(top + chained + rest, math.inf if "**" in below else below.count("/") + 1)

@@ -1,6 +1,5 @@
 """MNIST's IDX files, plain or gzipped."""
 
-import gzip
 import math
 import os
 import re
@@ -14,13 +13,21 @@ import pyarrow as pa
 
 from fastimg.errors import SourceError
 from fastimg.options import Options
-from fastimg.sources.files import File, FileSet, decompressed_head, file_at, open_file, reading
+from fastimg.sources.files import (
+    File,
+    FileSet,
+    compression_of,
+    decompressed,
+    decompressed_head,
+    file_at,
+    open_file,
+    reading,
+)
 from fastimg.sources.rows import Field, Part, Rows, Source, Split, rows_per_part
 from fastimg.sources.splits import split_of
 from fastimg.system.units import listing
 
 _NAME = re.compile(r"idx[134]-ubyte(\.gz)?$", re.IGNORECASE)
-_GZIP = b"\x1f\x8b"
 _MAGICS = (b"\0\0\x08\x01", b"\0\0\x08\x03", b"\0\0\x08\x04")  # bytes, with one, three or four axes
 _IMAGES, _LABELS = re.compile(r"images([-._])idx[34]"), r"labels\1idx1"
 _Pairs = dict[str | None, tuple[File, File | None]]
@@ -32,7 +39,7 @@ def claims(name: str) -> bool:
 
 
 def accepts(head: bytes, name: str) -> bool:
-    return (decompressed_head(head, 4) if head.startswith(_GZIP) else head[:4]) in _MAGICS
+    return (decompressed_head(head, 4) if compression_of(head) == "gzip" else head[:4]) in _MAGICS
 
 
 def read(files: FileSet, options: Options) -> Source:
@@ -80,11 +87,11 @@ def _labels_beside(image: File) -> File | None:
 
 
 @contextmanager
-def _open(file: File) -> Iterator[tuple[tuple[int, ...], IO[bytes] | gzip.GzipFile]]:
+def _open(file: File) -> Iterator[tuple[tuple[int, ...], IO[bytes]]]:
     with reading(file.path, "IDX"), open_file(file.path) as raw:
-        zipped = raw.read(2) == _GZIP
+        zipped = compression_of(raw.read(2)) == "gzip"
         raw.seek(0)
-        stream = gzip.GzipFile(fileobj=raw) if zipped else raw
+        stream = decompressed(raw, "gzip") if zipped else raw
         magic = stream.read(4)
         if not accepts(magic, file.name):
             raise ValueError("it is not an IDX file of bytes")

@@ -12,19 +12,8 @@ from fastimg.sources.annotations.yolo import is_yaml
 from fastimg.sources.combining import relabelled, with_modes
 from fastimg.sources.data_files import FILE_READERS, FileReader, are_images, choose_files
 from fastimg.sources.file_types import is_table, looks_like_image
-from fastimg.sources.files import (
-    File,
-    FileSet,
-    file_at,
-    is_folder,
-    names_below_top,
-    read_file,
-    require,
-    walk,
-)
-from fastimg.sources.huggingface.card import (
-    partial_split_warnings,
-)
+from fastimg.sources.files import File, FileSet, file_at, is_folder, names_below_top, read_file, require, walk
+from fastimg.sources.huggingface.card import partial_split_warnings
 from fastimg.sources.identity import files_under, stamp_of
 from fastimg.sources.rows import Source
 from fastimg.sources.splits import SPLIT_WORDS, group_by_split
@@ -120,8 +109,8 @@ def _apply_card_features(source: Source, files: FileSet) -> Source:
     for name, feature in {**files.features, **files.config_features}.items():
         if (field := next((field for field in fields if field.name == name), None)) is None:
             continue
-        if field.kind == "image" and feature.get("mode") in MODES:
-            source = with_modes(source, {name: feature["mode"]})
+        if field.kind == "image" and (mode := feature.get("mode")) and mode in MODES:
+            source = with_modes(source, {name: mode})
         elif field.kind == "value" and (names := tuple(feature.get("names", ()))) and field.classes != names:
             # `datasets` numbers class folders in the order of their names, whatever `dataset_info` says.
             is_numbered = field.classes is not None and name not in files.config_features
@@ -163,6 +152,5 @@ def _is_misnamed(head: bytes) -> bool:
 
     Zips and text don't count, as checkpoints, spreadsheets and SVGs are those too.
     """
-    return any(
-        reader.accepts(head, "") for reader in (parquet, arrow, idx, numpy_files)
-    ) or tar_archive.accepts(head)
+    readers = (parquet, arrow, idx, numpy_files)
+    return any(reader.accepts(head, "") for reader in readers) or tar_archive.accepts(head)

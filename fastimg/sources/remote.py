@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Info = dict[str, Any]
 """What fsspec says of a file."""
-Item = TypeVar("Item")
+_Item = TypeVar("_Item")
 _current: ContextVar["Session"] = ContextVar("session")
 
 
@@ -57,22 +57,24 @@ class _DownloadedRanges:
 
     def first_within(self, url: str, start: int, stop: int) -> int:
         """The first kept byte from `start` on, or `stop` if there is none before it."""
-        pieces = self._from(url, start)
-        return min(max(pieces[0][0], start), stop) if pieces else stop
+        piece = self._next_piece(url, start)
+        return min(max(piece[0], start), stop) if piece else stop
 
     def read(self, url: str, start: int, stop: int) -> bytes:
         """The kept bytes from `start` on, up to `stop` or the end of their piece. Empty if there are none."""
         with self._lock:
-            for piece_start, piece_stop, offset in self._from(url, start):
-                if piece_start <= start and self._file is not None:
-                    self._file.seek(offset + start - piece_start)
-                    return self._file.read(min(stop, piece_stop) - start)
-        return b""
+            piece = self._next_piece(url, start)
+            if piece is None or piece[0] > start or self._file is None:
+                return b""
+            piece_start, piece_stop, offset = piece
+            self._file.seek(offset + start - piece_start)
+            return self._file.read(min(stop, piece_stop) - start)
 
-    def _from(self, url: str, start: int) -> list[tuple[int, int, int]]:
-        """The first piece that ends after `start`, as a list of one or none."""
+    def _next_piece(self, url: str, start: int) -> tuple[int, int, int] | None:
+        """The first piece that ends after `start`."""
         pieces = self._pieces.get(url, [])
-        return pieces[(index := bisect.bisect_right(pieces, start, key=lambda piece: piece[1])) : index + 1]
+        index = bisect.bisect_right(pieces, start, key=lambda piece: piece[1])
+        return pieces[index] if index < len(pieces) else None
 
 
 class Unreachable(SourceError):
@@ -148,7 +150,7 @@ class Session:
 
     def listing(self, url: str, levels: float = math.inf) -> dict[str, tuple[str, Info]]:
         """The URL and description of each file and folder below a folder, by its name from there."""
-        head, chained, rest = (url, "", "") if is_http(url) else url.partition("::")
+        head, chained, rest = split_chain(url)
         entries = {}
         for path, info in self.call(url, partial(_entries, levels=levels)).items():
             name, inner = unquote(path) if is_http(url) else path, f"{head.removesuffix('/')}/{path}"
@@ -183,7 +185,7 @@ class Session:
         return self.call(url, ask)
 
     def _connected(self, url: str) -> "tuple[AbstractFileSystem, str]":
-        head, chained, rest = (url, "", "") if is_http(url) else url.partition("::")
+        head, chained, rest = split_chain(url)
         # An archive's filesystem has one open file, which threads can't share.
         place = (rest, threading.get_ident()) if chained else (head.split("/")[2], "?" in head)
         key = os.getpid(), head.partition(":")[0], place
@@ -191,6 +193,11 @@ class Session:
             self._systems[key], path = connect(url, self.options)
             return self._systems[key], path
         return self._systems[key], self._systems[key]._strip_protocol(head)
+
+
+def split_chain(url: str) -> tuple[str, str, str]:
+    """Partitions an fsspec chain such as `zip://a.png::s3://b.zip` at its first `::`. A web URL is never a chain."""
+    return (url, "", "") if is_http(url) else url.partition("::")
 
 
 def _entries(system: "AbstractFileSystem", top: str, levels: float) -> dict[str, Info]:
@@ -215,7 +222,9 @@ def session() -> Session:
     return _current.get(None) or Session()
 
 
-def map_in_threads(request: Callable[[Item], Result], items: Sequence[Item], most: int = 16) -> list[Result]:
+def map_in_threads(
+    request: Callable[[_Item], Result], items: Sequence[_Item], most: int = 16
+) -> list[Result]:
     """Runs `request` for each item, in up to `most` threads, and returns the results in order."""
     if len(items) < 2:
         return list(map(request, items))

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,9 @@ PART_BYTES = 8 << 20
 PART_ROWS = 4096
 
 
+FieldKind = Literal["value", "image", "images", "array"]
+
+
 def rows_per_part(row_bytes: float) -> int:
     return int(min(PART_ROWS, max(1, PART_BYTES // max(row_bytes, 1))))
 
@@ -33,7 +36,7 @@ class Field:
     """One column of a source."""
 
     name: str
-    kind: str = "value"
+    kind: FieldKind = "value"
     """What each row holds: an Arrow "value", one "image", a list of "images", or a NumPy "array"."""
     classes: tuple[str, ...] | None = None
     """The class names, for a column of labels."""

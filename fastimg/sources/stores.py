@@ -52,8 +52,9 @@ def _source(stores: dict[str | None, BaseStore], name: str, options: Options) ->
 
 def _field(spec: ColumnSpec, name: str) -> Field:
     if spec.is_pixels:
-        kind = "images" if spec.starts else "image"
-        return Field(name, kind, mask=spec.kind == "mask", palette=spec.palette)
+        return Field(
+            name, "images" if spec.starts else "image", mask=spec.kind == "mask", palette=spec.palette
+        )
     is_array = spec.kind == "array" and bool(spec.item_shape)
     return Field(name, "array" if is_array else "value", spec.classes, spec.feature, objects=spec.objects)
 
@@ -75,7 +76,7 @@ def _read(store: BaseStore, fields: list[Field], first_row: int, wants_files: bo
     yield rows
 
 
-def _paired(pixels: Any, original: Any) -> Any:
+def _paired(pixels: np.ndarray | list[np.ndarray], original: Any) -> object:
     if isinstance(pixels, list):
         return list(map(_paired, pixels, original))
     return WithOriginal(pixels, original.tobytes())

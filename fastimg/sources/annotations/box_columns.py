@@ -497,9 +497,8 @@ def _classes_in(source: Source, location: _BoxLocation, labels: str) -> tuple[st
         raise SourceError(
             f"the labels in {source.name} are names, and it can be read only once. Give classes="
         )
-    for rows in (
-        rows for part in ([] if names else source.parts(list(source.splits))) for rows in part.read()
-    ):
+    parts = () if names else source.parts(list(source.splits))
+    for rows in (rows for part in parts for rows in part.read()):
         if (
             location.column in rows.columns
             and (values := _fields_in(location.values(rows)).get(labels)) is not None

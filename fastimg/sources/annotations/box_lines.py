@@ -114,10 +114,8 @@ def apply_split_and_box_columns(source: Source, options: Options) -> Source:
         isinstance(value, str) and value for value in tables[None][1].columns["split"].to_pylist()
     ):
         fields, rows = tables.pop(None)
-        stated, fields = (
-            np.array(rows.columns.pop("split").to_pylist()),
-            [field for field in fields if field.name != "split"],
-        )
+        stated = np.array(rows.columns.pop("split").to_pylist())
+        fields = [field for field in fields if field.name != "split"]
         tables = in_usual_order(
             {str(split): (fields, rows.take(np.flatnonzero(stated == split))) for split in np.unique(stated)}
         )

@@ -26,7 +26,7 @@ from fastimg.sources.text import escape_surrogates
 from fastimg.store.nested import lists_of
 from fastimg.system.units import listing
 
-JsonObject = Mapping[str, object]
+_JsonObject = Mapping[str, object]
 _SPEC = ObjectsSpec("image", "bbox", "xywh", "category_id")
 _SPECIAL_FIELDS = ("bbox", "category_id", "keypoints", "segmentation", "image_id")
 _MAX_FIELDS = 64
@@ -61,7 +61,7 @@ def read(document: object, origin: str, problems: AnnotationProblems) -> tuple[l
     for row, image in zip(rows, images, strict=True):
         row.set_size(image.get("height"), image.get("width"))
 
-    by_image: list[list[JsonObject]] = [[] for _ in images]
+    by_image: list[list[_JsonObject]] = [[] for _ in images]
     ids = names or [entry.get("category_id") for entry in entries]
     labels = {str(label): label for label in ids if type(label) is int and abs(label) < 1 << 62}
     for index, entry in enumerate(entries):
@@ -113,16 +113,16 @@ def _compacted(entry: dict[str, object]) -> dict[str, object]:
     return entry
 
 
-def _entries(document: object, key: str, origin: str) -> list[JsonObject]:
+def _entries(document: object, key: str, origin: str) -> list[_JsonObject]:
     entries = (document.get(key) if isinstance(document, Mapping) else None) or []
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise SourceError(f"{origin} is not a COCO file: its {key!r} is not a list of objects")
     return entries
 
 
-def _by_id(entries: list[JsonObject], what: str, origin: str) -> dict[str, JsonObject]:
+def _by_id(entries: list[_JsonObject], what: str, origin: str) -> dict[str, _JsonObject]:
     """Ids are compared as text, since some tools write 7 in one place and "7" in another."""
-    by_id: dict[str, JsonObject] = {}
+    by_id: dict[str, _JsonObject] = {}
     for index, entry in enumerate(entries):
         if type(entry.get("id")) not in (int, str):
             cause = f"its id is {entry.get('id')!r:.60}, and not a whole number or a text"
@@ -132,11 +132,11 @@ def _by_id(entries: list[JsonObject], what: str, origin: str) -> dict[str, JsonO
     return by_id
 
 
-def _id_order(image: JsonObject) -> tuple[int, str]:
+def _id_order(image: _JsonObject) -> tuple[int, str]:
     return (image_id, "") if isinstance(image_id := image["id"], int) else (0, str(image_id))
 
 
-def _class_names(categories: list[JsonObject], origin: str) -> dict[int, str]:
+def _class_names(categories: list[_JsonObject], origin: str) -> dict[int, str]:
     names = {}
     for text, category in _by_id(categories, "category", origin).items():
         if not (text.isascii() and text.removeprefix("-").isdecimal() and len(text) < 19):
@@ -145,7 +145,7 @@ def _class_names(categories: list[JsonObject], origin: str) -> dict[int, str]:
     return names
 
 
-def _file_name(image: JsonObject, where: str) -> str:
+def _file_name(image: _JsonObject, where: str) -> str:
     """LVIS gives only a URL, which ends in the folder and the name."""
     name = image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])
     if not name:
@@ -153,7 +153,7 @@ def _file_name(image: JsonObject, where: str) -> str:
     return str(name)
 
 
-def _fault(entry: JsonObject, labels: Mapping[str, int]) -> str | None:
+def _fault(entry: _JsonObject, labels: Mapping[str, int]) -> str | None:
     if len(as_floats(entry.get("bbox")) or ()) != 4:
         return f"its bbox is {entry.get('bbox')!r:.80}, and not four numbers"
     if str(entry.get("category_id")) not in labels:
@@ -169,7 +169,9 @@ def _floats(checked: object) -> Sequence[float]:
     return checked if isinstance(checked, list | tuple) else ()
 
 
-def _other_fields(entries: Sequence[JsonObject], excluded: Sequence[str], origin: str) -> dict[str, pa.Array]:
+def _other_fields(
+    entries: Sequence[_JsonObject], excluded: Sequence[str], origin: str
+) -> dict[str, pa.Array]:
     """A column for each key of the entries. Values that share no Arrow type are kept as JSON text."""
     names = dict.fromkeys(name for entry in entries for name in entry if name not in excluded)
     if len(names) > _MAX_FIELDS:
@@ -188,7 +190,7 @@ def _other_fields(entries: Sequence[JsonObject], excluded: Sequence[str], origin
     return fields
 
 
-def _outlines(entries: Sequence[JsonObject]) -> dict[str, pa.Array]:
+def _outlines(entries: Sequence[_JsonObject]) -> dict[str, pa.Array]:
     """Polygons in `segmentation`. Anything else there, such as a crowd's run lengths, is JSON text in `rle`."""
     if not any(entry.get("segmentation") for entry in entries):
         return {}

@@ -44,9 +44,8 @@ def kind_of(name: str, content: bytes, is_whole: bool) -> str | None:
 
 
 def is_named_like_coco(name: str) -> bool:
-    return extension(name) == "json" and bool(
-        re.search("(?i)coco|instances|keypoints", posixpath.basename(name))
-    )
+    has_word = re.search("(?i)coco|instances|keypoints", posixpath.basename(name)) is not None
+    return has_word and extension(name) == "json"
 
 
 def unsupported_message(kind: str) -> str:

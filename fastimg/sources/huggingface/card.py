@@ -6,7 +6,15 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from fastimg.errors import SourceError, UsageError
-from fastimg.sources.files import STANDALONE_YAML, File, FileSet, in_natural_order, read_file, reading
+from fastimg.sources.files import (
+    STANDALONE_YAML,
+    Feature,
+    File,
+    FileSet,
+    in_natural_order,
+    read_file,
+    reading,
+)
 from fastimg.sources.splits import group_by_split
 from fastimg.system.units import listing
 
@@ -75,6 +83,8 @@ def partial_split_advice(wanted: str, splits: Iterable[str | None]) -> str:
 # ---- The dataset card ----
 
 
+_Yaml = dict[str, Any]
+"""A mapping from a card. It is unchecked, so code reads it inside `reading`, which reports a wrong type."""
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _GLOB_PIECES = {"**/": "(?:.*/)?", "**": ".*", "?": "[^/]"}
 _MAX_DOUBLE_STARS = 4
@@ -89,7 +99,7 @@ class Card:
         """As in `datasets`, each key of the standalone file replaces the README's."""
         paths = {file.name: file.path for file in files if file.name in ("README.md", STANDALONE_YAML)}
         self._path = ""
-        self._yaml: dict[str, Any] = {}
+        self._yaml: _Yaml = {}
         for name, self._path in sorted(paths.items(), reverse=True):
             text = read_file(self._path).decode("utf-8-sig", "replace")
             if name == "README.md":
@@ -98,7 +108,7 @@ class Card:
                 loaded = _load_yaml(text)
             self._yaml |= loaded if isinstance(loaded, dict) else {}
 
-    def config(self, wanted: str | None, source: str) -> dict[str, Any] | None:
+    def config(self, wanted: str | None, source: str) -> _Yaml | None:
         with reading(self._path, "a dataset card"):
             configs = {str(entry.get("config_name", "default")): entry for entry in self._entries("configs")}
         if not configs:
@@ -107,7 +117,7 @@ class Card:
         chosen = choose_config(source, configs, wanted, defaults)
         return {**configs[chosen], "config_name": chosen}
 
-    def files_of(self, config: dict[str, Any], files: list[File], source: str) -> FileSet:
+    def files_of(self, config: _Yaml, files: list[File], source: str) -> FileSet:
         with reading(self._path, "a dataset card"):
             folder, entries = config.get("data_dir") or "", config.get("data_files")
             if entries is None:
@@ -128,7 +138,7 @@ class Card:
             raise SourceError(f"{source} lacks the files that its card lists: {'; '.join(chosen.warnings)}")
         return chosen
 
-    def features(self, config: str | None) -> dict[str, Any]:
+    def features(self, config: str | None) -> dict[str, Feature]:
         """The images and class labels that `dataset_info` describes."""
         infos = self._entries("dataset_info")
         matching = [info for info in infos if str(info.get("config_name", config)) == (config or "default")]
@@ -136,13 +146,13 @@ class Card:
             matching = infos
         return {name: feature for info in matching for name, feature in self.features_in(info).items()}
 
-    def features_in(self, entry: dict[str, Any]) -> dict[str, Any]:
+    def features_in(self, entry: _Yaml) -> dict[str, Feature]:
         with reading(self._path, "a dataset card"):
             columns = entry.get("features") or []
             features = {column["name"]: _feature(column.get("dtype")) for column in columns}
         return {name: feature for name, feature in features.items() if feature}
 
-    def _entries(self, key: str) -> list[dict[str, Any]]:
+    def _entries(self, key: str) -> list[_Yaml]:
         entries = self._yaml.get(key) or []
         entries = entries if isinstance(entries, list) else [entries]
         return [entry for entry in entries if isinstance(entry, dict)]
@@ -172,7 +182,7 @@ def _load_yaml(text: str) -> object:
     return yaml.load(text, loader)
 
 
-def _feature(dtype: object) -> dict[str, Any] | None:
+def _feature(dtype: object) -> Feature | None:
     if dtype == "image":
         return {"_type": "Image"}
     if isinstance(dtype, dict) and "image" in dtype:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -21,6 +21,9 @@ from fastimg.sources.rows import (
     wanted_fields,
 )
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 _NAME = "the Dataset"
 
 
@@ -28,7 +31,7 @@ def accepts(source: object) -> bool:
     return "datasets" in sys.modules and isinstance(source, getattr(sys.modules["datasets"], "Dataset", ()))
 
 
-def read(dataset: Any, options: Options) -> Source:
+def read(dataset: "Dataset", options: Options) -> Source:
     # A copy in Arrow format follows select, shuffle and filter, and drops any format or transform.
     stored = dataset.with_format("arrow")
     sample = partial(_sample, stored)
@@ -63,10 +66,10 @@ def read_table(table: pa.Table, name: str, options: Options) -> Source:
     return cut_by_file_size(source) if features.links_files(fields, sample) else source
 
 
-def _sample(table: Any, column: str) -> list[object]:
+def _sample(table: "pa.Table | Dataset", column: str) -> list[object]:
     return table[:32][column].to_pylist()
 
 
-def _read(dataset: Any, fields: list[Field], start: int, stop: int) -> Iterator[Rows]:
+def _read(dataset: "Dataset", fields: list[Field], start: int, stop: int) -> Iterator[Rows]:
     with reading(f"rows {start} to {stop} of {_NAME}"):
         yield features.table_rows(dataset[start:stop], fields, _NAME, start)

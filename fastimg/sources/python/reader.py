@@ -1,7 +1,7 @@
 """Python objects: a dict of columns, arrays, an indexable dataset, or any iterable of rows."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -68,10 +68,9 @@ def read(source: Any, options: Options) -> Source:
 
 def _as_list(column: Any) -> list[object]:
     """A data frame's column as a list, with None where pandas has NaN or NA for a missing text."""
-    is_pandas = hasattr(column, "notna") and not (
-        isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
-    )
-    return list((column.astype(object).where(column.notna(), None) if is_pandas else column).to_list())
+    if hasattr(column, "notna") and (not isinstance(column.dtype, np.dtype) or column.dtype.kind == "O"):
+        column = column.astype(object).where(column.notna(), None)
+    return list(column.to_list())
 
 
 def torchvision_field(options: Options) -> Field:
@@ -239,7 +238,7 @@ def _blocks(items: Iterator[object], name: str) -> Iterator[list[dict[str, objec
         yield block
 
 
-def snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> object:
     """A copy, since a generator may reuse its buffer, or close the file behind a lazy image."""
     if isinstance(value, dict):
         return {key: snapshot(item) for key, item in value.items()}
@@ -250,7 +249,7 @@ def snapshot(value: Any) -> Any:
     return value.clone() if is_tensor(value) else value
 
 
-def _positional_names(values: Any) -> list[str]:
+def _positional_names(values: Sequence[Any]) -> list[str]:
     """Column names for a tuple: `image`, then `mask` or `label`, then `column_2` and so on."""
     second = as_numpy(values[1]) if len(values) > 1 else None
     is_mask = isinstance(second, Image.Image)

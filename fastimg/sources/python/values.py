@@ -85,13 +85,13 @@ def python_rows(columns: Mapping[str, Any], fields: list[Field], origin: str, fi
     return rows
 
 
-def arrow_column(values: Any, name: str, origin: str, first_row: int = 0) -> pa.Array:
+def arrow_column(values: Iterable[object], name: str, origin: str, first_row: int = 0) -> pa.Array:
     column = _as_arrow(values, name, origin, first_row)
     require_shallow(column.type, f"{origin}, column {name!r}")
     return column
 
 
-def _as_arrow(values: Any, name: str, origin: str, first_row: int) -> pa.Array:
+def _as_arrow(values: Iterable[object], name: str, origin: str, first_row: int) -> pa.Array:
     if isinstance(values, pa.ChunkedArray | pa.Array):
         return plain_values(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values, None)
     try:

@@ -73,7 +73,7 @@ class _Arrow(TableFile):
             # Mapped batches cost only their headers, and counting them finds a cut-off file at once.
             self.rows = sum(map(len, batches)) if os.path.exists(self.path) else None
 
-    def sample(self, column: str) -> list[Any]:
+    def sample(self, column: str) -> list[object]:
         with self._open() as (_, batches):
             first = next((batch[column][:32] for batch in batches if len(batch)), pa.array([]))
             first.validate(full=True)

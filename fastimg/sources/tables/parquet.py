@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,7 +40,7 @@ class _Parquet(TableFile):
             groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
             self._groups = [(group.num_rows, group.total_byte_size) for group in groups]
 
-    def sample(self, column: str) -> list[Any]:
+    def sample(self, column: str) -> list[object]:
         batches = self._batches(range(len(self._groups)), [column], most_rows=32)
         return next((batch[column].to_pylist() for batch in batches), [])
 

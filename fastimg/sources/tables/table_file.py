@@ -45,7 +45,7 @@ class TableFile(ABC):
         self.warnings: list[str] = []
 
     @abstractmethod
-    def sample(self, column: str) -> list[Any]:
+    def sample(self, column: str) -> list[object]:
         """The first few values of a column."""
 
     @abstractmethod
@@ -58,7 +58,7 @@ class TableFile(ABC):
         """The columns of text that look like paths of images."""
         values = [field.name for field in fields if field.kind == "value"]
         texts = [name for name in values if plain_type(self.schema.field(name).type) == pa.string()]
-        return [name for name in texts if any(is_image_file(cell or "") for cell in self.sample(name))]
+        return [name for name in texts if any(is_image_file(str(cell)) for cell in self.sample(name))]
 
     def rows_of(self, batches: Iterable[pa.RecordBatch], fields: list[Field], start: int) -> Iterator[Rows]:
         with reading(self.path, self.format_name):

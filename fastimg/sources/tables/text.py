@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -130,9 +130,8 @@ class _ColumnType:
 
     def converted(self, cells: pa.Array) -> pa.Array:
         if self.type != pa.string():
-            return pc.utf8_lower(pc.utf8_ltrim(pc.replace_substring(_ungrouped(cells), ",", "."), "+")).cast(
-                self.type
-            )
+            with_points = pc.replace_substring(_ungrouped(cells), ",", ".")
+            return pc.utf8_lower(pc.utf8_ltrim(with_points, "+")).cast(self.type)
         if self._respelt:
             return _as_cells([self._respelt.get(cell, cell) for cell in cells.to_pylist()])
         return cells
@@ -376,12 +375,12 @@ class _Text(TableFile):
         self.schema, self.rows = table.schema, table.rows
         self.notes, self.warnings = table.notes, table.warnings
 
-    def sample(self, column: str) -> list[Any]:
+    def sample(self, column: str) -> list[object]:
         return next((batch[column].to_pylist() for batch in self._table.batches(32)), [])
 
     def fields(self, features: dict[str, object]) -> list[Field]:
         texts = [column.name for column in self.schema if pa.types.is_string(column.type)]
-        paths = [name for name in texts if any(map(self._names_image, filter(None, self.sample(name))))]
+        paths = [name for name in texts if any(self._names_image(str(cell)) for cell in self.sample(name))]
         return super().fields({**{name: {"_type": "Image"} for name in paths}, **features})
 
     def parts(self, split: str | None, fields: list[Field]) -> Iterator[Part]:

@@ -62,9 +62,9 @@ class AnnotationJoin:
         """The indices of the tree's samples that have annotations."""
         return [self._tree.row_of[image] for image in self._entries]
 
-    def add_to(self, tables: dict[str | None, SplitTable], *, are_chosen: bool) -> None:
+    def add_to(self, tables: dict[str | None, SplitTable], *, lists_select_rows: bool) -> None:
         """Adds the annotation columns, and drops rows with no annotations. A split with none at all is unchanged."""
-        left_out = dict.fromkeys(() if are_chosen else self._tree.photos)
+        left_out = dict.fromkeys(() if lists_select_rows else self._tree.photos)
         for split, table in tables.items():
             if table.fields[0].kind != "image":
                 raise UsageError("annotations= needs one image in each row, and the metadata has lists")
@@ -76,9 +76,10 @@ class AnnotationJoin:
         # Images beside annotated ones get a warning. Other folders are probably other splits.
         folders = {image.folder for image in self._entries}
         for report, is_beside in ((self._tree.warnings, True), (self._tree.notes, False)):
-            if images := [
+            images = [
                 image for image in left_out if image not in kept and (image.folder in folders) == is_beside
-            ]:
+            ]
+            if images:
                 report.append(f"left out {some(images, 'image', 'with no annotations')}")
 
     def _add_columns(self, table: SplitTable, split: str | None) -> None:
@@ -200,13 +201,12 @@ class AnnotationJoin:
             self._add(yolo.read(contents, name, settings, self._problems, self._options.encoding), group)
 
     def _report_files_without_image(
-        self, files: list[Member], file_of: dict[Member, Member], counts: Callable[[bytes], bool]
+        self, files: list[Member], file_of: dict[Member, Member], is_annotation: Callable[[bytes], bool]
     ) -> None:
         used = set(file_of.values())
-        for origin, content in contents_of(
-            [file for file in files if file not in used], self._options.max_metadata_bytes
-        ):
-            if counts(content):
+        orphans = [file for file in files if file not in used]
+        for origin, content in contents_of(orphans, self._options.max_metadata_bytes):
+            if is_annotation(content):
                 self._problems.add_orphan(f"{origin}: there is no image of that name")
 
     def _add(self, annotations: Annotations, images: Sequence[Member | None]) -> None:
@@ -214,10 +214,8 @@ class AnnotationJoin:
         self._tree.notes += annotations.notes
         self._tree.warnings += annotations.warnings
         for row, image in enumerate(images):
-            if image is not None and self._entries.setdefault(image, (annotations, row)) != (
-                annotations,
-                row,
-            ):
+            entry = annotations, row
+            if image is not None and self._entries.setdefault(image, entry) != entry:
                 origins = dict.fromkeys([self._entries[image][0].origin, annotations.origin])
                 raise SourceError(
                     f"the image {image.name!r} is annotated twice, in {' and in '.join(origins)}. "

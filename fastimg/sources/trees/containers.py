@@ -156,9 +156,8 @@ def contents_of(members: Sequence[Member | None], limit: int) -> Iterator[tuple[
 def lines_of(member: Member, options: Options) -> list[str]:
     ((origin, content),) = contents_of([member], options.max_metadata_bytes)
     with reading(origin, "a list of names"):
-        return list(
-            filter(None, map(str.strip, nfc(text_of(content, origin, options.encoding)).splitlines()))
-        )
+        text = nfc(text_of(content, origin, options.encoding))
+    return list(filter(None, map(str.strip, text.splitlines())))
 
 
 def read_together(members: Iterable[Member]) -> dict[Member, bytes | Unreadable]:

@@ -8,11 +8,7 @@ import pyarrow as pa
 
 from fastimg.sources.file_types import IMAGE_EXTENSIONS, extension, stem_of, without_extension
 from fastimg.sources.trees.containers import Member, is_image
-from fastimg.sources.trees.folder_roles import (
-    _MASK_FOLDERS,
-    IMAGE_FOLDERS,
-    FolderRole,
-)
+from fastimg.sources.trees.folder_roles import _MASK_FOLDERS, IMAGE_FOLDERS, FolderRole
 
 _MAX_FIELDS = 64
 _FIELD_NAME = re.compile(r"[A-Za-z_][\w-]*")

@@ -17,12 +17,7 @@ from fastimg.decoding.other_formats import not_data
 from fastimg.errors import SourceError, UsageError
 from fastimg.network.filesystems import without_query
 from fastimg.options import Options
-from fastimg.sources.file_types import (
-    METADATA_NAMES,
-    is_metadata,
-    is_table,
-    stem_of,
-)
+from fastimg.sources.file_types import METADATA_NAMES, is_metadata, is_table, stem_of
 from fastimg.sources.files import reading
 from fastimg.sources.huggingface.features import with_names
 from fastimg.sources.python.values import arrow_column
@@ -144,7 +139,12 @@ def given_metadata(options: Options, files: AnnotationFiles, resolver: NameResol
             ) is None:
                 raise SourceError(f"the metadata {options.metadata!r:.200} names none of the images")
         return [metadata]
-    names = [(None, os.fspath(options.metadata))] if options.metadata else options.annotations or ()
+    path = options.metadata
+    names = (
+        [(None, os.fspath(path))]
+        if path and isinstance(path, str | os.PathLike)
+        else options.annotations or ()
+    )
     named = ((split, member) for split, name in names for member in files.named(name))
     return [
         replace(_read_required(member, files, resolver, options), given_split=split)
@@ -199,46 +199,39 @@ def discover_metadata(
     joined, others, among_wanted = {}, {}, resolver.among(wanted)
     for member in _near(tables, wanted)[:_MAX_CANDIDATES]:
         with suppress(NotText):
-            if (candidate := _read(member, among_wanted, options)) and _fraction_resolved(
-                candidate, among_wanted
-            ) >= 0.5:
-                joined[member] = candidate
+            found = _read(member, among_wanted, options)
+            if found and _fraction_resolved(found, among_wanted) >= 0.5:
+                joined[member] = found
     for member in [table for table in tables if table not in joined][:_MAX_CANDIDATES]:
         with suppress(SourceError):  # it may be about anything
-            candidate = _read(member, resolver, options)
+            found = _read(member, resolver, options)
             # Annotations give the labels, so beside them only plain lists of a split's images count.
             if (
-                candidate
-                and _fraction_resolved(candidate, resolver)
-                and (not options.annotations or (candidate.split and candidate.table.num_columns == 1))
+                found
+                and _fraction_resolved(found, resolver)
+                and (not options.annotations or (found.split and found.table.num_columns == 1))
             ):
-                others[member] = candidate
+                others[member] = found
     near = list(others) if options.annotations else _near(list(others), tree.photos)
     by_split = {member: others[member] for member in near if stem_of(member.name).lower() in SPLIT_WORDS}
     by_split = {
-        member: candidate
-        for member, candidate in by_split.items()
-        if _fraction_resolved(candidate, resolver) >= 0.5
+        member: found for member, found in by_split.items() if _fraction_resolved(found, resolver) >= 0.5
     }
     if (
         not joined
         and len(by_split) > 1
-        and any(_changes_splits(candidate, tree, resolver) for candidate in by_split.values())
+        and any(_changes_splits(found, tree, resolver) for found in by_split.values())
     ):
         joined = by_split
     files.used.update(joined, others)
-    unused = [candidate for member, candidate in others.items() if member not in joined]
-    if informative := [
-        candidate.location.name for candidate in unused if _adds_information(candidate, tree, resolver)
-    ]:
+    unused = [found for member, found in others.items() if member not in joined]
+    if useful := [found.location.name for found in unused if _adds_information(found, tree, resolver)]:
         tree.warnings.append(
-            f"did not use {listing(informative, 3)}, with names of the images and more than their folders say. "
+            f"did not use {listing(useful, 3)}, with names of the images and more than their folders say. "
             "To take the rows, labels or splits from a list, give it as metadata= (--metadata)"
         )
     else:
-        tree.notes += [
-            f"did not use {candidate.origin}, which says no more than the folders" for candidate in unused
-        ]
+        tree.notes += [f"did not use {found.origin}, which says no more than the folders" for found in unused]
     return list(joined.values())
 
 

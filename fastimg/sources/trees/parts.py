@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -17,28 +17,14 @@ from fastimg.format.validate import is_text
 from fastimg.sources.file_types import extension
 from fastimg.sources.files import reading
 from fastimg.sources.python.values import arrow_column, python_rows
-from fastimg.sources.rows import (
-    PART_BYTES,
-    PART_ROWS,
-    Blank,
-    Field,
-    Part,
-    Rows,
-    Unreadable,
-)
-from fastimg.sources.trees.containers import (
-    Container,
-    Locator,
-    Member,
-    members_in,
-    read_together,
-)
-from fastimg.sources.trees.tree import SplitTable
+from fastimg.sources.rows import PART_BYTES, PART_ROWS, Blank, Field, Part, Rows, Unreadable
+from fastimg.sources.trees.containers import Container, Locator, Member, members_in, read_together
+from fastimg.sources.trees.tree import Files, SplitTable
 
 FILE_NAME = "file_name"
 _MAX_WAITING_BYTES = 128 << 20
 _FETCHED_AT_ONCE = 256
-Content = bytes | Unreadable
+_Content = bytes | Unreadable
 
 
 def _members_in_row(table: SplitTable, fields: list[Field], row: int) -> list[Member]:
@@ -51,7 +37,7 @@ class _TableSlice:
     """A copy of some rows of a table, small enough to send to a worker."""
 
     fields: list[Field]
-    files: dict[str, list[Any]]
+    files: Files
     values: dict[str, pa.Array]
     photos: list[Member]
     positions: np.ndarray
@@ -63,20 +49,20 @@ class _TableSlice:
         names = [field.name for field in fields]
         files = {name: [table.files[name][row] for row in rows] for name in names if name in table.files}
         values = {name: table.values[name].take(rows) for name in names if name in table.values}
-        firsts, positions = table.first_members, np.array(rows)
-        photos = [
-            first
-            if isinstance(first := firsts[row], Member)
-            else _members_in_row(table, table.fields, row)[0]
-            for row in rows
-        ]
+        first_column, positions = table.first_members, np.array(rows)
+
+        def photo(row: int) -> Member:
+            cell = first_column[row]
+            return cell if isinstance(cell, Member) else _members_in_row(table, table.fields, row)[0]
+
+        photos = list(map(photo, rows))
         numbers = positions if table.numbers is None else table.numbers[positions]
         return cls(fields, files, values, photos, positions, numbers, table.optional)
 
     def read(self) -> Iterator[Rows]:
         yield self.rows(read_together(members_in(cell for column in self.files.values() for cell in column)))
 
-    def rows(self, contents: dict[Member, Content]) -> Rows:
+    def rows(self, contents: dict[Member, _Content]) -> Rows:
         def content(cell: Member | list[Member] | None) -> object:
             return list(map(content, cell)) if isinstance(cell, list) else cell and contents[cell]
 
@@ -106,7 +92,7 @@ class _TableSlice:
         return rows
 
 
-def _parsed(member: Member, content: Content) -> object:
+def _parsed(member: Member, content: _Content) -> object:
     """The value in a file that isn't an image, by its extension. Pickles, such as `.pth`, stay bytes."""
     if isinstance(content, Unreadable):
         raise SourceError(f"can't read {member.full_name}: {content.cause}")
@@ -161,13 +147,13 @@ def streamed_parts(
             queue.append((max(map(place, members), default=(-1, 0)), split, row))
     queue.sort(key=lambda entry: entry[0])
 
-    def read_in_order() -> Iterator[tuple[Member, Content]]:
+    def read_in_order() -> Iterator[tuple[Member, _Content]]:
         for container, group in itertools.groupby(sorted(uses, key=place), lambda member: member.container):
             # Containers that can seek fetch all that they are asked for at once.
             while members := list(itertools.islice(group, None if container.is_stream else _FETCHED_AT_ONCE)):
                 yield from zip(members, container.read(members), strict=True)
 
-    batches: dict[str | None, tuple[list[int], dict[Member, Content]]] = {}
+    batches: dict[str | None, tuple[list[int], dict[Member, _Content]]] = {}
     sizes: Counter[str | None] = Counter()
 
     def part(split: str | None) -> Part:
@@ -195,14 +181,14 @@ class _PendingMembers:
     """Content of members whose rows are not complete yet. Past a size limit, it spills to a temporary file."""
 
     def __init__(self, spill: IO[bytes]) -> None:
-        self._held: dict[Member, Content | int] = {}
+        self._held: dict[Member, _Content | int] = {}
         self._bytes = 0
         self._spill = spill
 
     def __contains__(self, member: Member) -> bool:
         return member in self._held
 
-    def put(self, member: Member, content: Content) -> None:
+    def put(self, member: Member, content: _Content) -> None:
         if isinstance(content, bytes) and self._bytes > _MAX_WAITING_BYTES:
             self._held[member] = self._spill.seek(0, io.SEEK_END)
             self._spill.write(content)
@@ -210,7 +196,7 @@ class _PendingMembers:
             self._held[member] = content
             self._bytes += member.size
 
-    def get(self, member: Member, *, last: bool) -> Content:
+    def get(self, member: Member, *, last: bool) -> _Content:
         content = self._held.pop(member) if last else self._held[member]
         if not isinstance(content, int):
             self._bytes -= member.size * last

@@ -8,14 +8,8 @@ from fastimg.format.manifest import digest_of
 from fastimg.options import Options
 from fastimg.sources.combining import spread_rows
 from fastimg.sources.file_types import is_archive_name, is_image_file, is_metadata
-from fastimg.sources.files import FileSet, read_file
-from fastimg.sources.rows import (
-    Field,
-    Part,
-    Source,
-    Split,
-    wanted_fields,
-)
+from fastimg.sources.files import File, FileSet, read_file
+from fastimg.sources.rows import Field, Part, Source, Split, wanted_fields
 from fastimg.sources.splits import split_in_name
 from fastimg.sources.trees import layout_warnings, metadata, tar_archive, zip_archive
 from fastimg.sources.trees.annotation_files import AnnotationFiles
@@ -57,50 +51,49 @@ def read(files: FileSet, options: Options) -> Source:
         explanation = other_formats.explanation([member.name for member in members])
         raise SourceError(f"{files.name} has no images. It holds {listing(members)}{explanation}")
     # With boxes=, annotations= names tables, as metadata= does.
-    is_chosen = options.metadata is not None or bool(options.boxes and options.annotations)
-    is_annotated = bool(options.annotations and not options.boxes)
-    has_table = is_chosen or any(is_metadata(member.name) for member in members)
+    has_given_table = options.metadata is not None or bool(options.boxes and options.annotations)
+    has_annotations = bool(options.annotations and not options.boxes)
+    has_table = has_given_table or any(is_metadata(member.name) for member in members)
 
     # Group the files into samples, and infer splits and classes from their paths.
     voc = None if options.layout or has_table else read_voc_folder(members, options)
     samples, lists = voc or (_samples(members, stated, options, has_table), [])
-    samples.keep_order, has_classes = files.keep_order, bool(has_table or options.layout or not is_annotated)
+    samples.keep_order, has_classes = (
+        files.keep_order,
+        bool(has_table or options.layout or not has_annotations),
+    )
     tree = Tree(samples, stated, has_classes=has_classes, splits_are_given=files.splits_are_given)
     tree.warnings[:0] = (warning for container in containers for warning in container.warnings)
 
     # Read the annotations and tables, which override the paths.
-    named = AnnotationFiles(members, options)
+    annotation_files = AnnotationFiles(members, options)
     resolver = NameResolver(images, samples.columns.get("mask", ()), files.name)
-    annotated = AnnotationJoin(named, tree, files.name, options) if is_annotated else None
-    metadata_tables = metadata.given_metadata(options, named, resolver) if is_chosen else []
-    if not (is_chosen or samples.in_archive_order or voc):
+    annotations = AnnotationJoin(annotation_files, tree, files.name, options) if has_annotations else None
+    label_tables = metadata.given_metadata(options, annotation_files, resolver) if has_given_table else []
+    if not (has_given_table or samples.in_archive_order or voc):
         archives = containers[1:] if files.look_for_tables and not has_table else []
-        metadata_tables = metadata.discover_metadata(named, archives, tree, resolver, options)
-    lists += listed_rows_of(metadata_tables, tree, resolver)
+        label_tables = metadata.discover_metadata(annotation_files, archives, tree, resolver, options)
+    lists += listed_rows_of(label_tables, tree, resolver)
 
     # Either the tables or the annotations select the rows. The other only contributes splits.
-    lists_choose = annotated is None or has_table or (bool(lists) and not annotated.states_splits)
-    statements = [lists, annotated.row_lists if annotated else []]
-    row_lists, others = statements if lists_choose else statements[::-1]
-    rest = annotated.rows() if annotated and not has_table else range(len(tree.photos))
-    is_complete = is_chosen or bool(lists_choose and voc)
-    tables = build_tables(
-        assign_splits(tree, row_lists, others, rest, is_complete=is_complete), tree, options
-    )
-    if annotated:
-        annotated.add_to(tables, are_chosen=lists_choose)
+    lists_select_rows = annotations is None or has_table or (bool(lists) and not annotations.states_splits)
+    statements = [lists, annotations.row_lists if annotations else []]
+    row_lists, others = statements if lists_select_rows else statements[::-1]
+    rest = annotations.rows() if annotations and not has_table else range(len(tree.photos))
+    is_complete = has_given_table or bool(lists_select_rows and voc)
+    assignment = assign_splits(tree, row_lists, others, rest, is_complete=is_complete)
+    tables = build_tables(assignment, tree, options)
+    if annotations:
+        annotations.add_to(tables, lists_select_rows=lists_select_rows)
 
-    tree.warnings += [
-        *layout_warnings.numbered_classes(tree, tables.values()),
-        *layout_warnings.duplicate_images(tables.values()),
-    ]
-    is_stated = bool(is_chosen or options.layout or options.annotations or options.boxes)
-    if not (metadata_tables or is_stated or voc):
+    tree.warnings += layout_warnings.numbered_classes(tree, tables.values())
+    tree.warnings += layout_warnings.duplicate_images(tables.values())
+    labels_are_given = bool(has_given_table or options.layout or options.annotations or options.boxes)
+    if not (label_tables or labels_are_given or voc):
         tree.warnings += layout_warnings.misread_folders(tree, tables)
-    used = named.used.union(_members_of(tables.values()) if metadata_tables else ())
-    report_unused_files(
-        [member for member in samples.unused if member not in used], tree, tables, options, is_stated
-    )
+    used = annotation_files.used.union(_members_of(tables.values()) if label_tables else ())
+    unused = [member for member in samples.unused if member not in used]
+    report_unused_files(unused, tree, tables, options, labels_are_given)
 
     splits = {}
     for name, table in tables.items():
@@ -119,8 +112,10 @@ def read(files: FileSet, options: Options) -> Source:
             for name, (table, fields) in chosen.items():
                 yield from direct_parts(name, table, fields)
 
-    joined = _digest(metadata_tables, tables) if metadata_tables or annotated else ""
-    source = Source(files.name, splits, parts, paths=list(dict.fromkeys(named.watched)), joined=joined)
+    joined = _digest(label_tables, tables) if label_tables or annotations else ""
+    source = Source(
+        files.name, splits, parts, paths=list(dict.fromkeys(annotation_files.watched)), joined=joined
+    )
     return source.reporting(dict.fromkeys(tree.notes), dict.fromkeys(tree.warnings))
 
 
@@ -141,9 +136,9 @@ def _members_of(tables: Collection[SplitTable]) -> Iterator[Member]:
     return members_in(cell for table in tables for column in table.files.values() for cell in column)
 
 
-def _digest(metadata_tables: list[MetadataTable], tables: dict[str | None, SplitTable]) -> str:
+def _digest(label_tables: list[MetadataTable], tables: dict[str | None, SplitTable]) -> str:
     files = [[split, "\0".join(member.name for member in _members_of([tables[split]]))] for split in tables]
-    return digest_of([[table.location.name for table in metadata_tables], files])
+    return digest_of([[table.location.name for table in label_tables], files])
 
 
 def _list_members(files: FileSet, options: Options) -> tuple[list[Member], list[Container], KnownSplits]:
@@ -158,17 +153,23 @@ def _list_members(files: FileSet, options: Options) -> tuple[list[Member], list[
                 if split is not None:
                     stated[members[-1]] = split
                 continue
-            archive = (zip_archive.Zip if zip_archive.accepts(read_file(file.path, 4)) else tar_archive.Tar)(
-                file, options
-            )
+            archive, archive_members = _list_archive(file, options)
             containers.append(archive)
             stated[archive] = split
-            members += archive.members(file, options.max_metadata_bytes)
+            members += archive_members
     members += [Member(loose.decoded(file.name), file.size, loose, file.path) for file in files.tables]
     unify_spellings(members)
     if len(containers) > 2 and not options.layout:
         _drop_wrappers(members)
     return members, containers, stated
+
+
+def _list_archive(file: File, options: Options) -> tuple[Container, list[Member]]:
+    if zip_archive.accepts(read_file(file.path, 4)):
+        archive = zip_archive.Zip(file.path, options.max_member_bytes, encoding=options.encoding)
+        return archive, archive.members()
+    tar = tar_archive.Tar(file, options)
+    return tar, tar.members(file, options.max_metadata_bytes)
 
 
 def _drop_wrappers(members: list[Member]) -> None:

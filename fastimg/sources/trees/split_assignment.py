@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from fastimg.errors import SourceError
 from fastimg.sources.splits import in_usual_order, usual_name
@@ -9,8 +10,12 @@ from fastimg.sources.trees.containers import Member, members_in
 from fastimg.sources.trees.tree import ListedRows, Tree
 from fastimg.system.units import listing, some
 
-SplitAssignment = dict[str | None, list[ListedRows] | list[int]]
-"""For each split, the lists that give its rows. For a split that only folders give, its samples' indices."""
+
+class SplitRows(NamedTuple):
+    """Where one split's rows come from: lists, or else the indices of samples that its folders hold."""
+
+    lists: list[ListedRows]
+    samples: list[int]
 
 
 def assign_splits(
@@ -20,7 +25,7 @@ def assign_splits(
     rest: Iterable[int],
     *,
     is_complete: bool,
-) -> SplitAssignment:
+) -> dict[str | None, SplitRows]:
     """Assigns each row to a split.
 
     `row_lists` give the rows. `others` only say which split some images are in. The samples in `rest` that no
@@ -62,7 +67,9 @@ def assign_splits(
     listed: dict[str | None, list[ListedRows]] = {}
     for piece in pieces:
         listed.setdefault(piece.split, []).append(piece)
-    assignment: SplitAssignment = {**listed, **_splits_from_folders(tree, pieces, rest, is_complete)}
+    from_folders = _splits_from_folders(tree, pieces, rest, is_complete)
+    assignment = {split: SplitRows(lists, []) for split, lists in listed.items()}
+    assignment |= {split: SplitRows([], rows) for split, rows in from_folders.items()}
     if None in assignment and len(assignment) > 1:
         raise SourceError(
             f"some images are in the splits {listing(filter(None, assignment))}, and others in none, as from "
@@ -106,9 +113,8 @@ def _check_overlaps(pieces: list[ListedRows]) -> Iterator[str]:
         shared = [
             photo for photo in dict.fromkeys(piece.photos) if first_piece.setdefault(photo, piece) != piece
         ]
-        if twin := next(
-            (first_piece[photo] for photo in shared if first_piece[photo].split == piece.split), None
-        ):
+        earlier = (first_piece[photo] for photo in shared)
+        if twin := next((other for other in earlier if other.split == piece.split), None):
             raise SourceError(
                 f"{twin.origin} and {piece.origin} list the same images. Choose one with metadata= (--metadata)."
             )

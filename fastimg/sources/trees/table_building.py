@@ -11,30 +11,28 @@ from fastimg.options import Options
 from fastimg.sources.annotations.box_lines import Tables, group_lines_by_image
 from fastimg.sources.file_types import extension, is_image_file
 from fastimg.sources.huggingface.features import fields_of, plain_values, schema_features, with_names
-from fastimg.sources.rows import Field, Rows
+from fastimg.sources.rows import Field, FieldKind, Rows
 from fastimg.sources.text import nfc
 from fastimg.sources.trees.containers import Member
 from fastimg.sources.trees.mask_detection import are_masks
 from fastimg.sources.trees.metadata import MetadataTable
 from fastimg.sources.trees.name_resolver import NameResolver, missing_images_warning
-from fastimg.sources.trees.split_assignment import SplitAssignment
+from fastimg.sources.trees.split_assignment import SplitRows
 from fastimg.sources.trees.tree import Files, ListedRows, SplitTable, Tree
 from fastimg.store.roles import LABEL_NAMES
 from fastimg.system.units import listing
 
 
-def listed_rows_of(
-    metadata_tables: list[MetadataTable], tree: Tree, resolver: NameResolver
-) -> list[ListedRows]:
+def listed_rows_of(tables: list[MetadataTable], tree: Tree, resolver: NameResolver) -> list[ListedRows]:
     """Resolves each table's image names. Its rows' split comes from a `split` column, or else its file's name."""
     row_lists = []
-    for metadata in metadata_tables:
+    for metadata in tables:
         tree.notes += [f"joined {metadata.origin}", *metadata.notes]
         tree.warnings += metadata.warnings
         files, values = _resolve_image_columns(metadata, resolver, tree)
         stated = values["split"].to_pylist() if "split" in values.column_names else [None]
         by_column = not metadata.given_split and all(isinstance(name, str) and name for name in stated)
-        split = metadata.given_split or (metadata.split if len(metadata_tables) > 1 else None)
+        split = metadata.given_split or (metadata.split if len(tables) > 1 else None)
         values = values.drop_columns(["split"] * by_column)
         whole = ListedRows(metadata.origin, split, files, values, split_is_given=bool(metadata.given_split))
         cells = zip(*files.values(), strict=True)
@@ -43,11 +41,11 @@ def listed_rows_of(
     return row_lists
 
 
-def build_tables(assignment: SplitAssignment, tree: Tree, options: Options) -> dict[str | None, SplitTable]:
+def build_tables(
+    assignment: dict[str | None, SplitRows], tree: Tree, options: Options
+) -> dict[str | None, SplitTable]:
     tables = {
-        split: _table_from_lists(rows, tree)
-        if isinstance(rows[0], ListedRows)
-        else _table_from_paths(rows, tree)  # type: ignore[arg-type]
+        split: _table_from_lists(rows.lists, tree) if rows.lists else _table_from_paths(rows.samples, tree)
         for split, rows in assignment.items()
     }
     lines: Tables = {
@@ -84,7 +82,7 @@ def _add_columns(table: SplitTable, tree: Tree, rows: list[int], names: list[str
         cells = [samples.columns[name][row] for row in rows]
         if any(cells) or name in samples.optional:
             is_array = all(cell and extension(cell.name) == "npy" for cell in cells)
-            kind = "image" if name in samples.images else "array" if is_array else "value"
+            kind: FieldKind = "image" if name in samples.images else "array" if is_array else "value"
             table.add_files(name, kind, cells, samples.masks)
     for name, values in samples.values.items():
         table.add_values(Field(name), values.take(rows))

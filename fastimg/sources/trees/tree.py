@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fastimg.sources.rows import Field
+from fastimg.sources.rows import Field, FieldKind
 from fastimg.sources.trees.containers import KnownSplits, Member
 from fastimg.sources.trees.file_grouping import GroupedFiles
 from fastimg.sources.trees.folder_roles import FolderKey, FolderRole, infer_roles
@@ -40,7 +40,7 @@ class SplitTable:
         """The first column, which is always of images."""
         return self.files[self.fields[0].name]
 
-    def add_files(self, name: str, kind: str, cells: list[Any], masks: Sequence[str]) -> None:
+    def add_files(self, name: str, kind: FieldKind, cells: list[Any], masks: Sequence[str]) -> None:
         self.files[name] = cells
         self.fields.append(Field(name, kind, mask=kind == "image" and name in masks))
 
@@ -119,9 +119,8 @@ class Tree:
         self.roles = samples.roles or [self.folders[folder] for folder in folders]
         distinct = self.folders.values() or self.roles
         self.splits = {role.split for role in distinct}
-        self.classes = (
-            sorted({role.label for role in distinct if role.label and not role.left_out}) * has_classes
-        )
+        labels = {role.label for role in distinct if role.label and not role.left_out}
+        self.classes = sorted(labels) if has_classes else []
 
     @cached_property
     def row_of(self) -> dict[Member | None, int]:

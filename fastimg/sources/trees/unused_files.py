@@ -33,18 +33,20 @@ _WARNINGS = {
 
 
 def report_unused_files(
-    unused: list[Member], tree: Tree, tables: dict[str | None, SplitTable], options: Options, is_stated: bool
+    unused: list[Member],
+    tree: Tree,
+    tables: dict[str | None, SplitTable],
+    options: Options,
+    labels_are_given: bool,
 ) -> None:
-    """Adds notes and warnings to the tree. `is_stated` means that the caller gave labels, so other labels get
-    a note.
-    """
+    """Adds notes and warnings to the tree. If the caller gave labels, other files of labels get only a note."""
     samples = tree.samples
     if not (options.annotations or options.boxes):
         sidecars = [samples.columns.get(name, ()) for name in ("json", "xml", "txt") if not options.layout]
         with_boxes, warnings = unrequested_annotations([*unused, *members_in(chain(*sidecars))], tree.photos)
         tree.warnings += warnings
         unused = [member for member in unused if member not in with_boxes]
-        is_stated |= bool(warnings)  # class lists and the like go with those
+        labels_are_given |= bool(warnings)  # class lists and the like go with those
     if not unused:
         return
     folders = {piece for folder in {photo.folder for photo in tree.photos} for piece in folder.split("/")}
@@ -68,7 +70,7 @@ def report_unused_files(
         is_held_out = suffix == "txt" and SPLIT_WORDS.get(stem_of(name), "train") != "train"
         if is_held_out and None in tables and options.metadata is None:
             return "labels"
-        if suffix not in _DATA_EXTENSIONS or is_stated:
+        if suffix not in _DATA_EXTENSIONS or labels_are_given:
             return "other"
         if stem_of(member.name) in photo_of:
             return "sidecar"

@@ -10,8 +10,7 @@ from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZIP_LZMA, ZipExtFile, ZipFile, ZipI
 
 from fastimg.errors import SourceError
 from fastimg.network.filesystems import is_url
-from fastimg.options import Options
-from fastimg.sources.files import File, open_file, prefetch, reading
+from fastimg.sources.files import open_file, prefetch, reading
 from fastimg.sources.remote import Unreachable
 from fastimg.sources.rows import Unreadable
 from fastimg.sources.trees.containers import Container, Member
@@ -28,10 +27,7 @@ def accepts(head: bytes) -> bool:
 
 
 class Zip(Container):
-    def __init__(self, file: File, options: Options) -> None:
-        super().__init__(file.path, options.max_member_bytes, encoding=options.encoding)
-
-    def members(self, file: File, most_metadata_bytes: int) -> list[Member]:
+    def members(self) -> list[Member]:
         with reading(self.path, "a zip archive"), open_file(self.path) as raw, ZipFile(raw) as archive:
             entries = archive.infolist()
             archive.NameToInfo.clear()
