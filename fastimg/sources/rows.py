@@ -33,7 +33,7 @@ def rows_per_part(row_bytes: float) -> int:
 
 @dataclass(frozen=True)
 class Field:
-    """One column of a source."""
+    """One column of a source. Its repr is part of cache keys, so it must show everything that affects the store."""
 
     name: str
     kind: FieldKind = "value"
@@ -50,10 +50,10 @@ class Field:
     allows_truncated: bool = False
     orientation_column: str | None = None
     """A column, initially all ones, in which the decoder records any EXIF orientation that it didn't apply."""
-    # A field's repr is part of the cache's keys. The attributes below go in the source's identity instead.
-    objects: ObjectsSpec | None = field(default=None, repr=False)
-    palette: tuple[int, ...] | None = field(default=None, repr=False)
+    objects: ObjectsSpec | None = None
+    palette: tuple[int, ...] | None = None
     """For masks that come as arrays."""
+    # Left out of the repr, as a set's order varies between runs. The labels' names end up in `classes`.
     object_texts: frozenset[str] | None = field(default=None, repr=False)
     """Not None if the column has a value for each object, from a table with a line for each box. For a column
     of labels, it holds all their names.

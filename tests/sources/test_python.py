@@ -88,6 +88,13 @@ def test_arrays_of_any_type_and_shape(converted, any_shards):
     assert_same(converted(IMAGES)["image"], IMAGES)
 
 
+def test_load_tells_box_formats_apart():
+    for box_format in ("xyxy", "xywh"):
+        boxes = tv_tensors.BoundingBoxes([[1, 1, 2, 3]], format=box_format, canvas_size=(6, 5))
+        store = fastimg.load([(IMAGES[0], {"boxes": boxes, "labels": torch.tensor([1])})], progress=False)
+        assert store["label"].spec.objects.box_format == box_format
+
+
 @pytest.mark.parametrize("dtype", [np.int64, bool])
 def test_integer_arrays_of_the_images_size_are_masks(converted, dtype):
     masks = (IMAGES > 128).astype(dtype)
