@@ -9,21 +9,9 @@ import pytest
 from annotation_files import assert_objects, photos
 from helpers import convert, encode, pack, pixels, rows_of, warns
 from PIL import Image
-from test_box_tables import TABLES
-from test_stated import LINE, coco, labelled, xml
+from source_files import LINE, TABLES, coco, labelled, mask, photo, xml
 
 import fastimg
-
-
-def photo(number, **options):
-    """Noisy, and known by its first value."""
-    image = pixels(number, (8, 8, 3))
-    image[0, 0] = number
-    return encode(image, **options)
-
-
-def mask(number, size=(8, 8)):
-    return encode(np.full(size, number, np.uint8))
 
 
 def suggestions(source, **options):

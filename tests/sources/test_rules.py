@@ -6,28 +6,20 @@ import re
 import tarfile
 import warnings
 import zipfile
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import encode, hf_table, pack, pixels, png, rows_of, tar_bytes, warns, write_parquet
+from helpers import encode, hf_table, pack, png, rows_of, tar_bytes, warns, write_parquet
+from source_files import mask, photo
 
 import fastimg
 
 ABCD = {"a.png": 1, "b.png": 2, "c.png": 3, "d.png": 4}
+small_mask = partial(mask, size=(2, 3))
 HEIC = b"\0\0\0\x1cftypheic\0\0\0\0mif1heicmiaf"
-
-
-def mask(number):
-    return encode(np.full((2, 3), number, np.uint8))
-
-
-def photo(number):
-    """Noisy, and known by its first value."""
-    image = pixels(number, (8, 8, 3))
-    image[0, 0] = number
-    return encode(image)
 
 
 # Each has its files, its rows, and what the warnings must say.
@@ -35,7 +27,7 @@ CASES = {
     "a list of photos and masks, from another machine": (
         {
             "train/a.png": 200,
-            "trainannot/a.png": mask(3),
+            "trainannot/a.png": small_mask(3),
             "train.txt": "/old/train/a.png /old/trainannot/a.png\n",
         },
         {"train": [(200, 3)]},
@@ -44,7 +36,7 @@ CASES = {
     "a table of photos and masks": (
         {
             "x/1.png": 200,
-            "y/2.png": mask(3),
+            "y/2.png": small_mask(3),
             "metadata.csv": "image_path,mask_path,label\nx/1.png,y/2.png,7\n",
         },
         {"train": [(200, 3, 7)]},
@@ -147,17 +139,22 @@ CASES = {
         None,
     ),
     "masks in a folder of another name": (
-        {"train/images/a.png": 200, "train/gt/a.png": mask(3)},
+        {"train/images/a.png": 200, "train/gt/a.png": small_mask(3)},
         {"train": [(200, 3)]},
         None,
     ),
     "masks beside their photos": (
-        {"b/b (1).png": 200, "b/b (1)_mask.png": mask(1), "m/m (1).png": 201, "m/m (1)_mask.png": mask(2)},
+        {
+            "b/b (1).png": 200,
+            "b/b (1)_mask.png": small_mask(1),
+            "m/m (1).png": 201,
+            "m/m (1)_mask.png": small_mask(2),
+        },
         {"train": [(200, 1, "b"), (201, 2, "m")]},
         None,
     ),
     "two masks for a photo": (
-        {"a.png": 200, "a_mask.png": mask(1), "a_mask_1.png": mask(2)},
+        {"a.png": 200, "a_mask.png": small_mask(1), "a_mask_1.png": small_mask(2)},
         {"train": [(200,)]},
         "2 images that look like masks",
     ),
@@ -290,7 +287,7 @@ def test_opaque_alpha_is_no_part_of_a_mask(tmp_path, converted):
     def with_alpha(alpha):
         return encode(np.full((2, 3, 2), (2, alpha), np.uint8))
 
-    for other, shape in ((mask(2), (2, 3)), (with_alpha(9), (2, 3, 2))):
+    for other, shape in ((small_mask(2), (2, 3)), (with_alpha(9), (2, 3, 2))):
         files = {"images/a.jpg": 1, "masks/a.png": with_alpha(255), "images/b.jpg": 1, "masks/b.png": other}
         assert converted(pack(tmp_path / str(len(shape)), files, "zip"))["mask"].shape == (2, *shape)
 
@@ -350,10 +347,10 @@ LAYOUTS = {
         {
             "leftImg8bit/train/ulm/ulm_1_leftImg8bit.png": 200,
             "leftImg8bit/val/jena/jena_1_leftImg8bit.png": 201,
-            "gtFine/train/ulm/ulm_1_gtFine_labelIds.png": mask(3),
+            "gtFine/train/ulm/ulm_1_gtFine_labelIds.png": small_mask(3),
             "gtFine/train/ulm/ulm_1_gtFine_color.png": 9,
             "gtFine/train/ulm/ulm_1_gtFine_polygons.json": "{}",
-            "gtFine/val/jena/jena_1_gtFine_labelIds.png": mask(4),
+            "gtFine/val/jena/jena_1_gtFine_labelIds.png": small_mask(4),
         },
         CITYSCAPES,
         {"train": [(200, 3, "ulm", "ulm_1")], "val": [(201, 4, "jena", "jena_1")]},
@@ -362,9 +359,9 @@ LAYOUTS = {
     "CamVid": (
         {
             "CamVid/train/a.png": 200,
-            "CamVid/trainannot/a.png": mask(3),
+            "CamVid/trainannot/a.png": small_mask(3),
             "CamVid/val/a.png": 201,
-            "CamVid/valannot/a.png": mask(4),
+            "CamVid/valannot/a.png": small_mask(4),
         },
         {"image": "{split}/{id}.png", "mask": "{split}annot/{id}.png"},
         {"train": [(200, 3, "a")], "val": [(201, 4, "a")]},
@@ -375,7 +372,7 @@ LAYOUTS = {
             "nut/train/good/0.png": 200,
             "nut/test/good/0.png": 201,
             "nut/test/cut/0.png": 202,
-            "nut/ground_truth/cut/0_mask.png": mask(255),
+            "nut/ground_truth/cut/0_mask.png": small_mask(255),
         },
         {
             "image": "{object}/{split}/{label}/{id}.png",
@@ -465,7 +462,7 @@ def test_layouts_that_are_refused(tmp_path, converted, layout, message):
         ({f"train/{kind}.{n}.jpg": n for kind in ("cat", "dog") for n in range(3)}, ["image", "id", "label"]),
         (LAYOUTS["MVTec"][0] | {"nut/test/cut/1.png": 5}, None),
         (
-            LAYOUTS["Cityscapes"][0] | {"gtFine/train/ulm/ulm_1_gtFine_instanceIds.png": mask(1)},
+            LAYOUTS["Cityscapes"][0] | {"gtFine/train/ulm/ulm_1_gtFine_instanceIds.png": small_mask(1)},
             ["image", "mask", "folder2", "id"],
         ),
     ],

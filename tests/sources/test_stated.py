@@ -6,39 +6,14 @@ import shutil
 import pyarrow as pa
 import pytest
 from helpers import cli, convert, pack, png, warns, write_parquet
+from source_files import LINE, coco, labelled, xml
 
 import fastimg
 
-LINE = "0 0.5 0.5 0.5 0.5\n"
 FLAT = {f"images/{name}.png": number for number, name in enumerate("abc", 1)}
 FLAT |= {f"labels/{name}.txt": LINE for name in "abc"}
 LISTS = {"train.txt": "./images/a.png\n./images/b.png\n", "val.txt": "./images/c.png\n"}
 TWO_AND_ONE = {"train": [1, 2], "val": [3]}
-
-
-def labelled(*images):
-    """YOLO's files for images that are numbered from 1."""
-    labels = {name.replace("images", "labels").replace(".png", ".txt"): LINE for name in images}
-    return {name: number for number, name in enumerate(images, 1)} | labels
-
-
-def coco(*names, classes=None, label=1):
-    return json.dumps(
-        {
-            "images": [{"id": at, "file_name": name} for at, name in enumerate(names)],
-            "annotations": [
-                {"image_id": at, "category_id": label, "bbox": [0, 0, 3, 2]} for at in range(len(names))
-            ],
-            "categories": [
-                {"id": at, "name": name} for at, name in ({1: "kite"} if classes is None else classes).items()
-            ],
-        }
-    )
-
-
-def xml(name="kite"):
-    box = "<bndbox><xmin>0</xmin><ymin>0</ymin><xmax>3</xmax><ymax>2</ymax></bndbox>"
-    return f"<annotation><object><name>{name}</name>{box}</object></annotation>"
 
 
 @pytest.fixture
