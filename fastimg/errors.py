@@ -1,10 +1,10 @@
-"""Everything that fastimg raises or warns about."""
+"""fastimg's exceptions and warnings, and helpers for their messages."""
 
 import importlib
 import re
 from types import ModuleType
 
-# What a terminal obeys rather than shows, what reorders a line, and halves of characters.
+# Control characters, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUERY = re.compile(r"(https?://[^\s?'\"]*)\?([^\s'\"]*[^\s'\":,.)])")
 # The parameters that sign a URL for S3, Google Cloud Storage, CloudFront and Azure.
@@ -15,12 +15,12 @@ _SIGNING = re.compile(
 
 
 def printable(text: object) -> str:
-    """One line, with control characters escaped. Whatever may hold a name from a source or a store goes through it."""
+    """One line, with control characters escaped. Use it on any text that may hold names from a source or store."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], unsigned(str(text)))
 
 
 def unsigned(text: str) -> str:
-    """Without the signatures of its URLs, which are secrets, and differ each time that one file is signed."""
+    """Removes the signatures from any URLs in `text`. They are secret, and change each time a URL is signed."""
 
     def without(match: re.Match[str]) -> str:
         pairs = match[2].split("&")

@@ -1,4 +1,4 @@
-"""The command line: it parses and prints, and the library does the work."""
+"""The command line's commands and flags. Each command imports its code only when it runs, to start quickly."""
 
 import json
 import re
@@ -13,6 +13,8 @@ from fastimg.options import BOX_FORMATS, INTERPOLATIONS, MODES, ON_ERROR, PIXEL_
 
 
 class _Commands(click.Group):
+    """Shows fastimg's errors as messages, without a traceback."""
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -26,18 +28,18 @@ class _Commands(click.Group):
             raise
 
 
-def _names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
+def _parse_names(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
     return [name for value in values for name in value.split(",")] or None
 
 
-def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | list[int] | None:
+def _parse_size(_: click.Context, __: click.Parameter, text: str | None) -> int | list[int] | None:
     if text is not None and not re.fullmatch(r"[0-9]+([x,][0-9]+)?", text):
         raise click.BadParameter(f"expected a number or HEIGHTxWIDTH, and got {text!r}")
     sides = list(map(int, re.split("[x,]", text))) if text else None
     return sides[0] if sides and len(sides) == 1 else sides
 
 
-def _layout(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+def _parse_layout(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
     """A pattern may hold a = itself, as in `class={label}/*.jpg`, and then needs `image=` before it."""
     matches = [re.fullmatch(r"([\w.]+\??)=(.+)", value) for value in values]
     patterns = {
@@ -49,7 +51,7 @@ def _layout(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> d
     return patterns or None
 
 
-def _annotations(
+def _parse_annotations(
     _: click.Context, __: click.Parameter, values: tuple[str, ...]
 ) -> dict[str | None, list[str]] | None:
     """A path that starts like `year=2017/` needs `./` before it."""
@@ -60,7 +62,7 @@ def _annotations(
     return paths or None
 
 
-def _json(_: click.Context, __: click.Parameter, text: str | None) -> object:
+def _parse_json(_: click.Context, __: click.Parameter, text: str | None) -> object:
     try:
         return None if text is None else json.loads(text)
     except ValueError as error:
@@ -71,6 +73,12 @@ def _split_or_first(path: str, split: str | None) -> "fastimg.Store":
     from fastimg.store.opening import connect
 
     return fastimg.open(path, split or connect(path)[1].splits[0].name)
+
+
+_json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_progress_flag = click.option(
+    "--progress/--no-progress", default=True, help="Show progress on stderr (the default)."
+)
 
 
 @click.group(
@@ -103,7 +111,9 @@ def run(arguments: tuple[str, ...], check: bool) -> None:
 @click.option("--dry-run", is_flag=True, help="Say what would be written, and write nothing.")
 @click.option("--limit", type=int, metavar="N", help="Convert only N rows, spread over each split.")
 @click.option("--split", help="Only this split or slice, such as train[:10%]; or a name for the rows.")
-@click.option("--columns", multiple=True, callback=_names, metavar="A,B", help="Keep only these columns.")
+@click.option(
+    "--columns", multiple=True, callback=_parse_names, metavar="A,B", help="Keep only these columns."
+)
 @click.option(
     "--pixels",
     type=click.Choice(PIXEL_FORMS),
@@ -112,23 +122,27 @@ def run(arguments: tuple[str, ...], check: bool) -> None:
 @click.option("--quality", type=int, help="For --pixels jpeg; by default 95.")
 @click.option("--keep-encoded", is_flag=True, help="Also keep the original files, byte for byte.")
 @click.option("--mode", type=click.Choice(MODES), help="Convert every image to this Pillow mode.")
-@click.option("--resize", callback=_size, metavar="N|HxW", help="The shorter side, or height and width.")
+@click.option(
+    "--resize", callback=_parse_size, metavar="N|HxW", help="The shorter side, or height and width."
+)
 @click.option("--enlarge/--no-enlarge", default=None, help="Let --resize enlarge small images (the default).")
 @click.option("--max-size", type=int, metavar="N", help="The most that the longer side may be.")
 @click.option("--interpolation", type=click.Choice(INTERPOLATIONS), help="For resizing; by default bilinear.")
-@click.option("--classes", multiple=True, callback=_names, metavar="A,B", help="Class names, in label order.")
+@click.option(
+    "--classes", multiple=True, callback=_parse_names, metavar="A,B", help="Class names, in label order."
+)
 @click.option("--metadata", metavar="FILE", help="A list or table that selects, orders and labels the files.")
 @click.option(
     "--layout",
     multiple=True,
-    callback=_layout,
+    callback=_parse_layout,
     metavar="[COLUMN=]PATTERN",
     help="What the paths mean, such as '{split}/{label}/*.jpg'. Repeat it for each column.",
 )
 @click.option(
     "--annotations",
     multiple=True,
-    callback=_annotations,
+    callback=_parse_annotations,
     metavar="[SPLIT=]PATH",
     help="COCO JSON, or a folder of Pascal VOC XML or YOLO text. Repeat it for each split.",
 )
@@ -137,7 +151,9 @@ def run(arguments: tuple[str, ...], check: bool) -> None:
 )
 @click.option("--box-format", type=click.Choice(BOX_FORMATS, False), help="What those four numbers mean.")
 @click.option("--encoding", help="Of lists, and of names that aren't UTF-8, such as shift_jis.")
-@click.option("--masks", multiple=True, callback=_names, metavar="A,B", help="Columns that hold class ids.")
+@click.option(
+    "--masks", multiple=True, callback=_parse_names, metavar="A,B", help="Columns that hold class ids."
+)
 @click.option("--exif/--no-exif", default=None, help="Apply EXIF orientation (the default).")
 @click.option("--on-error", type=click.Choice(ON_ERROR), help="Stop at a broken image, or skip its row.")
 @click.option("--shuffle", type=int, metavar="SEED", help="Store the rows in a random order.")
@@ -145,9 +161,11 @@ def run(arguments: tuple[str, ...], check: bool) -> None:
 @click.option("--revision", help="Branch, tag or commit of a Hub dataset.")
 @click.option("--token", help="Hub token; by default HF_TOKEN or your saved login.")
 @click.option(
-    "--storage-options", callback=_json, metavar="JSON", help="For fsspec, for DEST if it is a URL."
+    "--storage-options", callback=_parse_json, metavar="JSON", help="For fsspec, for DEST if it is a URL."
 )
-@click.option("--source-storage-options", callback=_json, metavar="JSON", help="For fsspec, for SOURCE.")
+@click.option(
+    "--source-storage-options", callback=_parse_json, metavar="JSON", help="For fsspec, for SOURCE."
+)
 @click.option("--max-pixels", type=int, help="Most pixels in one image.")
 @click.option("--max-member-bytes", type=int, help="Most bytes in one file of a folder or archive.")
 @click.option("--max-metadata-bytes", type=int, help="Most bytes in a list or table of labels.")
@@ -155,7 +173,7 @@ def run(arguments: tuple[str, ...], check: bool) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace the store at DEST, once the new one is complete.")
 @click.option("--append", is_flag=True, help="Add the rows, or a new split, to the store at DEST.")
 @click.option("--scheduler", "executor", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
-@click.option("--progress/--no-progress", default=True, help="Show progress on stderr (the default).")
+@_progress_flag
 def convert(paths: tuple[str, ...], **options: Any) -> None:
     """Decode SOURCE (files, archives, a folder, a URL or a Hub id) into a store at DEST.
 
@@ -172,7 +190,7 @@ def convert(paths: tuple[str, ...], **options: Any) -> None:
 
 @main.command()
 @click.argument("store")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_json_flag
 @click.option(
     "--stats/--no-stats", default=None, help="Measure the channels. By default, where that is quick."
 )
@@ -186,8 +204,8 @@ def info(store: str, as_json: bool, stats: bool | None) -> None:
 
 @main.command()
 @click.argument("store")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--progress/--no-progress", default=True, help="Show progress on stderr (the default).")
+@_json_flag
+@_progress_flag
 def verify(store: str, as_json: bool, progress: bool) -> None:
     """Check every chunk of STORE, and name the damaged rows. The status is 1 if there is any damage."""
     from fastimg.cli.verify import run_verify
@@ -231,7 +249,7 @@ def export(store: str, dest: str, split: str | None) -> None:
 @click.option(
     "--max-size", metavar="SIZE", help="Remove the least recently used down to this, such as 50GiB."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_json_flag
 def cache(older_than: str | None, max_size: str | None, as_json: bool) -> None:
     """List the cache, or prune it. A store that is in use always stays."""
     from fastimg.cli.cache import run_cache
@@ -248,7 +266,7 @@ def cache(older_than: str | None, max_size: str | None, as_json: bool) -> None:
 )
 @click.option("--batch-size", type=click.IntRange(1), help="By default 256, or 64 for photos.")
 @click.option("--seconds", type=click.FloatRange(0), default=2, show_default=True, help="For each case.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_json_flag
 def bench(store: str, split: str | None, **options: Any) -> None:
     """Time STORE on this machine, beside decoding its originals."""
     from fastimg.cli.bench import run_bench

@@ -28,7 +28,7 @@ from fastimg.system.threads import allowed_threads
 from fastimg.system.units import counted
 
 Case = Callable[[], Iterator[int]]
-"""Works without end, and yields the number of images after each step."""
+"""Starts an endless loop, which yields the number of images after each step."""
 _ROUNDS = 3
 _SAMPLE_ROWS = 256
 _MIN_PHOTO_SIDE = 128
@@ -92,7 +92,8 @@ def run_bench(
 def _files(store: Store, column: str, rows: list[int], is_photo: bool) -> tuple[str, list[bytes]]:
     """The baseline's label and the files that it decodes: the originals, or else the rows encoded anew."""
     if originals_of(store, column) is not None:
-        return "Pillow on the originals, one core", [store.encoded(row, column) for row in rows]
+        originals = (store.encoded(row, column) for row in rows)
+        return "Pillow on the originals, one core", [file for file in originals if isinstance(file, bytes)]
     first, files = store[column][0], []
     kind = "JPEG" if is_photo and first.dtype == np.uint8 and first.shape[2:] in ((), (3,)) else "PNG"
     try:
@@ -117,12 +118,9 @@ def _pipelines(images: Column, is_photo: bool) -> dict[str, list[Step] | None]:
                 else augment.RandomCrop((height, width), padding=4)
             )
             scaling = [augment.ToDtype("float32", scale=True), augment.Normalize(0.5, 0.25)]
-            pipelines[f"{type(crop).__name__}, flip, normalise"] = [
-                crop,
-                augment.RandomHorizontalFlip(),
-                *scaling,
-            ]
-    if None in images.shape and len(pipelines) > 1:  # as stored, a batch would be views that nobody has read
+            name = f"{type(crop).__name__}, flip, normalise"
+            pipelines[name] = [crop, augment.RandomHorizontalFlip(), *scaling]
+    if None in images.shape and len(pipelines) > 1:  # such a batch is only views, so no pixel is read
         del pipelines["as stored"]
     return pipelines
 
@@ -174,22 +172,13 @@ def _rate(case: Case, seconds: float) -> float:
 
 def _table(result: dict[str, Any], decoding: str) -> str:
     rates, threads = result["images_per_second"], result["threads"]
-    place = (
-        "shuffled by chunks, from wherever it lies"
-        if result["shuffle"] == "chunks"
-        else "shuffled, in memory"
-    )
-    lines = [
-        printable(
-            f"{result['path']} [{result['split']}]: {counted(result['rows'], 'row')}, {result['images']}"
-        ),
-        *(
-            [f"The {result['recipe']} recipe. An image counts once, however many views it has."]
-            if result["recipe"]
-            else []
-        ),
-        f"Batches of {result['batch_size']} on {counted(threads, 'thread')}, {place}\n",
-    ]
+    is_by_chunks = result["shuffle"] == "chunks"
+    place = "shuffled by chunks, from wherever it lies" if is_by_chunks else "shuffled, in memory"
+    title = f"{result['path']} [{result['split']}]: {counted(result['rows'], 'row')}, {result['images']}"
+    lines = [printable(title)]
+    if result["recipe"]:
+        lines.append(f"The {result['recipe']} recipe. An image counts once, however many views it has.")
+    lines.append(f"Batches of {result['batch_size']} on {counted(threads, 'thread')}, {place}\n")
     width = max(map(len, rates))
     lines.append(f"  {'':{width}}  {'images/s':>11}  range")
     for name, samples in rates.items():

@@ -1,4 +1,4 @@
-"""`fastimg cache`."""
+"""`fastimg cache`: lists and prunes the cache."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`fastimg demo`: the whole job on the sample in the package, offline and without torch."""
+"""`fastimg demo`: converts, reads and augments the bundled sample, offline and without torch."""
 
 import io
 import random
@@ -25,10 +25,8 @@ def run_demo() -> None:
         click.echo("Converting a sample of Fashion-MNIST, stored as Hugging Face does: PNGs in parquet.\n")
         path = Path(folder) / "fashion-mnist.zarr"
         click.echo(fastimg.convert(parquet, path, progress=False))
-        store, pngs = (
-            fastimg.open(path),
-            [row["bytes"] for row in pq.read_table(parquet)["image"].to_pylist()],
-        )
+        store = fastimg.open(path)
+        pngs = [row["bytes"] for row in pq.read_table(parquet)["image"].to_pylist()]
         _compare_items(store, pngs)
         _compare_epochs(store, pngs)
     click.echo("\nNow your own data: fastimg convert SOURCE DEST")
@@ -56,7 +54,7 @@ def _compare_items(store: "fastimg.Store", pngs: list[bytes]) -> None:
             store[row]
 
     click.echo("\nReading each image")
-    _race(len(rows), {"Pillow, from the PNGs": decode_each, "store[i]": read_each})
+    _print_timings(len(rows), {"Pillow, from the PNGs": decode_each, "store[i]": read_each})
 
 
 def _compare_epochs(store: "fastimg.Store", pngs: list[bytes]) -> None:
@@ -89,10 +87,10 @@ def _compare_epochs(store: "fastimg.Store", pngs: list[bytes]) -> None:
 
     click.echo("\nA shuffled epoch with a random crop, a flip and normalising, on one core")
     fused_epoch()  # which compiles the kernels, the first time on a machine
-    _race(len(store), {"Pillow, from the PNGs": pillow_epoch, "fastimg.Loader": fused_epoch})
+    _print_timings(len(store), {"Pillow, from the PNGs": pillow_epoch, "fastimg.Loader": fused_epoch})
 
 
-def _race(images: int, loops: dict[str, Callable[[], None]]) -> None:
+def _print_timings(images: int, loops: dict[str, Callable[[], None]]) -> None:
     """Times two loops in turn, and prints their medians."""
     rounds = [[timeit.timeit(loop, number=1) / images for loop in loops.values()] for _ in range(5)]
     (theirs, ours), (slow, fast) = loops, np.median(rounds, axis=0)

@@ -1,4 +1,4 @@
-"""`fastimg info`."""
+"""`fastimg info`: describes a store, as JSON or as text."""
 
 import math
 from typing import Any
@@ -79,11 +79,8 @@ def format_description(store: dict[str, Any]) -> str:
                 lines.append(
                     f"  {'':{width + 12}}  mean {_numbers(column['mean'])}, std {_numbers(column['std'])}"
                 )
-    if any(
-        column.get("mean", ()) is None
-        for split in store["splits"].values()
-        for column in split["columns"].values()
-    ):
+    columns = (column for split in store["splits"].values() for column in split["columns"].values())
+    if any(column.get("mean", ()) is None for column in columns):
         lines.append(
             "For the mean and standard deviation of each channel, add --stats, which reads every image."
         )

@@ -1,4 +1,4 @@
-"""`fastimg verify`."""
+"""`fastimg verify`: checks a store's checksums, and prints any damage."""
 
 import json
 import time

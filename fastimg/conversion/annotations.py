@@ -1,11 +1,11 @@
-"""Fits annotations to their decoded images: checks what they state, and moves them with a resize."""
+"""Checks annotations against their decoded images, and scales their coordinates when the images are resized."""
 
 from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 
-from fastimg.conversion.events import BACKWARDS, FRACTIONS, OUTSIDE, TURNED
+from fastimg.conversion.events import BACKWARDS_BOXES, BOXES_OUTSIDE, RELATIVE_BOXES, ROTATED_BOXES
 from fastimg.format.columns import POLYGONS, RUN_LENGTHS, SOURCE_SIZE, ObjectsSpec
 from fastimg.sources.annotations.common import IMAGE_INFO, ImageInfo
 from fastimg.store.columns.objects import as_xyxy
@@ -20,7 +20,7 @@ from fastimg.store.nested import (
     struct_of,
 )
 
-_MARGIN = 0.05  # of the image's side; people draw a little over the edge
+_MARGIN = 0.05  # a fraction of the image's side: boxes often reach a little over the edge
 _AREA = "area"
 
 
@@ -41,7 +41,7 @@ class ObjectsFitter:
         return self._stated[row].problem if self._stated else None
 
     def fit(self, row: int, before: tuple[int, int], after: tuple[int, int], is_turned: bool) -> str | None:
-        """Notes the image's size before and after resizing. Returns the problem if the annotation states another."""
+        """Notes the image's size before and after resizing. Returns a message if the annotation disagrees."""
         self._before[row], self._after[row], self._has_sizes = before, after, True
         self._are_turned[row] = is_turned
         stated = self._stated[row] if self._stated else ImageInfo()
@@ -85,12 +85,12 @@ class ObjectsFitter:
         assert table is not None
         boxes = as_xyxy(table, spec.in_pixels().box_format)
         fractions = boxes / np.tile(np.repeat(after, counts, axis=0), 2)
-        events[TURNED] += int((self._are_turned[kept] & (counts > 0)).sum())
-        events[BACKWARDS] += int((boxes[:, 2:] < boxes[:, :2]).any(axis=1).sum())
-        events[OUTSIDE] += int((np.abs(fractions - 0.5) > 0.5 + _MARGIN).any(axis=1).sum())
+        events[ROTATED_BOXES] += int((self._are_turned[kept] & (counts > 0)).sum())
+        events[BACKWARDS_BOXES] += int((boxes[:, 2:] < boxes[:, :2]).any(axis=1).sum())
+        events[BOXES_OUTSIDE] += int((np.abs(fractions - 0.5) > 0.5 + _MARGIN).any(axis=1).sum())
         in_source = fractions * np.tile(np.repeat(before, counts, axis=0), 2)
         if not spec.is_relative and len(boxes) and np.abs(in_source).max() <= 2 < before.min():
-            events[FRACTIONS] += len(boxes)
+            events[RELATIVE_BOXES] += len(boxes)
         return struct_of(fields)
 
 

@@ -1,4 +1,4 @@
-"""The store that is appended to, and whether new rows fit it."""
+"""Appending: the existing store, and the checks that new options, columns and rows are compatible with it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,7 +34,7 @@ class ExistingStore:
     folder: Folder = field(default_factory=lambda: Folder(""))
     manifest: Manifest = field(default_factory=lambda: Manifest(()))
     other_files: list[str] = field(default_factory=list)
-    """What somebody has put into the store's folder, such as a licence."""
+    """Files that the user added to the store's folder, such as a licence."""
 
     def __post_init__(self) -> None:
         self.splits: dict[str, SplitSpec] = {split.name: split for split in self.manifest.splits}
@@ -77,7 +77,7 @@ class ExistingStore:
         ]
 
     def inherited(self, manifest: Manifest) -> list[str]:
-        """The files that the new store takes over as they are."""
+        """The files that the new store reuses unchanged."""
         names, before = list(self.other_files), set(self.manifest.arrays())
         continued = Manifest(tuple(split for split in self.splits.values() if split.rows))
         old_arrays = {array.path: array for array in continued.arrays()}
@@ -89,7 +89,7 @@ class ExistingStore:
         return names
 
     def decoders_with(self, versions: dict[str, str]) -> dict[str, str]:
-        """Every version that has decoded some of the rows."""
+        """The store's decoder versions, with `versions` added."""
         decoders = dict(self.manifest.decoders)
         for name, version in versions.items():
             earlier = str(decoders.get(name, version)).split(", ")
@@ -150,9 +150,8 @@ class ExistingStore:
                 f"{listing(given, 50)}. columns= (--columns) leaves some out."
             )
         for name, source_field in given.items():
-            for column in (
-                filter(None, [self.column(split, name)]) if self.rows(split) else self.columns(name)
-            ):
+            columns = [self.column(split, name)] if self.rows(split) else self.columns(name)
+            for column in filter(None, columns):
                 if source_field.kind not in _field_kinds(column):
                     raise self.mismatch(
                         name, f"holds {describe(column)}, and {origin} has {_KIND_WORDS[source_field.kind]}"
@@ -160,46 +159,41 @@ class ExistingStore:
                 if column.objects != (source_field.objects and source_field.objects.in_pixels()):
                     raise self.mismatch(
                         name,
-                        f"holds {_marked_as(column.objects)}, and {origin} has {_marked_as(source_field.objects)}",
+                        f"holds {_describe_objects(column.objects)}, "
+                        f"and {origin} has {_describe_objects(source_field.objects)}",
                     )
                 given[name] = replace(source_field, mask=source_field.mask or column.kind == "mask")
         return [given[name] for name in known if name in given]
 
     def _fit_classes(self, source: Source, source_field: Field, options: Options) -> Source:
-        specs = [
-            column
-            for split in self.splits.values()
-            for column in split.columns
-            if column.name == source_field.name
-        ]
+        name, new_classes = source_field.name, source_field.classes
+        specs = [column for split in self.splits.values() for column in split.columns if column.name == name]
         classes = next((column.classes for column in specs if column.classes is not None), None)
-        if classes is None and source_field.classes is not None and self.columns(source_field.name):
-            raise self.mismatch(
-                source_field.name, f"has no class names to match {listing(source_field.classes)} with"
-            )
-        if classes is None or source_field.classes == classes:
+        if classes is None and new_classes is not None and self.columns(name):
+            raise self.mismatch(name, f"has no class names to match {listing(new_classes)} with")
+        if classes is None or new_classes == classes:
             return source
         if (
-            source_field.classes is not None
-            and source_field.classes == options.classes
-            and source_field.classes[: len(classes)] == classes
+            new_classes is not None
+            and new_classes == options.classes
+            and new_classes[: len(classes)] == classes
         ):
-            for name, split in self.splits.items():
+            for split in self.splits.values():  # classes= extends the stored list, in every split
                 columns = (
-                    replace(column, classes=source_field.classes)
-                    if column.name == source_field.name and column.classes is not None
+                    replace(column, classes=new_classes)
+                    if column.name == name and column.classes is not None
                     else column
                     for column in split.columns
                 )
-                self.splits[name] = replace(split, columns=tuple(columns))
+                self.splits[split.name] = replace(split, columns=tuple(columns))
             return source
-        if unknown := [name for name in source_field.classes or () if name not in classes]:
+        if unknown := [label for label in new_classes or () if label not in classes]:
             raise self.mismatch(
-                source_field.name,
+                name,
                 f"has the classes {listing(classes)}, and not {listing(unknown)}. To add classes, "
                 "give classes= (--classes) the store's list with the new names at its end.",
             )
-        return relabelled(source, source_field.name, classes, "the store's classes")
+        return relabelled(source, name, classes, "the store's classes")
 
     def fit_items(
         self,
@@ -215,9 +209,8 @@ class ExistingStore:
             return
         stored, shapes = columns[0], column_type.stored_shapes(items.runs[:, SHAPE:])
         channels = stored.channels if stored.is_pixels else None
-        if column_type != ColumnType(stored.kind, stored.dtype, channels) or shapes.shape[1] != len(
-            stored.item_shape
-        ):
+        stored_type = ColumnType(stored.kind, stored.dtype, channels)
+        if column_type != stored_type or shapes.shape[1] != len(stored.item_shape):
             needed = f"{column_type.channels} channels" if column_type.channels else f"{shapes.shape[1]} axes"
             raise self.mismatch(
                 name,
@@ -262,16 +255,14 @@ class ExistingStore:
         column = earlier or self.columns(name)[0]
         if column.kind == "arrow":
             rows = next(split.rows for split in self.splits.values() if column in split.columns)
-            stored = (
-                ArrowColumn(LocalFiles(self.folder.root, self.manifest.digest), column, rows).batch(0).type
-            )
+            files = LocalFiles(self.folder.root, self.manifest.digest)
+            stored = ArrowColumn(files, column, rows).batch(0).type
         else:
             stored = pa.from_numpy_dtype(column.data.dtype)
             for size in reversed(column.item_shape):
                 stored = pa.list_(stored, size)
-        if (
-            column.objects and earlier
-        ):  # outlines take the precision, and the record of size, that the store has
+        # New polygons take the stored dtype, and keep `SOURCE_SIZE` only if the store has that field.
+        if column.objects and earlier:
             kind = pa.struct(
                 stored.field(own.name) if own.name == POLYGONS and POLYGONS in stored.names else own
                 for own in kind
@@ -291,7 +282,7 @@ class ExistingStore:
         return stored if earlier else kind
 
 
-def _marked_as(objects: ObjectsSpec | None) -> str:
+def _describe_objects(objects: ObjectsSpec | None) -> str:
     if objects is None:
         return "values that neither boxes= nor annotations= has marked"
     keypoints = f", {objects.keypoint_count} keypoints in {objects.keypoints!r}" if objects.keypoints else ""

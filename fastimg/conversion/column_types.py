@@ -1,4 +1,4 @@
-"""Settles one dtype and channel count for an image column, once all its images have been seen."""
+"""Chooses one dtype, channel count and palette for an image column, after all its images are decoded."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class ColumnType:
     kind: str
     dtype: str
     channels: int | None = None
-    """None for what isn't an image, and is stored in the shape that it has."""
+    """None for items that aren't images, which keep their own shapes."""
 
     def stored_shapes(self, shapes: np.ndarray) -> np.ndarray:
         if self.channels is None:
@@ -49,7 +49,7 @@ def choose_type(
         )
 
     if named_mask or as_masks:
-        if count(channels == 2) == events[name, decoder.OPAQUE]:  # an alpha band that says nothing
+        if count(channels == 2) == events[name, decoder.OPAQUE]:  # alpha is opaque everywhere
             channels = np.where(channels == 2, 1, channels)
         if count(channels == 1) == events[name, decoder.BLANK] < total:
             channels = np.where(channels == 1, channels.max(), channels)

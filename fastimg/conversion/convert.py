@@ -5,12 +5,13 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Unpack
+from typing import Unpack
 
 from fastimg.conversion.append import ExistingStore
 from fastimg.conversion.dry_run import sampled_report
 from fastimg.conversion.job import Job
 from fastimg.conversion.report import Report
+from fastimg.conversion.workers import AnyExecutor
 from fastimg.errors import DataWarning, StoreError, UsageError
 from fastimg.format.publish import Build
 from fastimg.network.filesystems import StorageOptions, is_url
@@ -22,13 +23,13 @@ from fastimg.store.files import is_store
 
 @shows_options
 def convert(
-    source: Any,
+    source: object,
     destination: str | os.PathLike[str] | None = None,
     *,
     overwrite: bool = False,
     append: bool = False,
     dry_run: bool = False,
-    executor: Any = None,
+    executor: AnyExecutor | None = None,
     storage_options: StorageOptions | None = None,
     source_storage_options: StorageOptions | None = None,
     **options: Unpack[ConvertOptions],
@@ -48,12 +49,12 @@ def convert(
         split: Only this split or a slice such as "train[:10%]", or the name for a source that has none.
         columns: Only these columns.
         pixels: "raw" (the default) stores decoded pixels, "original" the source's files, and "jpeg" new JPEGs.
-        quality: Of "jpeg"; by default 95.
+        quality: The JPEG quality for `pixels="jpeg"`; by default 95.
         keep_encoded: Also keep the original files, byte for byte.
         mode: A Pillow mode for every image that is not a mask.
         resize: The shorter side, or `(height, width)`.
         enlarge: False lets `resize` only shrink.
-        max_size: The most that the longer side may be.
+        max_size: A limit on the longer side.
         interpolation: The filter for resizing; by default "bilinear". Masks always get "nearest".
         masks: Columns that hold class ids.
         classes: Class names, in the order of their labels.
@@ -61,18 +62,18 @@ def convert(
         layout: A path pattern such as "{split}/{label}/*.jpg", or a dict with one for each column.
         annotations: COCO JSON, or a folder of Pascal VOC XML or YOLO text; or a dict with one for each split.
         boxes: Where a table's boxes are, such as "objects.bbox", or four columns as in "xmin,ymin,xmax,ymax".
-        box_format: What their numbers mean: "xyxy", "xywh" or "cxcywh", after "relative_" if they are shares.
-        encoding: Of lists, texts and file names that are not Unicode.
+        box_format: What their numbers mean: "xyxy", "xywh" or "cxcywh", after "relative_" if they are fractions.
+        encoding: The text encoding of lists, texts and file names that are not Unicode.
         limit: Only this many rows, spread over each split.
         exif: False leaves EXIF orientation unapplied.
         on_error: "raise" (the default) or "skip", for an unreadable image or a faulty annotation.
         shuffle: A seed: store the rows in a random order.
-        config: Of a Hub dataset.
+        config: The config of a Hub dataset.
         revision: A branch, tag or commit of a Hub dataset.
-        token: For the Hub; by default `HF_TOKEN` or your saved login.
-        max_pixels: The most in one image; by default 250 million.
-        max_member_bytes: The most in one file of a folder or archive; by default 2 GiB.
-        max_metadata_bytes: The most in a list or table of labels; by default 2 GiB.
+        token: A Hub token; by default `HF_TOKEN` or your saved login.
+        max_pixels: The most pixels in one image; by default 250 million.
+        max_member_bytes: The most bytes in one file of a folder or archive; by default 2 GiB.
+        max_metadata_bytes: The most bytes in a list or table of labels; by default 2 GiB.
         workers: Threads; by default one for each core.
         progress: False shows no progress on stderr.
 
@@ -91,7 +92,7 @@ def convert(
     with Session(parsed.credentials(), "source_storage_options" if is_upload else "storage_options").active():
         if dry_run:
             path = "" if destination is None else _build_at(destination, storage_options).destination
-            if path and "://" not in path and _check_destination(path, overwrite or append) and append:
+            if path and not is_url(path) and _check_destination(path, overwrite or append) and append:
                 parsed = ExistingStore.at(path).fit_options(given)
             report = sampled_report(source, parsed, path)
         else:
@@ -105,10 +106,16 @@ def convert(
 
 
 def _write(
-    source: Any, build: Build, options: dict[str, Any], executor: Any, overwrite: bool, append: bool
+    source: object,
+    build: Build,
+    options: dict[str, object],
+    executor: AnyExecutor | None,
+    overwrite: bool,
+    append: bool,
 ) -> Report:
     path = build.destination
-    if build.is_local and not os.path.lexists(build.root):  # else a crash may have left it to be put right
+    # Refuse early, unless a build folder exists: after a crash, taking the lock first repairs the destination.
+    if build.is_local and not os.path.lexists(build.root):
         _check_destination(path, overwrite or append)
     with writing(path), build.locked(wait=False):
         exists = build.is_local and _check_destination(path, overwrite or append)
@@ -120,15 +127,15 @@ def _write(
                 raise UsageError(
                     f"the source {source_path} lies inside the destination {path}, and would be lost"
                 )
-        return Job(
-            existing.fit_source(opened, parsed) if existing else opened, parsed, build, executor, existing
-        ).run()
+        if existing:
+            opened = existing.fit_source(opened, parsed)
+        return Job(opened, parsed, build, executor, existing).run()
 
 
 def _build_at(destination: object, storage_options: StorageOptions | None) -> Build:
     if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
         raise UsageError(f"the destination must be a path or a URL, not {destination!r:.80}")
-    if "://" in (path := os.fspath(destination).removeprefix("file://")):
+    if is_url(path := os.fspath(destination).removeprefix("file://")):
         from fastimg.conversion.object_store import PrefixBuild
 
         return PrefixBuild(path, storage_options)
@@ -137,6 +144,7 @@ def _build_at(destination: object, storage_options: StorageOptions | None) -> Bu
 
 @contextmanager
 def writing(path: str) -> Iterator[None]:
+    """Turns an OSError into a StoreError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -147,7 +155,7 @@ def writing(path: str) -> Iterator[None]:
 
 
 def _check_destination(path: str, may_change: bool) -> bool:
-    """Returns whether there is a store."""
+    """Raises if `path` must not be written. Returns whether it already holds a store."""
     if not os.path.lexists(path):
         return False
     if not is_store(path):

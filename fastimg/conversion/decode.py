@@ -1,11 +1,10 @@
-"""The first step of a conversion: from the rows of a source to decoded parts."""
+"""The first step of a conversion: reads one part of a source, and decodes it into scratch files."""
 
 import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +13,13 @@ import pyarrow.compute as pc
 from fastimg.conversion.annotations import ObjectsFitter
 from fastimg.conversion.disk_space import DiskSpace
 from fastimg.conversion.events import (
-    CORNER,
-    LEFT_BEHIND,
+    MASK_SIZE_DIFFERS,
     NOT_UNICODE,
-    OTHER_SIZE,
     OUTSIDE_CLASSES,
-    POINTS,
-    TURNED_ALONE,
+    ROTATED_ALONE,
+    UNSCALED_BOXES,
+    UNSCALED_CORNER,
+    UNSCALED_POINTS,
 )
 from fastimg.conversion.parts import (
     ORIGINALS,
@@ -53,7 +52,7 @@ from fastimg.sources.remote import Session, Unreachable
 from fastimg.sources.rows import Blank, Field, ImageFile, Part, Rows, Unreadable, WithOriginal
 from fastimg.store.boxes import boxes_in, boxes_in_array, has_points, is_corner
 
-_SLAB_ROWS = 256  # small images are decoded this many at a time; more would take fresh pages from the system
+_SLAB_ROWS = 256  # small images are decoded this many at a time; larger blocks cause page faults
 
 
 class _BadRow(Exception):
@@ -73,9 +72,9 @@ class DecodeTask:
     is_identified: bool
     """The source as a whole is known to be unchanged since earlier runs. If not, each part's rows are hashed."""
     may_reuse: bool
-    """An earlier run's result will do."""
+    """Reuse this part if an earlier run finished it."""
     allows_deleted: bool
-    """It will do even if some of its files have been packed and removed."""
+    """Reuse this part even if some of its scratch files were deleted after packing."""
 
     def __call__(self) -> PartSummary:
         with self.session.active():
@@ -151,17 +150,8 @@ class RowDecoder:
                 self._add_values(column, values if kept.all() else values.filter(pa.array(kept)))
             elif field.kind == "array":
                 self._add_arrays(column, values)
-            if self._is_any_resized and (path := _unmarked_boxes(field, values)):
-                self.writer.summary.events[field.name, LEFT_BEHIND + path] += 1
-            elif self._is_any_resized and is_corner(field.name):
-                self.writer.summary.events[field.name, CORNER] += 1
-            elif (
-                self._is_any_resized
-                and field.kind == "value"
-                and not field.objects
-                and has_points(field.name, values.type)
-            ):
-                self.writer.summary.events[field.name, POINTS] += 1
+            if self._is_any_resized and (event := _unscaled_coordinates(field, values)):
+                self.writer.summary.events[field.name, event] += 1
         if rows.positions is not None:
             self.writer.add_positions(rows.positions[kept])
         self.writer.summary.rows += int(kept.sum())
@@ -175,13 +165,13 @@ class RowDecoder:
         if escaped := self.rows.not_unicode[field.name]:
             events[field.name, NOT_UNICODE] += escaped
 
-    def _add_arrays(self, column: int, arrays: Any) -> None:
-        all_at_once = isinstance(arrays, np.ndarray) and self.kept.all()
-        for row in np.flatnonzero(self.kept)[: 1 if all_at_once else None].tolist():
+    def _add_arrays(self, column: int, arrays: np.ndarray | Sequence[np.ndarray]) -> None:
+        stack = arrays if isinstance(arrays, np.ndarray) and self.kept.all() else None
+        for row in np.flatnonzero(self.kept)[: None if stack is None else 1].tolist():
             form = arrays[row].dtype.name, arrays[row].ndim
             if (first := self.writer.summary.array_forms.setdefault(column, form)) != form:
                 raise changed_form_error(self.rows.where(row), self.fields[column].name, form, first)
-            self.writer.add_items(PIXELS, column, arrays if all_at_once else arrays[row][None])
+            self.writer.add_items(PIXELS, column, arrays[row][None] if stack is None else stack)
 
     def _add_stacks(self, start: int, stop: int) -> bool:
         """The fast path: decodes the rows' images in one step for each column. Returns False if it can't."""
@@ -253,18 +243,15 @@ class RowDecoder:
         for column, fitter in self.fitters.items():
             problem, name = fitter.problem(row), self.fields[column].name
             for image_column, images in decoded.items():
-                if (
-                    not problem
-                    and self.fields[image_column].name == fitter.spec.image
-                    and self.fields[image_column].kind == "image"
-                ):
+                field = self.fields[image_column]
+                if not problem and field.name == fitter.spec.image and field.kind == "image":
                     after, is_turned = images[0].pixels.shape[:2], ROTATED in images[0].events
                     problem = fitter.fit(row, images[0].source_size or after, after, is_turned)
             if problem:
                 raise _BadRow(f"column {name!r}: {problem}")
 
     def _compare_sizes(self, row: int, decoded: dict[int, list[Decoded]]) -> None:
-        """A resize would hide that a mask doesn't cover its image."""
+        """Notes masks that don't match their image in size or rotation, which resizing would hide."""
         images = [(self.fields[column].name, image) for column, cell in decoded.items() for image in cell]
         sizes = [image.source_size for _, image in images if AS_MASK not in image.events]
         for name, mask in images:
@@ -275,12 +262,12 @@ class RowDecoder:
                 self._other_size = (
                     self._other_size or f"{self.rows.where(row)} has {actual} for {wanted}{cause}"
                 )
-                self.writer.summary.events[name, OTHER_SIZE + self._other_size] += 1
+                self.writer.summary.events[name, MASK_SIZE_DIFFERS + self._other_size] += 1
             elif AS_MASK in mask.events and BLANK not in mask.events:
-                # Where the turn swapped the sides, the sizes have shown that the two agree.
+                # If the rotation swapped the sides, the equal sizes already show that the two agree.
                 turns = [own.events for own in (images[0][1], mask) if ROTATED in own.events]
                 if len(turns) == 1 and SIDES_SWAPPED not in turns[0]:
-                    self.writer.summary.events[name, TURNED_ALONE] += 1
+                    self.writer.summary.events[name, ROTATED_ALONE] += 1
 
     def _add_image(self, column: int, row: int, image: Decoded) -> None:
         name, pixels = self.fields[column].name, image.pixels
@@ -327,10 +314,22 @@ class RowDecoder:
         self.writer.add_items(ORIGINALS, column, np.frombuffer(original, np.uint8)[None])
 
 
-def _unmarked_boxes(field: Field, values: pa.Array | Sequence[np.ndarray]) -> str | None:
+def _unscaled_coordinates(field: Field, values: pa.Array | Sequence[np.ndarray]) -> str | None:
+    """The event for a column that seems to hold coordinates, which resizing doesn't scale."""
+    plain = values.type if isinstance(values, pa.Array) and not field.objects else None
     if field.kind == "array":
-        return boxes_in_array(field.name, values[0].shape)
-    return boxes_in(field.name, values.type) if isinstance(values, pa.Array) and not field.objects else None
+        path = boxes_in_array(field.name, values[0].shape)
+    else:
+        path = None if plain is None else boxes_in(field.name, plain)
+    if path:
+        return UNSCALED_BOXES + path
+    if is_corner(field.name):
+        return UNSCALED_CORNER
+    return (
+        UNSCALED_POINTS
+        if field.kind == "value" and plain is not None and has_points(field.name, plain)
+        else None
+    )
 
 
 def _blank_like(decoded: dict[int, list[Decoded]]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Stops a conversion that the disk can't hold: at its start where that can be foreseen, and else in time."""
+"""Stops a conversion that won't fit on the disk: at the start if its size can be estimated, or else in time."""
 
 import math
 import shutil
@@ -22,7 +22,7 @@ class NotEnoughSpace(StoreError):
 
 @dataclass
 class DiskSpace:
-    """The room on the destination's disk. Threads share one, and another process gets a copy with each task."""
+    """Tracks the space on the destination's disk. Threads share one, and processes get a copy with each task."""
 
     destination: str
     folder: str | None
@@ -31,34 +31,32 @@ class DiskSpace:
     workers: int
     is_reordered: bool
     kept: int = 0
-    """The bytes that earlier runs have left."""
+    """The bytes that earlier runs wrote, when resuming."""
     written: int = 0
     on_estimate: Callable[[int, float], None] | None = None
-    """Called with the store's likely size, and how many times its source's that is."""
+    """Called with the store's likely size, and its ratio to the size of the source's files."""
     sample: list[tuple[int, int]] | None = field(default_factory=list)
     """The decoded and the encoded size of the first rows, until there is an estimate."""
     _refusal: str | None = None
     _available_at_refusal: float | None = None
-    """At the refusal. Half-written parts are removed after it, and would count twice."""
+    """Saved because half-written parts are deleted after a refusal, and would then count twice."""
 
     def sample_row(self, part: int, size: int, file_size: int) -> None:
-        """Notes a row before it is written."""
-        if (sample := self.sample) is not None and (
-            sample or not part
-        ):  # a later part may be unlike the rest
+        """Notes a row before it is written. Only part 0 can start the sample: a later one may be atypical."""
+        if (sample := self.sample) is not None and (sample or not part):
             sample.append((size, file_size))
             if len(sample) >= _SAMPLE_ROWS and self.written >= _SAMPLE_BYTES:
                 self._estimate()
 
     def reserve(self, size: int) -> None:
-        """Comes before each write. What is decoded must leave the room to pack it, so the disk never fills."""
+        """Call this before each write. It raises unless there will still be space to pack what is decoded."""
         if self._refusal is not None:
             raise NotEnoughSpace(self._refusal)
         self.written = written = self.written + size
         is_due = written // _CHECK_BYTES > (written - size) // _CHECK_BYTES
         if is_due and size + self._to_pack(written) > self._free():
             self.written -= size
-            self._estimate()  # which says more, where there is one
+            self._estimate()  # an estimate of the total makes a better message
             self._refuse("more than", self.kept + written)
 
     def fits(self, size: float) -> bool:
@@ -95,7 +93,7 @@ class DiskSpace:
         self._refusal = self._refusal or (
             f"{self.destination} would take {how} {format_bytes(size)}, and "
             f"{format_bytes(size + self._to_pack(size))} while it is written, but its disk has room for "
-            f"{format_bytes(self._room_then)}. Make it smaller with resize= (--resize) or pixels= (--pixels), or "
-            "choose another disk."
+            f"{format_bytes(self._available_at_refusal)}. Make it smaller with resize= (--resize) or "
+            "pixels= (--pixels), or choose another disk."
         )
         raise NotEnoughSpace(self._refusal)

@@ -1,4 +1,4 @@
-"""`dry_run=True`: converts a small sample into a temporary folder, and says what the whole would be."""
+"""`dry_run=True`: converts a small sample into a temporary folder, and estimates the whole store from it."""
 
 import os
 import tempfile
@@ -34,8 +34,8 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
     }
 
     def parts(_: Collection[str | None]) -> Iterator[Part]:
-        for name, few in samples.items():
-            for (part, _rows), rows in zip(read[name], few.pieces, strict=True):
+        for name, measured in samples.items():
+            for (part, _rows), rows in zip(read[name], measured.pieces, strict=True):
                 if len(rows):
                     yield replace(Part.holding(name, rows), member=part.member)
 
@@ -51,16 +51,15 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
     report.path, report.is_dry_run, report.store_bytes = destination, True, 0
     sizes: list[dict[str, float]] = []
     for spec in manifest.splits:
-        split, few = source.splits[spec.name], samples[spec.name]
-        rows = spec.rows + few.left_out
+        split, measured = source.splits[spec.name], samples[spec.name]
+        rows = spec.rows + measured.left_out
         if split.total is None and rows == sampling.limit:
             report.notes.append(f"the length of {spec.name!r} is unknown, so only its first rows are counted")
         rows = rows if split.total is None else min(split.total, options.limit or split.total)
         report.splits[spec.name] = rows
-        report.store_bytes += round(
-            few.scales[options.pixels] * _sample_bytes(spec) * rows / max(spec.rows, 1)
-        )
-        sizes.append({form: size * rows for form, size in few.bytes_per_row().items()})
+        sample_bytes = measured.scales[options.pixels] * _sample_bytes(spec)
+        report.store_bytes += round(sample_bytes * rows / max(spec.rows, 1))
+        sizes.append({form: size * rows for form, size in measured.bytes_per_row().items()})
         sampled = [(rows, row) for _, rows in read[spec.name] for row in range(len(rows))]
         shown = np.linspace(0, len(sampled) - 1, min(_SHOWN_ROWS, len(sampled)), dtype=int)
         report.contents += [
@@ -71,7 +70,7 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
                 + (f": {listing(column.classes, 6)}" if column.classes else "")
                 for column in spec.columns
             ),
-            *(f"  {_described(*sampled[int(place)], split.fields)}" for place in shown),
+            *(f"  {_describe_row(*sampled[int(place)], split.fields)}" for place in shown),
         ]
     if any(column.is_pixels for spec in manifest.splits for column in spec.columns):
         report.form_bytes = {
@@ -94,11 +93,11 @@ def sampled_report(given: object, options: Options, destination: str) -> Report:
 
 
 def _sample_bytes(split: SplitSpec) -> int:
-    """Without the padding of the last chunk, which would loom large in a sample."""
+    """Leaves out the last chunk's padding, which would dominate a small sample."""
     return sum(array.rows * array.row_bytes for column in split.columns for array in column.arrays())
 
 
-def _described(rows: Rows, row: int, fields: Collection[Field]) -> str:
+def _describe_row(rows: Rows, row: int, fields: Collection[Field]) -> str:
     first_image = next((field for field in fields if field.kind.startswith("image")), None)
 
     def cell(field: Field) -> str:

@@ -1,4 +1,4 @@
-"""From a store back to Hugging Face parquet, laid out as on the Hub."""
+"""Exports a store as Hugging Face parquet files, laid out as on the Hub."""
 
 import json
 import math

@@ -1,4 +1,10 @@
-"""Drives one conversion through its two steps, inside a build folder, resuming any earlier work."""
+"""Runs one conversion inside a build folder, and resumes any earlier work there.
+
+A conversion has two steps, because a column's layout depends on all of its rows:
+
+1. Decode (`decode.py`): each part of the source, a run of rows, is decoded into scratch files (`parts.py`).
+2. Pack (`pack.py`, `shards.py`): the layout is chosen, and the scratch files are copied into shards.
+"""
 
 import itertools
 import math
@@ -6,10 +12,9 @@ import secrets
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +27,14 @@ from fastimg.conversion.parts import CorruptScratch, PartSummary
 from fastimg.conversion.report import Report
 from fastimg.conversion.shards import ShardTask, finished
 from fastimg.conversion.sizes import SAMPLE_ROWS, SizeSample, as_option, growth_notice
-from fastimg.conversion.workers import Workers, library_versions, sendable, spool_file, workers_of
+from fastimg.conversion.workers import (
+    AnyExecutor,
+    Workers,
+    library_versions,
+    sendable,
+    spool_file,
+    workers_of,
+)
 from fastimg.decoding.decoder import decoder_versions
 from fastimg.errors import SourceError, StoreError, UsageError
 from fastimg.format import layout
@@ -47,13 +59,13 @@ class Job:
     source: Source
     options: Options
     build: Build
-    executor: Any = None
+    executor: AnyExecutor | None = None
     existing: ExistingStore | None = None
     """The store to append to."""
     announce: Callable[[int | None], None] | None = None
     """Called with the store's likely size, as soon as the first rows show it."""
-    recorded: dict[str, Any] | None = None
-    """Replaces the options in the metadata."""
+    recorded: Mapping[str, object] | None = None
+    """Written to the manifest in place of the options. `map` keeps its own description there."""
     label: str = "Decoding"
     _parts: list[PartSummary] = field(default_factory=list)
     _first_part: Part | None = None
@@ -64,14 +76,14 @@ class Job:
         self._fields = {str(name): list(split.fields) for name, split in self.source.splits.items()}
         counts = [split.rows for split in self.source.splits.values()]
         self._rows = None if None in counts else sum(filter(None, counts))
-        self._can_choose_form = not (self._existing.splits or self.recorded)  # an append and a map have none
+        self._can_choose_form = not (self._existing.splits or self.recorded)  # not an append or a map
         self._may_advise = self._can_choose_form and self.options.progress
 
     def run(self) -> Report:
         """Builds and publishes the store. The caller holds the build's lock."""
         started = time.perf_counter()
         identity, self._is_identified = cheap_identity(self.source)
-        # An object store has no lock, so only the key tells writers apart, and data in memory has no key.
+        # An object store has no lock, so only the key tells writers apart. In-memory data has no stable key.
         can_resume = identity is not None or self.build.is_local
         with workers_of(self.executor, self.options) as workers:
             self._resumed = self.build.begin(self._key(identity) if can_resume else secrets.token_hex(16))
@@ -92,7 +104,7 @@ class Job:
         raise failure
 
     def _key(self, identity: object) -> str:
-        """Identifies the work to resume. `on_error` is left out, so that a retry with "skip" keeps what is done."""
+        """Identifies the work to resume. `on_error` is left out, so that a retry with "skip" reuses it."""
         options = self.options
         limits = options.max_pixels, options.max_member_bytes, options.max_metadata_bytes
         what = [identity, self.source.joined, repr(self._fields), self._existing.manifest.digest]
@@ -141,7 +153,7 @@ class Job:
         self._pack(workers, plan, results)
         manifest = Manifest(plan.finish(results), recorded, self._existing.decoders_with(decoder_versions()))
         root = self._checked_root(manifest)
-        self._complete(manifest)
+        self._complete_files(manifest)
         self.build.publish(root)
         return self._report(plan.report, manifest, kept_shards)
 
@@ -150,13 +162,13 @@ class Job:
             self._fields, parts, self.options, self.build.scratch, self.build.store, self._existing
         )
 
-    def _recorded(self) -> dict[str, Any]:
+    def _recorded(self) -> dict[str, object]:
         """The options to write into the store's metadata."""
-        recorded = self._existing.manifest.options or self.recorded or self.options.recorded()
+        recorded = dict(self._existing.manifest.options or self.recorded or self.options.recorded())
         if any(event == SHRUNK for part in self._parts for _, event in part.events):
-            recorded = {name: value for name, value in recorded.items() if name != SHRUNK}
+            recorded.pop(SHRUNK, None)
         elif self.options.resizes and not self._existing.splits:
-            recorded = {**recorded, SHRUNK: False}  # so enlarging these images later loses nothing
+            recorded[SHRUNK] = False  # no detail was lost, so loaders needn't warn
         if self.existing is None:
             return recorded
         # After a crash nobody can tell whether an append got through, so repeating one must be safe.
@@ -165,10 +177,8 @@ class Job:
 
     def _decode_tasks(self, workers: Workers, redo: set[int]) -> Iterator[DecodeTask]:
         members: dict[int, int] = {}
-        scratch, options = (
-            self.build.scratch,
-            replace(self.options, metadata=None, token=None, storage_options=None),
-        )
+        scratch = self.build.scratch
+        options = replace(self.options, metadata=None, token=None, storage_options=None)
         for number, part in enumerate(self.source.parts(list(self.source.splits))):
             fields, member = self._fields[str(part.split)], members.setdefault(part.member, len(members))
             self._space.workers = workers.count()
@@ -195,7 +205,7 @@ class Job:
         def take() -> Iterator[PartSummary]:
             for task, part in results:
                 parts.append(part)
-                # A map may give more or fewer rows than it takes, and the bar's total is what it takes.
+                # The progress bar counts input rows, and a map may output more or fewer.
                 source_rows[part.number] = task.part.rows or part.rows + len(part.skipped)
                 if workers.are_processes:
                     self._space.written += 0 if part.reused else part.written_bytes
@@ -208,20 +218,20 @@ class Job:
                 if (first := next((part for part in take() if part.rows), None)) is not None and not redo:
                     self._check_first_part(first)
             except NotEnoughSpace as error:
-                raise NotEnoughSpace(f"{error}{self._fitting_forms()}") from None
+                raise NotEnoughSpace(f"{error}{self._forms_that_fit()}") from None
             self._first_part, size, file_size = None, 0, 0
             with progress_bar(self.label, self._rows, show=self.options.progress, started=started) as bar:
                 for part in itertools.chain(parts.copy(), take()):
                     (bar.skip if part.reused else bar.update)(source_rows.pop(part.number))
                     size, file_size = size + part.written_bytes, file_size + part.file_bytes
-                    self._note_growth("more than", size, size / (file_size or math.inf))
+                    self._warn_of_growth("more than", size, size / (file_size or math.inf))
         if first is None and (skipped := [row for part in parts for row in part.skipped]):
             raise SourceError(
                 f"none of the {counted(len(skipped), 'row')} can be read. The first: {skipped[0]}"
             )
 
     def _check_first_part(self, first: PartSummary) -> None:
-        """Refuses now, and not hours later, what the first part shows won't fit the disk or the store."""
+        """Fails now, not hours later, if the first part shows that the rows won't fit the disk or the store."""
         self._space.sample = None
         if first.positions is not None:  # each skipped row may leave a gap
             steps = np.diff(first.positions)
@@ -237,15 +247,15 @@ class Job:
         announce, self.announce = self.announce, None
         if announce is not None:
             announce(estimate)
-        self._note_growth("about", estimate or 0, growth)
+        self._warn_of_growth("about", estimate or 0, growth)
 
-    def _note_growth(self, how: str, size: int, growth: float) -> None:
-        """Once: at the start, or where that doesn't show the size, when the store has become large."""
+    def _warn_of_growth(self, how: str, size: int, growth: float) -> None:
+        """Prints the notice once: at the start if the size can be estimated, or else when the store gets large."""
         if self._may_advise and (notice := growth_notice(how, size, growth, self.options)):
             self._may_advise = False
             ProgressBar.write(f"fastimg: {notice}", sys.stderr)
 
-    def _fitting_forms(self) -> str:
+    def _forms_that_fit(self) -> str:
         """A sentence on the other values of `pixels=` that would fit, judging by the first part."""
         if self._first_part is None or self._rows is None or not self._can_choose_form:
             return ""
@@ -280,7 +290,7 @@ class Job:
 
     def _pack(self, workers: Workers, plan: PackPlan, results: Results) -> None:
         tasks = [task for task in plan.tasks if task.name not in results]
-        # Values are small, and stay to the end, so that packing them needs no receipt.
+        # Scratch files of values are small, so they are kept to the end and their tasks need no receipt.
         readers = Counter(name for task in tasks if isinstance(task, ShardTask) for name in task.inputs)
         with progress_bar("Packing", len(tasks), show=self.options.progress, unit=" files") as bar:
             for task, result in workers.run(tasks, self._shared_folder()):
@@ -297,7 +307,7 @@ class Job:
             raise SourceError(f"{self.source.name} gives a store that could not be opened: {error}") from None
         return root
 
-    def _complete(self, manifest: Manifest) -> None:
+    def _complete_files(self, manifest: Manifest) -> None:
         """Leaves the new store with every file that it needs but the root, and no other."""
         store, sizes, inherited = self.build.store, manifest.data_files(), self._existing.inherited(manifest)
         written = {name: sizes[name] for name in sizes.keys() - inherited}

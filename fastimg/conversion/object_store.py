@@ -39,7 +39,7 @@ class Prefix(Folder):
         )
 
     def reach(self) -> None:
-        """The first request, which soon gives up on an address where nothing answers."""
+        """Makes the first request, with few retries, so that a wrong address fails quickly."""
         system, key = self.connection.system(), self._key(ROOT)
         self.connection.retried(self.root, lambda: system.exists(key), "reach", is_first=True)
 
@@ -59,7 +59,7 @@ class Prefix(Folder):
         )
 
     def read_each(self, ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
-        """Neighbours go in one request, and requests go many at once."""
+        """Merges adjacent ranges into one request, and sends many requests at once."""
         requests: list[tuple[str, int, list[int]]] = []
         pending_bytes, end = 0, ("", 0)
         for name, start, size in ranges:
@@ -114,9 +114,9 @@ class Prefix(Folder):
 
 
 class PrefixBuild(Build):
-    """Shards go straight to their place, and become a store when the root arrives.
+    """Uploads shards to their final keys. They become a store when the root `zarr.json` is written.
 
-    A claim, which only one writer can create, reserves the prefix for one source and its options.
+    A claim file, which only one writer can create, reserves the prefix for one source and its options.
     """
 
     store: Prefix

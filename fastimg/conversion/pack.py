@@ -1,4 +1,4 @@
-"""The second step: fixes the layout of every split, as tasks that each write their own files."""
+"""The second step of a conversion: chooses the layout of every split, and plans the tasks that write it."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -49,6 +49,8 @@ _BYTES = ColumnType("bytes", "uint8")
 
 
 class PackPlan:
+    """Run its `tasks` in any order, then give their results to `finish`."""
+
     def __init__(
         self,
         fields: dict[str, list[Field]],
@@ -72,12 +74,11 @@ class PackPlan:
             self._events.update(part.events)
         self.report.warnings += warnings_for(self._events)
         self._types = self._choose_types(fields)
+        by_name = {field.name: field for split_fields in fields.values() for field in split_fields}
         self._palettes = {
-            field.name: self._palette(field)
-            for field in {
-                field.name: field for split_fields in fields.values() for field in split_fields
-            }.values()
-            if self._types.get(field.name) == ColumnType("mask", "uint8", 1)
+            name: self._palette(field)
+            for name, field in by_name.items()
+            if self._types.get(name) == ColumnType("mask", "uint8", 1)
         }
         folders = FolderNames(split.path for split in existing.splits.values())
         self._splits = [
@@ -214,9 +215,8 @@ class PackPlan:
             )
             if order is not None:
                 firsts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
-                item_order = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths) + np.arange(
-                    len(items)
-                )
+                shifts = firsts - (np.cumsum(lengths) - lengths)
+                item_order = np.repeat(shifts, lengths) + np.arange(len(items))
         if self._options.pixels == "raw" or field.kind == "array":
             finish = self._plan_items(field.name, paths[0], items, item_order, column_type, lengths, earlier)
         else:
@@ -236,13 +236,7 @@ class PackPlan:
             )
             return finish
         finish_originals = self._plan_items(
-            field.name,
-            paths[1],
-            originals,
-            item_order,
-            _BYTES,
-            lengths,
-            earlier and earlier.encoded,
+            field.name, paths[1], originals, item_order, _BYTES, lengths, earlier and earlier.encoded
         )
         return lambda results: replace(finish(results), encoded=finish_originals(results))
 
@@ -257,7 +251,7 @@ class PackPlan:
         lengths: np.ndarray | None,
         earlier: ColumnSpec | None,
     ) -> _Finisher:
-        """Files are packed as any bytes are, with an index that also says what each decodes to."""
+        """Image files are packed as bytes. Their index also holds each one's size, flags and checksum."""
         sizes = np.concatenate(
             [lines[:, SHAPE : SHAPE + 2] for lines in (images.runs[:0], *images.lines(order))]
         )
@@ -308,19 +302,8 @@ class PackPlan:
                 part_file(part, items.file_kind, items.column) for part in np.unique(runs[:, PART]).tolist()
             )
             inputs, is_last = {file: self._checksums[file] for file in files}, shard == cuts[-1][0]
-            tasks.append(
-                ShardTask(
-                    self._scratch,
-                    items.file_kind,
-                    items.column,
-                    runs,
-                    column_type,
-                    target,
-                    shard,
-                    is_last,
-                    inputs,
-                )
-            )
+            source = self._scratch, items.file_kind, items.column, runs
+            tasks.append(ShardTask(*source, column_type, target, shard, is_last, inputs))
         self.tasks += tasks
 
         def finish(results: Results) -> ColumnSpec:

@@ -1,17 +1,21 @@
-"""Parts: runs of decoded rows in scratch files, each in its own shape, and their summaries."""
+"""Parts: the scratch files between the two steps of a conversion.
+
+A part is a run of decoded rows. Its images keep their own shapes and dtypes until packing gives the column one type.
+"""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from fastimg.conversion.disk_space import DiskSpace
+from fastimg.conversion.events import EventCounts
 from fastimg.errors import SourceError
 from fastimg.format.columns import file_checksum
 from fastimg.format.folder import Buffer, Folder
@@ -20,6 +24,7 @@ from fastimg.format.writer import as_bytes
 from fastimg.store.indexing import Selection, as_array
 
 PIXELS, ORIGINALS, FILES, VALUES = "pixels", "originals", "files", "values"
+_KeyT = TypeVar("_KeyT")
 _DTYPE_CODES = {np.dtype(name): code for code, name in enumerate(DTYPES)}
 
 
@@ -53,7 +58,7 @@ class PartSummary:
     member: int = 0
     rows: int = 0
     runs: dict[str, np.ndarray] = field(default_factory=dict)
-    """For each file of items, a line for each run of alike ones: count, dtype code, shape."""
+    """For each file of items, a table with a line for each run of like items: count, dtype code, shape."""
     list_lengths: dict[int, np.ndarray] = field(default_factory=dict)
     file_checks: dict[int, np.ndarray] = field(default_factory=dict)
     """The flags and checksum of each image that is stored as a file."""
@@ -65,15 +70,14 @@ class PartSummary:
     written_bytes: int = 0
     file_bytes: int = 0
     """The size of the image files that it was decoded from."""
-    events: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """How often each (column, event) came up while decoding."""
+    events: EventCounts = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)
     source_digest: str | None = None
     """A digest of the rows as they were read, where nothing else shows that the source is unchanged."""
     reused: bool = False
     """An earlier run decoded it."""
     deleted: list[str] = field(default_factory=list)
-    """Its files that an earlier run has packed and removed."""
+    """Scratch files that an earlier run deleted after packing them."""
 
     def content(self) -> list[object]:
         """JSON that identifies its rows, to be hashed."""
@@ -100,14 +104,18 @@ class PartSummary:
     @classmethod
     def from_json(cls, text: str) -> "PartSummary":
         plain = json.loads(text)
-        plain["runs"] = {name: np.array(runs, np.int64) for name, runs in plain["runs"].items()}
-        plain["list_lengths"] = {column: np.array(sizes, np.int64) for column, sizes in plain["list_lengths"]}
-        plain["file_checks"] = {column: np.array(lines, np.int64) for column, lines in plain["file_checks"]}
+        plain["runs"] = _as_arrays(plain["runs"])
+        plain["list_lengths"] = _as_arrays(dict(plain["list_lengths"]))
+        plain["file_checks"] = _as_arrays(dict(plain["file_checks"]))
         plain["values"] = {column: ValueSlice(**piece) for column, piece in plain["values"]}
         plain["positions"] = None if plain["positions"] is None else np.array(plain["positions"], np.int64)
         plain["array_forms"] = {column: tuple(form) for column, form in plain["array_forms"]}
         plain["events"] = Counter({tuple(key): count for key, count in plain["events"]})
         return cls(**plain)
+
+
+def _as_arrays(tables: Mapping[_KeyT, Sequence[object]]) -> dict[_KeyT, np.ndarray]:
+    return {key: np.array(table, np.int64) for key, table in tables.items()}
 
 
 class CorruptScratch(OSError):
@@ -121,7 +129,7 @@ def with_checksum(text: str) -> bytes:
 
 
 def checked_text(content: bytes) -> str | None:
-    """The text that `with_checksum` was given, or None if the checksum is wrong."""
+    """The text from `with_checksum`, or None if the checksum is wrong."""
     return content[8:].decode() if xxhash.xxh3_64_digest(content[8:]) == content[:8] else None
 
 
@@ -145,14 +153,14 @@ def saved_summary(folder: Folder, number: int) -> PartSummary | None:
     return None
 
 
-class PartWriter:
+class PartWriter(ExitStack):
     """Writes one part's scratch files, and builds its `PartSummary`."""
 
     def __init__(self, folder: Folder, number: int, split: str, space: DiskSpace | None = None) -> None:
+        super().__init__()
         self.summary = PartSummary(number, split)
         self._space = space
         self._folder = folder
-        self._stack = ExitStack()
         self._files: dict[str, tuple[IO[bytes], xxhash.xxh3_64]] = {}
         self._runs: dict[str, list[list[int]]] = {}
         self._values: dict[int, list[pa.Array]] = {}
@@ -160,14 +168,8 @@ class PartWriter:
         self._file_checks: dict[int, list[tuple[int, int]]] = {}
         self._positions: list[np.ndarray] = []
 
-    def __enter__(self) -> "PartWriter":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
-
     def sample_row(self, pixel_bytes: int, file_bytes: int) -> None:
-        """Comes before a row's raw pixels are added."""
+        """Call this before adding a row's raw pixels, so that the store's size can be estimated."""
         self.summary.file_bytes += file_bytes
         if self._space is not None:
             self._space.sample_row(self.summary.number, pixel_bytes, file_bytes)
@@ -177,7 +179,7 @@ class PartWriter:
         self._write(self._add_run(file_kind, column, items), items)
 
     def add_file(self, column: int, pixels: np.ndarray, content: bytes, flags: int) -> None:
-        """Adds an image as a file. Of its pixels only the shape and type are kept, to settle the column's."""
+        """Adds an image as a file. Only the shape and dtype of `pixels` are kept, to choose the column's type."""
         self._add_run(PIXELS, column, pixels.reshape(1, *pixels.shape[:2], -1))
         self.add_items(FILES, column, np.frombuffer(content, np.uint8)[None])
         self._file_checks.setdefault(column, []).append((flags, file_checksum(content, flags)))
@@ -215,21 +217,17 @@ class PartWriter:
             )
             self._write(part_file(summary.number, VALUES), content)
             offset += len(content)
-        self._stack.close()
+        self.close()
         summary.checksums = {name: checksum.intdigest() for name, (_, checksum) in self._files.items()}
-        summary.runs = {name: np.array(runs, np.int64) for name, runs in self._runs.items()}
-        summary.list_lengths = {
-            column: np.array(sizes, np.int64) for column, sizes in self._list_lengths.items()
-        }
-        summary.file_checks = {
-            column: np.array(lines, np.int64) for column, lines in self._file_checks.items()
-        }
+        summary.runs = _as_arrays(self._runs)
+        summary.list_lengths = _as_arrays(self._list_lengths)
+        summary.file_checks = _as_arrays(self._file_checks)
         summary.positions = np.concatenate(self._positions) if self._positions else None
         return summary
 
     def _write(self, name: str, content: Buffer) -> None:
         if name not in self._files:
-            self._files[name] = self._stack.enter_context(self._folder.create(name)), xxhash.xxh3_64()
+            self._files[name] = self.enter_context(self._folder.create(name)), xxhash.xxh3_64()
         file, checksum = self._files[name]
         content = as_bytes(content)
         if self._space is not None:
@@ -260,9 +258,7 @@ def _has_nulls(values: pa.Array) -> bool:
     )
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The decoded items of one column, across all the parts of a split.
-
+# ---- One column's items, across all the parts of a split ----
 
 # Columns of a table of runs. The shape takes all columns from SHAPE on.
 PART, OFFSET, COUNT, DTYPE, SHAPE = range(5)
@@ -281,7 +277,7 @@ class Items:
     """Which scratch files hold them: `PIXELS`, `ORIGINALS` or `FILES`."""
     column: int
     runs: np.ndarray
-    """A line for each run of alike items that lie back to back in one part."""
+    """A line for each run of items that have one shape and dtype, and are adjacent in one part."""
 
     def __post_init__(self) -> None:
         self._firsts = np.concatenate([[0], np.cumsum(self.runs[:, COUNT])])

@@ -13,7 +13,7 @@ class Report:
     """What `fastimg.convert` has done, or in a dry run would do. Printing it gives a short summary.
 
     Attributes:
-        path: Of the store.
+        path: The store's path.
         splits: The rows written to each split.
         source_bytes: The source's size, where that is known.
         store_bytes: The store's size; in a dry run, an estimate.
@@ -44,7 +44,7 @@ class Report:
 
     @property
     def rows(self) -> int:
-        """Of all splits together."""
+        """The rows written to all splits together."""
         return sum(self.splits.values())
 
     def __str__(self) -> str:

@@ -51,7 +51,7 @@ def _scaled(height: int, width: int, shorter: int | None, max_longer: int | None
 def _resized(
     pixels: np.ndarray, size: tuple[int, int], interpolation: str, *, premultiply: bool
 ) -> np.ndarray:
-    """Without `premultiply`, colour doesn't depend on alpha, which may yet be dropped from the column."""
+    """Without `premultiply`, colour is resized apart from alpha, because packing may still drop the alpha."""
     (height, width), nearest = size, interpolation == "nearest"
     if pixels.shape[:2] == size:
         return pixels
@@ -67,16 +67,14 @@ def _resized(
         return pixels.reshape(-1, *pixels.shape[2:])[chosen]
     if pixels.dtype == np.uint8 and premultiply:
         return np.asarray(Image.fromarray(pixels).resize((width, height), method))
-    planes = np.moveaxis(
-        np.atleast_3d(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)), 2, 0
-    )
+    values = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+    planes = np.moveaxis(np.atleast_3d(values), 2, 0)
     result = np.dstack(
         [np.asarray(Image.fromarray(plane).resize((width, height), method)) for plane in planes]
     )
     if pixels.dtype.kind != "f":  # bicubic and Lanczos overshoot
-        result = np.rint(result.astype(np.float64)).clip(
-            np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max
-        )
+        limits = np.iinfo(pixels.dtype)
+        result = np.rint(result.astype(np.float64)).clip(limits.min, limits.max)
     return result.astype(pixels.dtype).reshape(height, width, *pixels.shape[2:])
 
 
@@ -87,7 +85,7 @@ def _program(channels: int, size: int | tuple[int, int], interpolation: str) -> 
 
 
 def _is_colour_coded(pixels: np.ndarray) -> bool:
-    """Whether it has so few colours that they must stand for classes. A tiny image is allowed fewer."""
+    """Whether an image has so few colours that they must stand for classes. Tiny images get a lower limit."""
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
         return False
     limit = min(_MAX_CLASS_COLOURS, pixels.shape[0] * pixels.shape[1] // 4)

@@ -1,4 +1,4 @@
-"""The tasks of the second step, which write a store's arrays and shards."""
+"""The tasks that `pack.py` plans: each copies from the parts' scratch files into its own files of the store."""
 
 import itertools
 import json
@@ -41,7 +41,7 @@ from fastimg.store.nested import is_number, numbers, numpy_dtype
 # ---- Images, arrays and original files, copied from the parts shard by shard ----
 
 _RECEIPTS = "receipts"
-_COPY_BYTES = 1 << 20  # read, checksummed and written while still in the cache
+_COPY_BYTES = 1 << 20  # small enough to stay in the CPU cache from read to write
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class ShardTask:
 
     @cached_property
     def receipt(self) -> str:
-        """The record that the task leaves when done. Its name follows from all that decides the shard's bytes."""
+        """The file that marks this task as done, named by a hash of everything that determines its output."""
         target, runs = self.target, xxhash.xxh3_128_hexdigest(as_bytes(self.runs))
         place = [self.name, self.is_last, target.first_row, target.row_shape, astuple(target.grid)]
         return f"{_RECEIPTS}/{digest_of([place, astuple(self.column_type), runs, self.inputs])}"
@@ -117,7 +117,7 @@ class ShardTask:
 def finished(tasks: list[ShardTask], scratch: Folder, store: Folder) -> dict[str, str]:
     """The results of those `tasks` that earlier runs finished, by name.
 
-    All other receipts are removed for good, before their shards can be overwritten.
+    All other receipts are deleted durably, because their shards are about to be overwritten.
     """
     wanted, receipts = {task.receipt: task for task in tasks}, scratch.sizes(_RECEIPTS)
     ranges = [(name, 0, size) for name, size in receipts.items() if name in wanted]

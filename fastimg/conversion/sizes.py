@@ -1,4 +1,4 @@
-"""How much room some rows would take with each value of `pixels=`, to help choose one."""
+"""Estimates a store's size with each value of `pixels=`, to help the user choose one."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -26,7 +26,7 @@ _MANY_TIMES = 4
 
 
 def growth_notice(how: str, size: int, growth: float, options: Options) -> str | None:
-    """For a large store that is many times its source, unless the caller has thought about its size."""
+    """A notice for a large store many times the size of its source, unless the caller chose a size or form."""
     if size < _LARGE_BYTES or growth < _MANY_TIMES or options.resizes or "pixels" in options.given:
         return None
     return (
@@ -43,7 +43,7 @@ class _CountingWriter(PartWriter):
 
 
 class SizeSample:
-    """Stands for some rows. Of large images only a few are decoded, and the others count by their headers."""
+    """A sample of rows. Only a few large images are decoded; the others are measured from their headers."""
 
     def __init__(self, pieces: Sequence[Rows], fields: Sequence[Field], options: Options) -> None:
         self._fields, self._options = list(fields), options
@@ -51,7 +51,7 @@ class SizeSample:
         areas, heights, stored_areas, file_sizes = np.array(lines, float).reshape(-1, 4).T
         is_known = areas > 0
         is_kept = ~is_known
-        # From the smallest to the largest, so that it shows whether they differ.
+        # Spread from the smallest to the largest, so that the sample shows whether sizes differ.
         order = np.lexsort((heights, areas))[is_kept.sum() :]
         count = min(len(order), max(2, int(len(order) * _SAMPLE_PIXELS / max(areas.sum(), 1))))
         is_kept[order[np.linspace(0, len(order) - 1, count).round().astype(int)]] = True
@@ -87,7 +87,7 @@ class SizeSample:
 
 
 def _measure_row(rows: Rows, row: int, fields: Iterable[Field], options: Options) -> np.ndarray:
-    """A row's pixels, height, pixels once resized, and bytes in files. Zeros where headers don't tell."""
+    """A row's pixels, height, pixels once resized, and bytes in files. Zeros if a header can't be read."""
     sums = np.zeros(4)
     try:
         for field in (field for field in fields if field.kind.startswith("image")):

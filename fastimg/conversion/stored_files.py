@@ -1,4 +1,4 @@
-"""The file that stands for an image in a store of originals or of JPEGs."""
+"""Chooses or encodes the file that is stored for an image, with `pixels="original"` or `pixels="jpeg"`."""
 
 import io
 from contextlib import suppress
@@ -19,10 +19,9 @@ _AS_IMAGE_FOLDER = Flags.AS_TORCHVISION | Flags.MAY_BE_TRUNCATED
 class Decoded(NamedTuple):
     pixels: np.ndarray
     events: list[str]
-    """What the decoder has reported."""
     original: bytes | None = None
     is_from_original: bool = False
-    """We decoded `original` ourselves. Otherwise the source gave both, and may have changed the pixels."""
+    """True if `pixels` were decoded from `original`. Otherwise the source gave both, and they may differ."""
     source_size: tuple[int, int] | None = None
     """The height and width before any resize."""
 
@@ -85,7 +84,6 @@ def _jpeg(pixels: np.ndarray, quality: int) -> bytes:
         raise NotForJpeg(
             f"JPEG holds no side over {_MAX_JPEG_SIDE:,} pixels. max_size= (--max-size) caps them"
         )
-    subsampling = (
-        "444" if channels == 3 else None
-    )  # subsampled colour shifts a model's output ten times as much
+    # Subsampled colour would shift a model's output ten times as much.
+    subsampling = "444" if channels == 3 else None
     return bytes(imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), quality, subsampling=subsampling))

@@ -1,4 +1,4 @@
-"""Where a conversion's tasks run: on this process's threads, or on somebody's executor or Dask cluster."""
+"""Where a conversion's tasks run: on this process's threads, on the caller's executor, or on a Dask cluster."""
 
 import io
 import os
@@ -7,9 +7,9 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -30,8 +30,19 @@ _CONNECT_SECONDS = 10
 _TaskT = TypeVar("_TaskT", bound=Callable[[], object])
 
 
+class DaskClient(Protocol):
+    """The part of `distributed.Client` that a conversion uses. Dask is optional, so it isn't imported."""
+
+    def get_executor(self, *, pure: bool) -> Executor: ...
+    def nthreads(self) -> dict[str, int]: ...
+
+
+AnyExecutor = Executor | DaskClient | str
+"""A string is the address or the file of a Dask scheduler."""
+
+
 def library_versions() -> dict[str, str]:
-    """All that may change a store's bytes."""
+    """The versions of everything that can change a store's bytes."""
     return {
         **decoder_versions(),
         "fastimg": version.VERSION,
@@ -41,6 +52,8 @@ def library_versions() -> dict[str, str]:
 
 
 class Workers:
+    """Runs tasks on threads of this process, and yields their results in order."""
+
     are_processes = False
 
     def __init__(self, pool: Executor, count: int) -> None:
@@ -69,7 +82,7 @@ class _ProcessWorkers(Workers):
 
         versions = library_versions()
         try:
-            # Further ahead than threads, as results are taken in order and workers differ in speed.
+            # Submit more tasks ahead than for threads, as results are taken in order and workers differ in speed.
             yield from run_in_order(submit, tasks, lambda: 4 * self.count() + 2)
         except (Error, OSError):
             raise
@@ -78,7 +91,7 @@ class _ProcessWorkers(Workers):
 
 
 class _DaskWorkers(_ProcessWorkers):
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: DaskClient) -> None:
         super().__init__(client.get_executor(pure=False), 0)
         self._client = client
         self._asked = -float("inf")
@@ -91,16 +104,15 @@ class _DaskWorkers(_ProcessWorkers):
 
 
 @contextmanager
-def workers_of(executor: Any, options: Options) -> Iterator[Workers]:
+def workers_of(executor: AnyExecutor | None, options: Options) -> Iterator[Workers]:
     with ExitStack() as stack:
         if executor is None:
             executor = stack.enter_context(ThreadPoolExecutor(options.workers, "fastimg-convert"))
         elif isinstance(executor, str):
             executor = stack.enter_context(_connect(executor))
         if isinstance(executor, Executor):
-            yield (Workers if isinstance(executor, ThreadPoolExecutor) else _ProcessWorkers)(
-                executor, options.workers
-            )
+            kind = Workers if isinstance(executor, ThreadPoolExecutor) else _ProcessWorkers
+            yield kind(executor, options.workers)
         elif hasattr(executor, "get_executor"):
             cluster = _DaskWorkers(executor)
             if options.progress and not cluster.count():
@@ -113,7 +125,7 @@ def workers_of(executor: Any, options: Options) -> Iterator[Workers]:
             )
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str) -> AbstractContextManager[DaskClient]:
     distributed = import_extra("distributed", "dask", "converting on a cluster")
     place = {"scheduler_file" if address.endswith(".json") else "address": address}
     try:
@@ -139,9 +151,7 @@ def _fastimg_task(task: Callable[[], object], versions: dict[str, str], shared_f
     return task()
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Hands rows that only this process can read to another, through a scratch file and not the scheduler.
-
+# ---- Sending in-memory rows to another process, through a scratch file instead of the scheduler ----
 
 _MIN_SPOOLED_BYTES = 16
 
@@ -151,6 +161,7 @@ def spool_file(number: int) -> str:
 
 
 def sendable(part: Part, fields: list[Field], scratch: Folder, number: int) -> Part:
+    """The part in a form that another process can read."""
     if not part.in_memory or part.read_in_other_process is not None:
         return Part(part.split, part.read_in_other_process or part.read)
     outline, content = io.BytesIO(), io.BytesIO()
@@ -180,7 +191,7 @@ class _Splitter(pickle.Pickler):
     """Pickles into `outline`, but diverts long byte strings to `content`."""
 
     def __init__(self, outline: IO[bytes], content: IO[bytes]) -> None:
-        super().__init__(outline, protocol=4)  # in which arrays give their memory as bytes
+        super().__init__(outline, protocol=4)  # this protocol pickles an array's data as bytes
         self._content = content
 
     def persistent_id(self, value: object) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""From an encoded image to its pixels. Pillow defines the right result; faster decoders must match it."""
+"""Decodes an image file to its pixels. Pillow defines the right result, and faster decoders must match it."""
 
 import re
 from collections.abc import Sequence
@@ -12,52 +12,6 @@ from fastimg.decoding import jpeg, png, tiff
 from fastimg.decoding.pillow import opened
 from fastimg.format.columns import Flags
 
-# ------------------------------------------------------------------------------------------------------------
-# Changing the channels and depth of decoded pixels, as Pillow's `convert` does.
-
-
-def _to_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
-    if pixels.ndim == 3 and pixels.shape[2] > 4:
-        raise ValueError(f"it has {pixels.shape[2]} bands, so there is no telling which make mode={mode!r}")
-    if mode == "I;16":
-        if pixels.dtype == np.uint16 and pixels.ndim == 2:
-            return pixels
-        if pixels.dtype == np.uint8:
-            return _to_mode(pixels, "L").astype(np.uint16)
-        raise ValueError(
-            f"mode='I;16' is for grey images, and this is {pixels.dtype} of shape {pixels.shape}"
-        )
-    if pixels.dtype == np.uint16:
-        pixels = _high_bytes(pixels)
-    if pixels.dtype != np.uint8:
-        raise ValueError(f"its {pixels.dtype} values have no known range to scale to mode={mode!r}")
-    if (pixels.shape[2] if pixels.ndim == 3 else 1) == len(mode):
-        return pixels
-    return np.asarray(Image.fromarray(pixels).convert(mode))
-
-
-def conform(pixels: np.ndarray, dtype: str, channels: int) -> np.ndarray:
-    """Gives channels-last images their column's channels and dtype: drops alpha, repeats grey, cuts depth."""
-    given = pixels.shape[-1]
-    if given != channels and channels > 4:  # a blank mask
-        pixels = pixels[..., [0] * channels]
-    elif given != channels:
-        colour = [0, 1, 2] if given >= 3 else [0] * (3 if channels >= 3 else 1)
-        pixels = pixels[..., colour + ([given - 1] if channels in (2, 4) else [])]
-    if pixels.dtype == np.uint16 and dtype == "uint8":
-        return _high_bytes(pixels)
-    return pixels.astype(dtype, copy=False)
-
-
-def _high_bytes(pixels: np.ndarray) -> np.ndarray:
-    # Pillow scales 16-bit colour like this; 16-bit grey it would clip to white.
-    return (pixels >> 8).astype(np.uint8)
-
-
-# ------------------------------------------------------------------------------------------------------------
-# From an encoded image to its pixels. Pillow defines the right result; faster decoders must match it.
-
-
 _KEPT_MODES = ("L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ORIENTATIONS = {
     2: lambda pixels: pixels[:, ::-1],
@@ -70,7 +24,7 @@ _ORIENTATIONS = {
 }
 _WithOrientation = tuple[np.ndarray, int | None]
 """Pixels, and the EXIF orientation that has not been applied to them."""
-# Events: what decoding adds to `events`, for the report.
+# Events that decoding appends to its `events` list. A conversion counts and reports them.
 ROTATED, ANIMATED, AS_MASK, STRAIGHT_ALPHA = "rotated", "animated", "as mask", "straight alpha"
 PAGES, LOST_DEPTH, OPAQUE, BLANK = "pages", "lost depth", "opaque", "blank"
 PALETTE = "palette "
@@ -132,7 +86,7 @@ class Decoder:
         return pixels
 
     def decode_stack(self, images: np.ndarray | Sequence[object]) -> np.ndarray | None:
-        """All of `images` in one step, where they are alike and need no further work."""
+        """Decodes all of `images` in one call if they are alike and need no conversion. Otherwise None."""
         stack = images if isinstance(images, np.ndarray) else png.decode_stack(images)
         if (
             stack is None
@@ -163,7 +117,7 @@ class Decoder:
             return pixels, _orientation(image) if self._reads_exif else None
 
     def _decode_as_rgb(self, data: bytes, events: list[str]) -> _WithOrientation:
-        """As torchvision's `pil_loader`."""
+        """Decodes as torchvision's `pil_loader` does."""
         if (plain := self._decode_plain_jpeg(data, events)) is not None:
             return plain
         with opened(data, self.allows_truncated) as image:
@@ -282,15 +236,54 @@ def _orientation(image: Image.Image) -> int | None:
         return None
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Decodes the image files that a store holds, to the pixels that they gave when they were converted.
+# ---- Changing channels and depth, as Pillow's `convert` does ----
 
+
+def _to_mode(pixels: np.ndarray, mode: str) -> np.ndarray:
+    if pixels.ndim == 3 and pixels.shape[2] > 4:
+        raise ValueError(f"it has {pixels.shape[2]} bands, so there is no telling which make mode={mode!r}")
+    if mode == "I;16":
+        if pixels.dtype == np.uint16 and pixels.ndim == 2:
+            return pixels
+        if pixels.dtype == np.uint8:
+            return _to_mode(pixels, "L").astype(np.uint16)
+        raise ValueError(
+            f"mode='I;16' is for grey images, and this is {pixels.dtype} of shape {pixels.shape}"
+        )
+    if pixels.dtype == np.uint16:
+        pixels = _high_bytes(pixels)
+    if pixels.dtype != np.uint8:
+        raise ValueError(f"its {pixels.dtype} values have no known range to scale to mode={mode!r}")
+    if (pixels.shape[2] if pixels.ndim == 3 else 1) == len(mode):
+        return pixels
+    return np.asarray(Image.fromarray(pixels).convert(mode))
+
+
+def conform(pixels: np.ndarray, dtype: str, channels: int) -> np.ndarray:
+    """Gives channels-last images their column's channels and dtype: drops alpha, repeats grey, cuts depth."""
+    given = pixels.shape[-1]
+    if given != channels and channels > 4:  # a blank mask
+        pixels = pixels[..., [0] * channels]
+    elif given != channels:
+        colour = [0, 1, 2] if given >= 3 else [0] * (3 if channels >= 3 else 1)
+        pixels = pixels[..., colour + ([given - 1] if channels in (2, 4) else [])]
+    if pixels.dtype == np.uint16 and dtype == "uint8":
+        return _high_bytes(pixels)
+    return pixels.astype(dtype, copy=False)
+
+
+def _high_bytes(pixels: np.ndarray) -> np.ndarray:
+    # Pillow scales 16-bit colour like this; 16-bit grey it would clip to white.
+    return (pixels >> 8).astype(np.uint8)
+
+
+# ---- Decoding a store's own files, to the same pixels that they gave during conversion ----
 
 _PLAIN, _ROTATED = int(Flags.PLAIN_JPEG), int(Flags.ROTATED)  # an enum's operators take microseconds
 
 
 class StoredDecoder:
-    """It fills contiguous arrays of the column's dtype and channels, and refuses a file of another size."""
+    """Fills contiguous arrays of the column's dtype and channels, and refuses a file of another size."""
 
     def __init__(self, mode: str | None, dtype: str, channels: int, max_pixels: int) -> None:
         self._dtype = dtype
@@ -314,7 +307,7 @@ class StoredDecoder:
         target[...] = pixels
 
     def decode_stack(self, files: list[bytes], flags: list[int], targets: np.ndarray) -> bool:
-        """All in one step, if they are small PNGs of one plain kind."""
+        """Decodes all files in one call if they are small PNGs with one header. Returns whether it did."""
         stack = None if any(flags) or len(files) < 2 else self._decoders[0].decode_stack(files)
         if stack is None or (stack.shape, stack.dtype) != (targets.shape, targets.dtype):
             return False

@@ -1,4 +1,4 @@
-"""Formats that fastimg doesn't read, each with a way forward."""
+"""Recognises formats that fastimg doesn't read, so that an error can say what to do instead."""
 
 import re
 from collections.abc import Iterable

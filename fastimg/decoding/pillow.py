@@ -14,7 +14,7 @@ _FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "WEBP", "TIFF", "PPM", "AVIF", "
 
 
 class _PillowSettings:
-    """While any thread decodes, Pillow leaves the size limit to us, and treats truncated files as we say."""
+    """Overrides Pillow's global size limit and truncation setting while any thread decodes, then restores them."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -49,11 +49,8 @@ def opened(data: bytes, allows_truncated: bool = False) -> Iterator[Image.Image]
         try:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
         except UnidentifiedImageError:
-            cause = (
-                f"it is {other}"
-                if (other := other_formats.by_content(data[:256]))
-                else other_formats.not_data(data)
-            )
+            other = other_formats.by_content(data[:256])
+            cause = f"it is {other}" if other else other_formats.not_data(data)
             raise ValueError(cause or f"it is not a readable image; it starts {data[:12]!r}") from None
         with image:
             yield image

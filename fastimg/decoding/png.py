@@ -115,15 +115,10 @@ class Png:
         stream = b"".join(chunk[8 : 8 + int.from_bytes(chunk[:4], "big")] for chunk in self._only([b"IDAT"]))
         if len(inflater.decompress(stream, expected + 1)) < expected:
             raise ValueError("the PNG is truncated")
-        for chunk in self._only((b"PLTE", b"tRNS")):
+        for chunk in (palette := self._only((b"PLTE", b"tRNS"))):
             if zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:], "big"):
                 raise ValueError("the PNG's palette is damaged")
-        start: tuple[bytes | memoryview, ...] = (
-            SIGNATURE,
-            self.header.chunk(),
-            *self._only((b"PLTE", b"tRNS")),
-        )
-        return b"".join((*start, _chunk(b"IDAT", stream), _END))
+        return b"".join([SIGNATURE, self.header.chunk(), *palette, _chunk(b"IDAT", stream), _END])
 
     def metadata_only(self) -> bytes | None:
         """A one-pixel PNG with the chunks that can give an orientation, if there are any."""
@@ -137,7 +132,7 @@ class Png:
 
 
 def decode_stack(files: Sequence[object]) -> np.ndarray | None:
-    """Many small PNGs of one plain kind as one array, or None if they are anything else.
+    """Decodes many small 8-bit PNGs with the same header into one array. None for any other files.
 
     A decoder call for each costs mostly set-up, and threads then queue for the GIL. Instead, one
     call inflates them all, and another undoes their row filters as if they were one tall image.

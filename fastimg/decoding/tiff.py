@@ -1,4 +1,4 @@
-"""TIFFs that Pillow would change or refuse: those with other bands or samples than an 8-bit picture has."""
+"""Reads TIFFs that Pillow would change or refuse: those with extra bands, or samples that aren't 8-bit unsigned."""
 
 import io
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Tiff(NamedTuple):
     is_planar: bool
     orientation: int
     is_raw: bool
-    """Its samples are to be taken as they are."""
+    """Read its samples unchanged with `samples`, instead of with Pillow."""
     has_pages: bool
     """A further page has the same size, unlike a thumbnail or an overview."""
 

@@ -6,11 +6,9 @@ from typing import TypedDict
 
 import xxhash
 
-# ------------------------------------------------------------------------------------------------------------
-# The index of a column whose items are image files.
+# ---- Image files ----
 
-
-# A line for each item: where its file lies in the data, and what to expect of it.
+# The columns of the index, which has a line for each file.
 OFFSET, SIZE, HEIGHT, WIDTH, FLAGS, CHECKSUM = range(6)
 INDEX_WIDTH = 6
 
@@ -34,9 +32,7 @@ def file_checksum(content: bytes, flags: int) -> int:
     return xxhash.xxh3_64_intdigest(content, flags) >> 1
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The mark that makes a column of Arrow values the annotations of an image column.
-
+# ---- Objects: a column of Arrow values that annotates an image column ----
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 MAX_KEYPOINTS = 4096
@@ -45,7 +41,7 @@ POLYGONS, RUN_LENGTHS, MASKS = "segmentation", "rle", "masks"
 SOURCE_SIZE = "source_size"
 """A field with the height and width that those shapes were drawn on, before any resize."""
 RELATIVE = "relative_"
-"""Before a box format, it says that 1 is the image's width or height. A store holds only pixels."""
+"""The prefix of box formats in fractions of the image's size. A store holds boxes only in pixels."""
 
 
 @dataclass(frozen=True)

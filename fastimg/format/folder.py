@@ -49,7 +49,7 @@ def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
 
 
 def start_writing_back(file: IO[bytes]) -> None:
-    """Lets the disk work while we do, so that the final sync has little left to wait for. Only a hint."""
+    """Asks the kernel to start writing the file to disk now, so that the final sync is short."""
     if (function := _sync_file_range()) is not None and isinstance(file, io.BufferedWriter):
         function(file.fileno(), 0, 0, _SYNC_FILE_RANGE_WRITE)
 
@@ -59,7 +59,7 @@ def json_bytes(value: object) -> bytes:
 
 
 def write_atomically(path: str, text: str) -> None:
-    """For a note that can be made again, and so isn't synced."""
+    """Doesn't sync, so use it only for a file that can be recreated."""
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
     Folder(folder, folder, durable=False).write(name, text.encode())
@@ -71,19 +71,17 @@ class Folder:
 
     root: str
     temporary_folder: str = ""
-    """Where files lie while they are written. Once it is gone, a worker left from an old run can do no harm."""
+    """Holds files while they are written. Once it is gone, a worker left from an old run can't write."""
     durable: bool = True
-    """Sync each file as it is closed. Scratch files, which carry checksums, go without."""
+    """Sync each file as it is closed. Scratch files skip this, because they carry checksums."""
 
     def path(self, name: str) -> str:
         return os.path.join(self.root, name)
 
     @contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        temporary, folder = (
-            os.path.join(self.temporary_folder, secrets.token_hex(8)),
-            os.path.dirname(self.path(name)),
-        )
+        temporary = os.path.join(self.temporary_folder, secrets.token_hex(8))
+        folder = os.path.dirname(self.path(name))
         try:
             with open(temporary, "xb", buffering=1 << 18) as file:
                 yield file
@@ -107,7 +105,7 @@ class Folder:
         self.write(name, json_bytes(value))
 
     def link(self, name: str, source: "Folder") -> None:
-        """Takes over a file of `source`: at no cost, unless the filesystem has no hard links."""
+        """Hard-links a file of `source`, or copies it if the filesystem has no hard links."""
         os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
         try:
             os.link(os.path.realpath(source.path(name)), self.path(name))

@@ -1,8 +1,7 @@
-"""How one array is cut into chunks and shard files."""
+"""How an array is laid out: rows form chunks, which are checksummed, and chunks form shards, which are files."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -118,7 +117,7 @@ class ArraySpec:
         shards = {self.shard_name(shard): self.shard_bytes(shard) for shard in range(self.shards)}
         return {f"{self.path}/{CHECKSUMS}": 8 * self.chunks, **shards}
 
-    def owns(self, checksums: Any) -> bool:
+    def has_checksums(self, checksums: bytes | memoryview) -> bool:
         """Whether this is the content of the array's `checksums` file."""
         return len(checksums) == 8 * self.chunks and xxhash.xxh3_128_hexdigest(checksums) == self.digest
 

@@ -1,4 +1,4 @@
-"""The root metadata: what a store holds, and the digest that identifies it."""
+"""The manifest: the metadata in a store's root `zarr.json`, its digest, and the names of its splits and folders."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from fastimg.format.columns import ObjectsSpec
 from fastimg.format.layout import ArraySpec
 
 FORMAT_VERSION = 2
-"""The newest. A store is written in the oldest version that can hold it."""
+"""The newest version. A store is written in the oldest version that can hold it."""
 ROOT = "zarr.json"
 PIXEL_KINDS = ("image", "mask")
 KINDS = (*PIXEL_KINDS, "array", "arrow", "bytes")
@@ -101,7 +101,7 @@ class ColumnSpec:
         return (*self.item_shape, 1)[2] or 1
 
     def content(self) -> list[object]:
-        """JSON that identifies the column's values, to be hashed."""
+        """JSON that identifies the column's values. Saved loader states hold its hash, so it must not change."""
         return [
             self.kind,
             self.classes,
@@ -131,6 +131,7 @@ class SplitSpec:
 class Manifest:
     splits: tuple[SplitSpec, ...]
     options: dict[str, Any] = field(default_factory=dict)
+    """A store of an earlier version may lack some options, which then have their defaults."""
     decoders: dict[str, str] = field(default_factory=dict)
 
     @cached_property
@@ -171,9 +172,7 @@ def _without_unused_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return {key: value for key, value in pairs if value is not None or key not in _FORMAT_2_KEYS}
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Folder names for splits and columns, whose own names can be anything.
-
+# ---- Names of splits, and safe folder names for splits and columns ----
 
 SPLIT_SYNONYMS = {
     **dict.fromkeys(("train", "training"), "train"),

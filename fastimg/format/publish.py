@@ -12,7 +12,7 @@ from fastimg.errors import StoreError
 from fastimg.format.folder import Folder, sync_folder
 from fastimg.format.manifest import ROOT
 
-_LAST_TO_GO = {"lock", "publishing"}
+_DELETED_LAST = {"lock", "publishing"}
 _MAX_TRIES = 1000
 _AT_FDCWD = -100
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
@@ -56,17 +56,17 @@ class Build:
                 _make_folder(os.path.dirname(self.root))
                 os.makedirs(self.root, exist_ok=True)
                 lock = locks.file_lock(self._lock_path, f"{self.root}.lease")
-                # Only by watching a lease for its whole term can one tell that its holder is dead.
-                patience = 0 if locks.has_flock(self.root) else 1.2 * locks.LEASE_SECONDS
-                witness = os.open(self._lock_path, os.O_CREAT | os.O_RDWR, 0o666)
+                # Without flock, the lock is a lease, whose holder is known to be dead only after a full term.
+                timeout = 0 if locks.has_flock(self.root) else 1.2 * locks.LEASE_SECONDS
+                descriptor = os.open(self._lock_path, os.O_CREAT | os.O_RDWR, 0o666)
             except (FileNotFoundError, FileExistsError):  # the last holder is removing the folder
                 if (tries := tries + 1) > _MAX_TRIES:  # or else it can never be made
                     raise
                 continue
             try:
-                lock.acquire(timeout=-1 if wait else patience)
+                lock.acquire(timeout=-1 if wait else timeout)
                 # The last holder deletes the lock file, and a lock on a deleted file excludes nobody.
-                if os.path.samestat(os.fstat(witness), os.stat(self._lock_path)):
+                if os.path.samestat(os.fstat(descriptor), os.stat(self._lock_path)):
                     break
             except Timeout:
                 raise StoreError(
@@ -75,7 +75,7 @@ class Build:
             except FileNotFoundError:
                 pass
             finally:
-                os.close(witness)
+                os.close(descriptor)
             lock.release()
         try:
             self._recover()
@@ -92,8 +92,8 @@ class Build:
 
         The work gets a new path, which shuts out whatever may still be running from the last attempt.
         """
-        run, resumed = self._fresh(f"run-{key}"), False
-        for earlier in self._all("run"):
+        run, resumed = self._new_path(f"run-{key}"), False
+        for earlier in self._paths("run"):
             if not resumed and os.path.basename(earlier).startswith(f"run-{key}-"):
                 os.rename(earlier, run)
                 resumed = True
@@ -109,9 +109,9 @@ class Build:
     def discard(self) -> None:
         """What can't be removed now, as on NFS while a reader has it open, is left for the next writer."""
         self._restore()
-        for name in set(os.listdir(self.root)) - _LAST_TO_GO:
+        for name in set(os.listdir(self.root)) - _DELETED_LAST:
             _remove(os.path.join(self.root, name))
-        if set(os.listdir(self.root)) == _LAST_TO_GO:
+        if set(os.listdir(self.root)) == _DELETED_LAST:
             os.unlink(self._publishing)
 
     def publish(self, root: bytes | None = None) -> None:
@@ -121,7 +121,7 @@ class Build:
             Folder(self.root, self.store.temporary_folder).write("publishing", root)
         self.store.sync()
         # In two steps, so that the old store never lies where a resume would take it for finished work.
-        os.rename(self.store.root, swap := self._fresh("swap"))
+        os.rename(self.store.root, swap := self._new_path("swap"))
         sync_folder(os.path.dirname(self.store.root))
         if not os.path.lexists(self.destination):
             os.rename(swap, self.destination)
@@ -135,20 +135,20 @@ class Build:
         with suppress(OSError):  # the store is in place, and the next writer removes what is left
             self.discard()
 
-    def _fresh(self, kind: str) -> str:
+    def _new_path(self, kind: str) -> str:
         return os.path.join(self.root, f"{kind}-{secrets.token_hex(4)}")
 
-    def _all(self, kind: str) -> list[str]:
+    def _paths(self, kind: str) -> list[str]:
         return [
             os.path.join(self.root, name) for name in os.listdir(self.root) if name.startswith(f"{kind}-")
         ]
 
     def _restore(self) -> None:
-        """Puts the old store back if the new one never arrived, and else takes it out of reach."""
+        """Puts the old store back if the new one never arrived, or else renames it to be deleted."""
         if os.path.exists(self._set_aside):
             os.rename(
                 self._set_aside,
-                self._fresh("gone") if os.path.lexists(self.destination) else self.destination,
+                self._new_path("gone") if os.path.lexists(self.destination) else self.destination,
             )
 
     def _recover(self) -> None:
@@ -159,8 +159,8 @@ class Build:
         if _content(os.path.join(self.destination, ROOT)) == root:
             sync_folder(os.path.dirname(self.destination))
             self.discard()
-        for swap in self._all("swap"):
-            stores = [os.path.join(run, "store") for run in self._all("run")]
+        for swap in self._paths("swap"):
+            stores = [os.path.join(run, "store") for run in self._paths("run")]
             if (
                 len(stores) == 1
                 and not os.path.exists(stores[0])

@@ -36,7 +36,7 @@ class _Invalid(Exception):
 
 
 def is_text(value: object) -> bool:
-    """JSON can spell half a character, which can be neither printed nor given to Arrow."""
+    """Whether it is a string with no lone surrogates. JSON allows those, but printing and Arrow don't."""
     return isinstance(value, str) and (value.isascii() or not _SURROGATE.search(value))
 
 
@@ -140,7 +140,7 @@ def _split(entry: object) -> SplitSpec:
     return SplitSpec(name, _path(entry), rows, columns)
 
 
-def _column(entry: Any, rows: int, *, are_originals: bool = False) -> ColumnSpec:
+def _column(entry: dict[str, object], rows: int, *, are_originals: bool = False) -> ColumnSpec:
     name, kind = _name(entry), _get(entry, "kind", str)
     _require(kind in KINDS, f"column {name!r} has the unknown kind {kind!r:.60}")
     _require((kind == "bytes") == are_originals, f"column {name!r} can't have the kind {kind!r} in its place")
@@ -184,9 +184,8 @@ def _objects(entry: dict[str, object] | None, name: str) -> ObjectsSpec | None:
         keypoint_count=_get(entry, "keypoint_count", int),
         has_visibility=_get(entry, "has_visibility", bool),
     )
-    has_count = 0 <= spec.keypoint_count <= MAX_KEYPOINTS and (spec.keypoints is None) == (
-        spec.keypoint_count == 0
-    )
+    count = spec.keypoint_count
+    has_count = 0 <= count <= MAX_KEYPOINTS and (spec.keypoints is None) == (count == 0)
     _require(spec.box_format in BOX_FORMATS and has_count, f"column {name!r} describes its objects wrongly")
     return spec
 

@@ -1,10 +1,10 @@
-"""Streams bytes into the shard files of one array."""
+"""Writes arrays: streams their bytes into shard files, and checksums each chunk."""
 
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import xxhash
@@ -31,12 +31,12 @@ class ExistingArray:
 
     def checksums(self) -> bytes:
         name = f"{self.spec.path}/{CHECKSUMS}"
-        if not self.spec.owns(content := self.folder.read(name)):
+        if not self.spec.has_checksums(content := self.folder.read(name)):
             raise self._damaged(name)
         return content
 
     def rows_from(self, first_shard: int) -> Iterator[bytes]:
-        """Checked, as a copy would give damaged rows new checksums."""
+        """Verifies each chunk as it is read, because a copy would give damaged rows new, valid checksums."""
         spec, checksums = self.spec, np.frombuffer(self.checksums(), "<u8").tolist()
         for chunk in range(first_shard * spec.shard_chunks, spec.chunks):
             shard, place = divmod(chunk, spec.shard_chunks)
@@ -72,7 +72,7 @@ class ArrayTarget:
 
     @property
     def first_shard(self) -> int:
-        """The shards before it are full, and are taken over as they are."""
+        """The shards before it are full, and are reused unchanged."""
         return self.first_row // self.grid.shard_rows
 
     def finish(self, rows: int, checksums: bytes) -> ArraySpec:
@@ -82,13 +82,16 @@ class ArrayTarget:
         grid, digest = self.grid.shrunk_to(rows), xxhash.xxh3_128_hexdigest(checksums)
         shape = (rows, *self.row_shape)
         spec = ArraySpec(self.path, self.dtype, shape, grid.chunk_rows, grid.shard_chunks, digest)
-        assert spec.owns(checksums)
+        assert spec.has_checksums(checksums)
         self.folder.write(f"{self.path}/{CHECKSUMS}", checksums)
         return spec
 
 
-class ShardWriter:
+class ShardWriter(ExitStack):
+    """Writes an array from `first_shard` on. In an append, it first copies that shard's existing rows."""
+
     def __init__(self, target: ArrayTarget, first_shard: int) -> None:
+        super().__init__()
         self.target = target
         self.checksums = bytearray()
         self.sizes: dict[str, int] = {}
@@ -98,7 +101,6 @@ class ShardWriter:
         self._first_shard = first_shard
         self._position = first_shard * self._shard_bytes
         self._hash = xxhash.xxh3_64()
-        self._open_files = ExitStack()
         self._file: IO[bytes] | None = None
         self._name = ""
 
@@ -111,9 +113,6 @@ class ShardWriter:
                 unless_it_fails.pop_all()
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._open_files.__exit__(*error)
-
     @property
     def rows(self) -> int:
         """Rows of the whole array up to the writing position."""
@@ -125,7 +124,7 @@ class ShardWriter:
             if self._file is None:
                 target, shard = self.target, self._position // self._shard_bytes
                 self._name = shard_name(target.path, shard, 1 + len(target.row_shape))
-                self._file = self._open_files.enter_context(target.folder.create(self._name))
+                self._file = self.enter_context(target.folder.create(self._name))
             room = self._chunk_bytes - self._position % self._chunk_bytes
             piece, rest = rest[:room], rest[room:]
             self._file.write(piece)
@@ -172,12 +171,12 @@ class ShardWriter:
         self._file.write(shard_index(chunks, grid.chunk_rows * self.target.row_bytes, grid.shard_chunks))
         self.sizes[self._name] = self._file.tell()
         self._file = None
-        self._open_files.close()
+        self.close()
 
 
 @dataclass(frozen=True)
 class ArrayMaker:
-    """An array whose path is in `existing` continues that stored array's rows."""
+    """Creates a store's arrays. One whose path is in `existing` is appended to that array."""
 
     folder: Folder
     sizing: Sizing

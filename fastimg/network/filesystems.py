@@ -1,4 +1,4 @@
-"""From a URL to one of fsspec's filesystems, set up for the retry policy and the environment's proxies."""
+"""Connects to a URL through fsspec, set up for fastimg's retry policy and the environment's proxies."""
 
 import os
 import re
@@ -52,7 +52,7 @@ def connect(url: str, options: StorageOptions | None) -> "tuple[AbstractFileSyst
 
 
 def _with_defaults(protocol: str, url: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Left alone, these clients wait for minutes, and retry beneath our own retries."""
+    """Sets timeouts and turns off the clients' own retries. By default they would wait for minutes."""
     if protocol in ("http", "https"):
         import aiohttp
 
@@ -74,8 +74,8 @@ def _with_defaults(protocol: str, url: str, options: dict[str, Any]) -> dict[str
     return options
 
 
-def http_info(system: Any, url: str) -> dict[str, object]:
-    """Size and stamps, by a one-byte GET. A signed URL refuses HEAD, and fsspec would then fetch the whole file."""
+def http_info(system: "AbstractFileSystem", url: str) -> dict[str, object]:
+    """Size, ETag and date, by a one-byte GET. A signed URL refuses HEAD, and fsspec would then fetch the whole file."""
     from fsspec.asyn import sync
 
     async def ask() -> dict[str, object]:
@@ -96,11 +96,9 @@ def http_info(system: Any, url: str) -> dict[str, object]:
     return dict(sync(system.loop, ask))
 
 
-# ------------------------------------------------------------------------------------------------------------
-# The objects under one URL: a store that is read, or written.
-
-
 class Connection:
+    """Access to the objects under one URL, such as a remote store. It survives pickling and forking."""
+
     def __init__(self, url: str, options: StorageOptions | None) -> None:
         """A query, such as a signature for the whole folder, goes with every request."""
         self._given = url

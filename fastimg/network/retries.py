@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 _DEFAULT_SECONDS = 300
 _FIRST_PAUSE_SECONDS = 0.1
 _MAX_PAUSE_SECONDS = 10
-_MAX_ASKED_PAUSE_SECONDS = 900
+_MAX_REQUESTED_PAUSE_SECONDS = 900
 _FEW_ATTEMPTS = 6
 # Neither a clear answer from the server nor a mistake in the call is retried.
-_ANSWERS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
+_FINAL_ANSWERS = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
 _MISTAKES = (ValueError, TypeError, LookupError, NotImplementedError, ImportError, zipfile.BadZipFile)
 # By name, as their libraries are optional.
 _MISTAKE_NAMES = re.compile("Credential|ParamValidation|ProfileNotFound|OfflineMode|UnsupportedProtocol")
@@ -29,43 +29,44 @@ Result = TypeVar("Result")
 
 
 class Failed(Exception):
-    """A request that didn't succeed, for another reason than that its file is missing or forbidden."""
+    """A request failed, for a reason other than a missing or forbidden file."""
 
 
 class Garbled(Exception):
-    """What arrived is wrong. That is seldom chance, so it gets only a few attempts."""
+    """A response had the wrong content. That is seldom transient, so it gets only a few attempts."""
 
 
 def retried(attempt: Callable[[], Result], what: str, *, is_first: bool = False) -> Result:
-    """Raises FileNotFoundError, PermissionError and their kin at once, and `Failed` when it gives up.
+    """Retries transient errors, and raises `Failed` on giving up. A missing or forbidden file raises at once.
 
-    `is_first` says that the server has never answered, so that silence more likely means a wrong address.
+    `is_first` says that the server has never answered, so a failure probably means a wrong address.
     """
     import tenacity
 
-    patience = _patience()
+    limit = _retry_seconds()
 
     def should_stop(state: "RetryCallState") -> bool:
         error, elapsed = _failure(state), state.seconds_since_start or 0
         is_doubtful = isinstance(error, Garbled) or (is_first and _status(error) is None)
-        return elapsed >= patience or (
-            is_doubtful and (state.attempt_number >= _FEW_ATTEMPTS or elapsed > 10)
-        )
+        return elapsed >= limit or (is_doubtful and (state.attempt_number >= _FEW_ATTEMPTS or elapsed > 10))
 
-    def mention(state: "RetryCallState") -> None:
+    def log_waiting(state: "RetryCallState") -> None:
         if state.attempt_number == _FEW_ATTEMPTS or state.upcoming_sleep > _MAX_PAUSE_SECONDS:
-            message = f"fastimg: waiting for {what}: {_described(_failure(state))}"
+            message = f"fastimg: waiting for {what}: {_describe(_failure(state))}"
             logging.getLogger("fastimg").warning("%s", printable(message))
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_is_transient), wait=_pause, stop=should_stop, before_sleep=mention
+        retry=tenacity.retry_if_exception(_is_transient),
+        wait=_pause,
+        stop=should_stop,
+        before_sleep=log_waiting,
     )
     try:
         return retrying(attempt)
     except tenacity.RetryError as gave_up:
         last = gave_up.last_attempt
         raise Failed(
-            f"{_described(last.exception())}, after {last.attempt_number} attempts"
+            f"{_describe(last.exception())}, after {last.attempt_number} attempts"
         ) from last.exception()
     except (Error, FileExistsError, MemoryError):
         raise
@@ -74,12 +75,12 @@ def retried(attempt: Callable[[], Result], what: str, *, is_first: bool = False)
             raise PermissionError(f"access was refused (HTTP {status})") from error
         if status in (404, 410):
             raise FileNotFoundError(f"it does not exist (HTTP {status})") from error
-        if isinstance(_innermost(error), _ANSWERS):
+        if isinstance(_innermost(error), _FINAL_ANSWERS):
             raise
-        raise Failed(_described(error)) from error
+        raise Failed(_describe(error)) from error
 
 
-def _patience() -> float:
+def _retry_seconds() -> float:
     text = os.environ.get("FASTIMG_RETRY_SECONDS") or str(_DEFAULT_SECONDS)
     if not re.fullmatch(r"[0-9]+(\.[0-9]*)?|inf", text):
         raise UsageError(f"FASTIMG_RETRY_SECONDS must be a number of seconds, not {text!r}")
@@ -96,17 +97,17 @@ def _is_transient(error: BaseException) -> bool:
             or "RequestTimeout" in str(error.__cause__)
         )
     error = _innermost(error)
-    return not (isinstance(error, _ANSWERS + _MISTAKES) or _MISTAKE_NAMES.search(type(error).__name__))
+    return not (isinstance(error, _FINAL_ANSWERS + _MISTAKES) or _MISTAKE_NAMES.search(type(error).__name__))
 
 
 def _pause(state: "RetryCallState") -> float:
     longest = min(_FIRST_PAUSE_SECONDS * 2 ** min(state.attempt_number, 30), _MAX_PAUSE_SECONDS)
     # Not `random`'s own generator, which belongs to the training script.
     pause = longest * random.SystemRandom().uniform(0.5, 1)
-    return max(pause, min(_asked_pause(_failure(state)), _MAX_ASKED_PAUSE_SECONDS))
+    return max(pause, min(_requested_pause(_failure(state)), _MAX_REQUESTED_PAUSE_SECONDS))
 
 
-def _asked_pause(error: BaseException | None) -> float:
+def _requested_pause(error: BaseException | None) -> float:
     headers = next((headers for _, headers in _responses(error)), {})
     if text := headers.get("retry-after", "").strip():
         date = email.utils.parsedate_tz(text)
@@ -145,7 +146,7 @@ def _status(error: BaseException | None) -> int | None:
     return next((status for status, _ in _responses(error)), None)
 
 
-def _described(error: BaseException | None) -> str:
+def _describe(error: BaseException | None) -> str:
     error, status = error and _innermost(error), _status(error)
     text = str(error).strip().partition("\n")[0] or type(error).__name__
     return text if status is None or str(status) in text else f"HTTP {status}: {text}"

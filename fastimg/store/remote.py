@@ -93,7 +93,7 @@ class RemoteFiles(Files):
     def checksums(self, spec: ArraySpec) -> np.ndarray:
         if spec.path not in self._checksums:
             key, name = _cache_name(spec, CHECKSUMS), f"{spec.path}/{CHECKSUMS}"
-            content = self._fetch(key, name, key, lambda: self._connection.read(name), spec.owns)
+            content = self._fetch(key, name, key, lambda: self._connection.read(name), spec.has_checksums)
             self._checksums[spec.path] = content.view("<u8")
         return self._checksums[spec.path]
 
