@@ -34,7 +34,7 @@ from fastimg.augment.formats import Backend, ImageFormat, Library
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.op import MaskRules
 from fastimg.augment.ops.adjustment import Adjust
-from fastimg.augment.ops.box_blur import BoxBlurs
+from fastimg.augment.ops.blur import BoxBlurs
 from fastimg.augment.formats import Images
 from fastimg.augment.plan import Request
 from fastimg.augment.program import Resources
@@ -137,15 +137,15 @@ def test_half_floats_round_as_torch_does(dtype):
 )
 def test_the_inner_loops_are_vectorised():
     printed = python("""
-from fastimg.augment.kernels import calls, jit, resample, views
+from fastimg.augment.kernels import calls, jit, resize, views
 from fastimg.augment.op import Parameters, record_dtype
-from fastimg.augment.ops.value_table import Formula
+from fastimg.augment.ops.dtype import Formula
 import numba
 view = numba.typeof(views.View(*range(8)))
-taps, number = numba.typeof(resample.Taps(0, 0, 0)), numba.int64
+taps, number = numba.typeof(resize.Taps(0, 0, 0)), numba.int64
 records = [numba.from_dtype(record_dtype(kind)) for kind in (Formula, Parameters)]
 for function, types in [(jit.part(Formula.run), (*records, *calls.RUN_ARGUMENTS)),
-        (views._split_rgb, (number,) * 5), (resample._pass_down, (view, view, number, taps))]:
+        (views._split_rgb, (number,) * 5), (resize._pass_down, (view, view, number, taps))]:
     function.compile(types)
     print(function.inspect_asm(types), "=====")
 """)
@@ -190,9 +190,8 @@ from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import ImageFormat
 from fastimg.augment.kernels import jit
 from fastimg.augment.ops.adjustment import Adjust
-from fastimg.augment.ops.box_blur import BoxBlurs
-from fastimg.augment.ops.colour import Saturation
-from fastimg.augment.ops.hue import PillowHue
+from fastimg.augment.ops.blur import BoxBlurs
+from fastimg.augment.ops.colour import PillowHue, Saturation
 
 assert "avx" not in jit.cpu_target.target_context.codegen().magic_tuple()[2]
 def turned(image):
