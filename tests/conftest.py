@@ -93,8 +93,8 @@ class SkipAbsent:
     """Skips single tests rather than whole files, as most files use torch or datasets in only a few."""
 
     OPTIONAL = """accelerate aiohttp albumentations cv2 dask datasets distributed h5py hatchling huggingface_hub
-        lightning matplotlib moto nbclient nbformat pandas psutil s3fs tensorstore timm torch torchdata torchvision
-        transformers webdataset zarr"""
+        lightning matplotlib moto nbclient nbformat pandas psutil pycocotools s3fs tensorstore timm torch torchdata
+        torchvision transformers webdataset zarr"""
 
     def __init__(self):
         self.absent = {name for name in self.OPTIONAL.split() if find_spec(name) is None}
