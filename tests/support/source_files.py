@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from annotated import NAMES, OBJECTS, SIZES, xywh
+from annotation_files import NAMES, OBJECTS, SIZES, xywh
 from helpers import encode, pixels
 
 
