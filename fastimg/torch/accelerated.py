@@ -201,7 +201,7 @@ def lines(most: int, has_files: bool) -> Iterator[str]:
         if line is not None and share >= _MIN_SHARE * total:
             yield f"  {share / total:.0%} of the time for a sample: {quoted(*line)}"
     steps = (line for text in counts if text.startswith(FUSED) for line in re.split("[\0\n]", text))
-    if names := dict.fromkeys(step.removeprefix(FUSED).strip().partition("(")[0] for step in steps):
+    if names := dict.fromkeys(re.split("[(:]", step.removeprefix(FUSED).strip())[0] for step in steps):
         yield f"  Fused: {', '.join(names)}"
     causes = [text.removeprefix(UNFUSED) for text, _ in counts.most_common() if text.startswith(UNFUSED)]
     yield from (f"  Not fused: {cause}" for cause in causes[:most])

@@ -236,12 +236,20 @@ def test_an_opened_file_is_lazy_and_nobody_can_tell(root, name):
 @pytest.mark.skipif(not rounds_as_torch(), reason="it is left to torch")
 @pytest.mark.parametrize("library", [T, v2])
 @pytest.mark.parametrize(("size", "sigma"), [(23, (0.1, 2)), ((3, 9), (0.3, 9)), (45, (5, 20)), (1, 1.0)])
-def test_torchvisions_blur_has_its_very_bytes(root, library, size, sigma):
+def test_torchvisions_blur_has_its_very_bytes(summary, root, library, size, sigma):
     blur = library.GaussianBlur(size, sigma)
     loaded(
         Files(root, lambda path: [F.pil_to_tensor(blur(rgb(path).crop((0, 0, 150, 157)))) for _ in range(3)])
     )
-    assert run_report.counts[FUSED + "gaussian_blur"] == 24 and run_is_fused()
+    assert run_report.counts[f"{FUSED}{blur}: its call of gaussian_blur"] == 24 and run_is_fused()
+    assert "GaussianBlur" in str(summary) and "gaussian_blur" not in str(summary)
+
+
+def test_a_librarys_own_error_gains_no_note(root):
+    dataset = Files(root, lambda path: T.RandomAutocontrast(1)(rgb(path).convert("P")))
+    with pytest.raises((NotImplementedError, OSError), match="mode P") as raised:
+        fetched(dataset)
+    assert not hasattr(raised.value, "__notes__")
 
 
 def test_the_blur_of_a_grey_image_is_torchs_and_is_reported(root):

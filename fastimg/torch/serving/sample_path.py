@@ -88,7 +88,8 @@ class Fetch:
         self.opened: dict[object, Image.Image | None] = {}
         self._declined: object = None
         """A step that has no kernel and is about to be called, so that its patch must not try it again."""
-        self.is_in_library = False
+        self.library_step = ""
+        """The label of the library step that is running unfused, if any."""
         self._user_step = "a library"
         """The last step of user code, which a message names if no line can be quoted, as for `np.array`."""
         history.samples += samples
@@ -117,7 +118,7 @@ class Fetch:
         for report in self.reports:
             report.end_batch()
 
-    def fetch_samples(self, dataset: Dataset[object], indices: Sequence[Any]) -> list[object]:
+    def fetch_samples(self, dataset: Dataset[object], indices: Sequence[object]) -> list[object]:
         samples = []
         for index in indices:
             self.is_fusing, self._outputs = self._is_accelerated, 0
@@ -159,7 +160,7 @@ class Fetch:
         with Stacking(self.memory.stack):
             return collate_fn(samples)
 
-    def call_step(self, step: Transform, original: Function, inputs: tuple[Any, ...]) -> object:
+    def call_step(self, step: Transform, original: Function, inputs: tuple[object, ...]) -> object:
         if step is self._declined:
             self._declined = None
             return original(step, *inputs)
@@ -205,9 +206,9 @@ class Fetch:
         return value
 
     def call_function(
-        self, step: tuple[str, str], arguments: tuple[Any, ...], options: dict[str, Any]
+        self, step: tuple[str, str], arguments: tuple[object, ...], options: dict[str, Any]
     ) -> object:
-        if self.is_in_library or isinstance(arguments[0], tuple | list | dict):
+        if self.library_step or isinstance(arguments[0], tuple | list | dict):
             return None
         try:
             named = {name: _frozen(value) for name, value in options.items()}
@@ -259,7 +260,7 @@ class Fetch:
         planned = plan_of(image)
         # That is normal for a mask, and for a file with alpha, which is converted before its steps.
         if (
-            not self.is_in_library
+            not self.library_step
             and planned
             and not planned.source[-1]
             and (planned.entries or "A" not in image.mode)
@@ -267,7 +268,9 @@ class Fetch:
             self._report.note_unfused(f"{user_line() or self._user_step}: it needs the pixels of a PIL image")
 
     def note_fused(self, name: str) -> None:
-        self._report.counts[FUSED + name] += 1
+        """Reports a fused call to Pillow. If a library's step made it, that step is what the script wrote."""
+        step = self.library_step
+        self._report.counts[f"{FUSED}{step}: its call of {name}" if step else FUSED + name] += 1
 
     def _translated(self, step: Transform) -> Pipeline | None:
         history = self._history
@@ -293,24 +296,27 @@ class Fetch:
         return result, segment.stop
 
     def _in_library(
-        self, step: Transform, name: str, reason: str | None, call: Function, inputs: tuple[Any, ...]
+        self, step: Transform, name: str, reason: str | None, call: Function, inputs: tuple[object, ...]
     ) -> object:
         """Runs a library's step that isn't fused, and reports that."""
-        was_in_library, self.is_in_library = self.is_in_library, True
+        outer, self.library_step = self.library_step, name
         lazy = [value for value in inputs if plan_of(value)]
         try:
             result = call(*inputs)
         except Exception as error:
-            if reason:
-                error.add_note(f"fastimg: {name}: {reason}")
+            # A failed translation often names the mistake. That kernels can't read the input explains nothing.
+            if reason and not isinstance(take_apart(inputs[0] if len(inputs) == 1 else inputs), str):
+                error.add_note(
+                    f"fastimg: the library's own {name} raised this. It was not fused because {reason}"
+                )
             raise
         finally:
-            self.is_in_library = was_in_library
+            self.library_step = outer
         # It may only have made a view, or its calls to Pillow may have been fused.
         is_real = isinstance(result, Image.Image) and not plan_of(result)
         if reason == "" or (lazy and all(map(plan_of, lazy)) and not is_real):
             self._report.counts[LIBRARY + name] += 1
-        elif not was_in_library:
+        elif not outer:
             line = user_line()
             self._report.note_unfused(f"{name}: {reason or why_no_translation(step)}{line and f' ({line})'}")
         return result
@@ -359,7 +365,7 @@ def _step_for(module: str, name: str, *arguments: object, **options: object) -> 
 
 
 def _plan_call(
-    name: str, original: Function, image: Image.Image, arguments: tuple[Any, ...], options: dict[str, Any]
+    name: str, original: Function, image: Image.Image, arguments: tuple[object, ...], options: dict[str, Any]
 ) -> Image.Image | None:
     """A lazy image for a call to Pillow on a lazy image, or None if Pillow has to run it."""
     planned, mode, call, info = plan_of(image), image.mode, None, image.info
@@ -393,7 +399,7 @@ def _plan_call(
 
 
 def _is_fusing() -> bool:
-    return (fetch := fetches.get(get_ident())) is not None and fetch.is_fusing and not fetch.is_in_library
+    return (fetch := fetches.get(get_ident())) is not None and fetch.is_fusing and not fetch.library_step
 
 
 def _on_pixels(image: Image.Image) -> None:
