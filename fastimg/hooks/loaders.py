@@ -38,7 +38,7 @@ def patch_loader(
         return __init__
 
     def fetching(is_indexed: bool, original: Function) -> Function:
-        def fetch(self: Any, possibly_batched_index: Sequence[Any]) -> object:
+        def fetch(self: Any, possibly_batched_index: Sequence[object]) -> object:
             if is_indexed and self.auto_collation:
                 return fetch_batch(self.dataset, possibly_batched_index, self.collate_fn)
             return fetch_otherwise(self.dataset, partial(original, self, possibly_batched_index))

@@ -208,7 +208,7 @@ def _versions() -> str:
 
 
 def _opening(original: Function) -> Function:
-    def open(*arguments: Any, **options: Any) -> object:
+    def open(*arguments: object, **options: object) -> object:
         image = (
             _cached_jpeg(arguments[0]) if len(arguments) == 1 and not options and uses_file_cache() else None
         )

@@ -51,11 +51,11 @@ class Listener(Protocol):
     opened: dict[object, Image.Image | None]
     """Lazy images that were opened ahead, by path, for torchvision's loader to take."""
 
-    def call_step(self, step: Function, original: Function, inputs: tuple[Any, ...]) -> object:
+    def call_step(self, step: Function, original: Function, inputs: tuple[object, ...]) -> object:
         """Returns the step's result. `original(step, *inputs)` runs it unfused."""
 
     def call_function(
-        self, step: tuple[str, str], arguments: tuple[Any, ...], options: dict[str, Any]
+        self, step: tuple[str, str], arguments: tuple[object, ...], options: dict[str, Any]
     ) -> object:
         """`step` is a module and a class. None leaves the call to the library."""
 

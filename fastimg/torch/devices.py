@@ -86,7 +86,7 @@ class _Transfer:
 def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: BatchT) -> BatchT:
     """Also reaches into the mappings and dataclasses that torch doesn't know, such as `BatchFeature`."""
 
-    def leaf(value: Any) -> object:
+    def leaf(value: object) -> object:
         if isinstance(value, torch.Tensor):
             return change(value)
         if isinstance(value, Mapping):

@@ -137,7 +137,7 @@ class StoreDataset(Batchable, Dataset[Any]):
         """None leaves the samples to the `__getitem__` of the next parent class."""
         raise NotImplementedError
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         description = self.__description
         # Comparing all the settings would cost a tenth of an item.
         if description is None or self.__has_properties or self.transform is not description.transform:  # noqa: SIM102
@@ -226,7 +226,7 @@ class StoreDataset(Batchable, Dataset[Any]):
             self.__is_too_large = False
             warn_of_full_shuffle(description.path)
 
-    def _samples_together(self, indices: Sequence[Any]) -> Sequence[object] | None:
+    def _samples_together(self, indices: Sequence[object]) -> Sequence[object] | None:
         description = self._description()
         if description is None or not (self.batched and self.__is_plain() and len(indices)):
             return None

@@ -395,11 +395,11 @@ class PixelArray(np.ndarray):
         return torch.from_numpy(np.array(self))
 
     # NumPy has these methods too. Its versions take no integers, so integers choose torch's.
-    def view(self, *args: Any, **kwargs: Any) -> Any:
+    def view(self, *args: object, **kwargs: object) -> Any:
         method: Any = self._tensor().view if _is_shape(args) else super().view
         return method(*args, **kwargs)
 
-    def flatten(self, *args: Any, **kwargs: Any) -> Any:
+    def flatten(self, *args: object, **kwargs: object) -> Any:
         method: Any = self._tensor().flatten if _is_shape(args) or "start_dim" in kwargs else super().flatten
         return method(*args, **kwargs)
 

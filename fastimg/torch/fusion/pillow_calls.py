@@ -58,7 +58,7 @@ def _adjust(file: str, op: str) -> Step:
     return _step("adjustment", "Adjust", getattr(import_module(f"fastimg.augment.ops.{file}"), op), _GIVEN)
 
 
-def _move(entry: str, resample: int, fill: Any, expand: bool = False, center: Any = None) -> Step:
+def _move(entry: str, resample: int, fill: object, expand: bool = False, center: object = None) -> Step:
     from fastimg.augment.ops.affine import Convention, Move
 
     convention, options = Convention.ROTATE if entry == "angle" else Convention.TIMM, {entry: _GIVEN}
@@ -207,7 +207,7 @@ def gaussian_blur_v2(image: Image.Image, kernel_size: object, sigma: object = No
     return _blurred(f"{V2}.functional._misc", "gaussian_blur_image", image, kernel_size, sigma)
 
 
-def _blurred(module: str, function: str, image: Image.Image, sizes: Any, sigmas: Any) -> Call:
+def _blurred(module: str, function: str, image: Image.Image, sizes: object, sigmas: object) -> Call:
     """Only for RGB, because torch sums a grey image's convolution in another order."""
     sizes, sigmas = (
         tuple(given) if isinstance(given, list | tuple) else (given,) * 2 for given in (sizes, sigmas)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,6 +14,10 @@ from fastimg.augment.plan import KEPT, NUMPY, PYTHON
 from fastimg.torch.fusion.steps import TIMM_ERASING, TIMM_POLICIES
 from fastimg.torch.fusion.translator import IN_PLACE, Translator, filter_name, translates
 from fastimg.torch.images import PIL
+
+if TYPE_CHECKING:
+    from timm.data.auto_augment import AugmentOp, AutoAugment, RandAugment
+    from timm.data.random_erasing import RandomErasing
 
 _TOP_LEVEL = 10
 _MAX_BOXES = 16
@@ -44,7 +48,7 @@ def _between(low: float, high: float) -> dict[str, float]:
 
 
 @translates("RandAugment", libraries=(TIMM_POLICIES,))
-def _rand_augment(step: Any, to: Translator) -> None:
+def _rand_augment(step: "RandAugment", to: Translator) -> None:
     from fastimg.augment.ops.choices import OneOf
 
     ops, weights = to.enclosed(step.ops), step.choice_weights
@@ -55,14 +59,14 @@ def _rand_augment(step: Any, to: Translator) -> None:
 
 
 @translates("AutoAugment", libraries=(TIMM_POLICIES,))
-def _auto_augment(step: Any, to: Translator) -> None:
+def _auto_augment(step: "AutoAugment", to: Translator) -> None:
     from fastimg.augment.ops.choices import OneOf
 
     to.add(OneOf([augment.Compose(to.enclosed(ops)) for ops in step.policy], PYTHON))
 
 
 @translates("AugmentOp", libraries=(TIMM_POLICIES,))
-def _augment_op(step: Any, to: Translator) -> None:
+def _augment_op(step: "AugmentOp", to: Translator) -> None:
     from fastimg.augment.ops.choices import Keep
 
     require(to.container == PIL, "it gets no PIL image here")
@@ -72,7 +76,7 @@ def _augment_op(step: Any, to: Translator) -> None:
 
 
 @translates("RandomErasing", libraries=(TIMM_ERASING,))
-def _random_erasing(step: Any, to: Translator) -> None:
+def _random_erasing(step: "RandomErasing", to: Translator) -> None:
     from fastimg.augment.ops.choices import OneOf
     from fastimg.augment.ops.erase import EraseBox
 
@@ -102,7 +106,7 @@ def _name_of(function: object) -> str:
     return getattr(function, "__name__", "") if getattr(function, "__module__", "") == TIMM_POLICIES else ""
 
 
-def _amount(step: Any) -> Distribution:
+def _amount(step: "AugmentOp") -> Distribution:
     level = Distribution.fixed(step.magnitude)
     if step.magnitude_std == math.inf:
         level = Distribution.uniform(0, step.magnitude)
@@ -131,7 +135,7 @@ def _amount(step: Any) -> Distribution:
     return amount
 
 
-def _op(step: Any, amount: Distribution) -> Step:
+def _op(step: "AugmentOp", amount: Distribution) -> Step:
     from fastimg.augment.ops import blur, colour, levels
     from fastimg.augment.ops.adjustment import Adjust
     from fastimg.augment.ops.affine import Convention, Move

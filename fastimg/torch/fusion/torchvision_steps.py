@@ -57,7 +57,7 @@ def _to_pure_tensor(step: object, to: Translator) -> None:
 
 
 @translates("ToDtype", "ConvertImageDtype")
-def _to_dtype(step: Any, to: Translator) -> None:
+def _to_dtype(step: "v2.ToDtype | v1.ConvertImageDtype", to: Translator) -> None:
     from torchvision import tv_tensors
 
     to.require_tensor()
@@ -219,7 +219,7 @@ def _sequential(step: torch.nn.Sequential, to: Translator) -> None:
 
 
 @translates("RandomApply", "RandomChoice")
-def _apply_or_choice(step: Any, to: Translator) -> None:
+def _apply_or_choice(step: "v2.RandomApply | v2.RandomChoice", to: Translator) -> None:
     to.add(getattr(augment, identify(step)[1])(to.enclosed(step.transforms), step.p))
 
 

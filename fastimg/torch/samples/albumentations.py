@@ -9,6 +9,7 @@ import torch
 from fastimg.errors import UsageError
 from fastimg.format.columns import MASKS
 from fastimg.loading.targets import BOXES, KEYPOINTS
+from fastimg.torch.fusion.steps import Transform
 from fastimg.torch.samples.targets import as_tensors
 
 _OWN_CALL = 'Or call it in a function of your own, given as transforms=, with image_type="numpy".'
@@ -19,7 +20,9 @@ def is_albumentations(transform: object) -> bool:
     return library is not None and isinstance(transform, (library.BaseCompose, library.BasicTransform))
 
 
-def apply_albumentations(steps: Any, image: Any, followers: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def apply_albumentations(
+    steps: Transform, image: object, followers: dict[str, Any]
+) -> tuple[object, dict[str, Any]]:
     """Returns the image and `followers`, transformed. Each follower is a mask, a list of masks, or a target."""
     if isinstance(image, list) and not followers:
         return [steps(image=one)["image"] for one in image], {}
@@ -39,7 +42,7 @@ def apply_albumentations(steps: Any, image: Any, followers: dict[str, Any]) -> t
     }
 
 
-def _box_inputs(steps: Any, targets: list[dict[str, Any]]) -> dict[str, Any]:
+def _box_inputs(steps: Transform, targets: list[dict[str, Any]]) -> dict[str, Any]:
     """The boxes, as arguments for the call. Each carries its index, which shows afterwards which ones were kept."""
     settings = getattr(getattr(steps, "processors", {}).get("bboxes"), "params", None)
     if not targets:

@@ -102,13 +102,13 @@ class SampleColumn:
         objects = self.column.spec.objects
         return self.is_mask if objects is None else objects.image == image.name
 
-    def writable(self, stored: Any) -> Any:
+    def writable(self, stored: Any) -> object:
         """A sample's value that may be written to. An array is copied too, as user code may hand it to torch."""
         if self.is_pixels and self.image_type == NUMPY:
             return list(map(np.array, stored)) if self.is_list else np.array(stored)
         return stored if self.wrap is None else self.wrap(stored)
 
-    def as_mask(self, row: int, flat: bool = False) -> Any:
+    def as_mask(self, row: int, flat: bool = False) -> torch.Tensor | list[torch.Tensor]:
         """`flat` leaves out the axis of a lone channel."""
         from torchvision import tv_tensors
 

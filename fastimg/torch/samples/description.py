@@ -101,7 +101,7 @@ class Description:
             *parts[:2], True, torch.uint8 if has_masks else None, XYXY if objects else None, has_keypoints
         )
 
-    def sample(self, row: int, is_lazy: bool = False) -> Any:
+    def sample(self, row: int, is_lazy: bool = False) -> object:
         """`is_lazy` asks for lazy PIL images."""
         if self.as_dict:
             if not -len(self) <= row < len(self):
@@ -169,7 +169,7 @@ class Description:
             target = self.target_transform(target)
         return image, target
 
-    def _jointly(self, row: int, image: Any, target: Any, sample: dict[str, Any]) -> tuple[Any, Any]:
+    def _jointly(self, row: int, image: object, target: object, sample: dict[str, Any]) -> tuple[Any, Any]:
         assert self.transforms is not None
         if is_albumentations(self.transforms):
             given = {column.name: column.writable(column.stored[row]) for column in self.followers}

@@ -52,7 +52,7 @@ class UnstoredColumn(Column):
 
 
 class Labels(UnstoredColumn):
-    def __init__(self, rows: Any, read: Callable[[Any], Any] = lambda label: label) -> None:
+    def __init__(self, rows: object, read: Callable[[Any], Any] = lambda label: label) -> None:
         super().__init__(rows)
         self._read = read
 

@@ -258,7 +258,7 @@ class Batchable:
     def _note_rows(self, rows: np.ndarray) -> None:
         """Called with the rows that a `DataLoader` has asked for."""
 
-    def _samples_together(self, indices: Sequence[Any]) -> Sequence[object] | None:
+    def _samples_together(self, indices: Sequence[object]) -> Sequence[object] | None:
         """A batch's samples, made in one call. None if they have to be fetched one by one."""
         return None
 

@@ -33,7 +33,7 @@ _histories: dict[int, History] = {}
 """By the dataset's id. A history only saves work, so one that has outlived its dataset does no harm."""
 
 
-def fetch_batch(dataset: Dataset[object], indices: Sequence[Any], collate_fn: Function) -> object:
+def fetch_batch(dataset: Dataset[object], indices: Sequence[object], collate_fn: Function) -> object:
     """Replaces torch's fetcher for a `DataLoader`. Random numbers come from the libraries' own generators."""
     source = (
         dataset if isinstance(dataset, Batchable) else own_dataset_under(dataset) or _adapter_under(dataset)
@@ -74,7 +74,7 @@ def by_samples(
         return fetch.batch(partial(_samples, fetch, dataset, indices), collate_fn)
 
 
-def _samples(fetch: Fetch, dataset: Dataset[object], indices: Sequence[Any]) -> Sequence[object]:
+def _samples(fetch: Fetch, dataset: Dataset[object], indices: Sequence[object]) -> Sequence[object]:
     if together := getattr(dataset, "__getitems__", None):
         return together(indices)
     if adapter := _adapter_under(dataset):

@@ -70,7 +70,7 @@ class LineTimer:
             self._seconds[self._lines[-1]] += perf_counter() - self._since
         self._is_tracing = False
 
-    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+    def _trace(self, frame: FrameType, event: str, _: object) -> Function | None:
         if event == "call" and not is_user_code(frame):
             return None
         self._seconds[self._lines[-1]] += perf_counter() - self._since

@@ -62,7 +62,7 @@ class TorchvisionAdapter(Batchable):
             named = {column.name: column for column in columns}
             self._described = Description("", no_store, named, *columns, settings[2])
 
-    def open_ahead(self, indices: Sequence[Any]) -> dict[object, Image.Image | None]:
+    def open_ahead(self, indices: Sequence[object]) -> dict[object, Image.Image | None]:
         """Opens a batch's cached files together. That is quicker than between kernels, which evict the CPU cache."""
         if self._method == _FOLDER:
             with suppress(Exception):  # the dataset itself will raise it
