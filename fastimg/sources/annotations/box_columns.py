@@ -24,7 +24,7 @@ from fastimg.sources.combining import with_rows
 from fastimg.sources.file_types import is_mask_name
 from fastimg.sources.huggingface.features import class_names, nested_features
 from fastimg.sources.python.values import arrow_column
-from fastimg.sources.rows import Field, Part, Rows, Source
+from fastimg.sources.rows import Field, Part, Rows, Source, wanted_fields
 from fastimg.store.boxes import boxes_in
 from fastimg.store.nested import (
     children,
@@ -134,11 +134,8 @@ def _boxes_in(text: str, box_format: str) -> list[list[float]]:
         dicts = [dict(re.findall(r"(\w+)\W?\s*:\s*['\"]?([^,\s'\"]+)", body)) for body in bodies]
         groups = [[entry[name] for name in _in_box_order(entry, box_format)] for entry in dicts]
     else:
-        groups = [
-            chunk.replace(",", " ").split()
-            for chunk in re.split(r"[][;|()]", text)
-            if re.search(r"\d", chunk)
-        ]
+        chunks = re.split(r"[][;|()]", text)
+        groups = [chunk.replace(",", " ").split() for chunk in chunks if re.search(r"\d", chunk)]
         groups = [[word for (word,) in groups]] if [len(group) for group in groups] == [1] * 4 else groups
     return [[(as_floats([word]) or [np.nan])[0] for word in words] for words in groups]
 
@@ -352,18 +349,12 @@ def with_boxes(source: Source, path: str, box_format: str, given_classes: tuple[
         ids = {class_key(name): number for number, name in enumerate(classes)}
     name, dropped = location.column, list[str]()
     if location.field is None:
-        of_objects = {column for column in fields if fields[column].object_texts is not None} | {
-            labels,
-            spec.keypoints,
-        }
-        location = replace(
-            location, siblings=tuple(sibling for sibling in location.siblings if sibling in of_objects)
-        )
+        of_objects = {key for key in fields if fields[key].object_texts is not None}
+        of_objects |= set(filter(None, (labels, spec.keypoints)))
+        siblings = tuple(sibling for sibling in location.siblings if sibling in of_objects)
+        location = replace(location, siblings=siblings)
         # The one label of an image with one box stays a column too, as a classifier wants it.
-        dropped = [
-            *location.columns,
-            *(sibling for sibling in location.siblings if is_list(inner_fields[sibling].type)),
-        ]
+        dropped = [*location.columns, *(key for key in siblings if is_list(inner_fields[key].type))]
         name = location.column if OBJECTS in fields else OBJECTS
     marked = Field(name, classes=classes, feature=features or None, objects=spec)
     source = with_rows(source, _ObjectsConverter(location, marked, tuple(dropped), ids))
@@ -431,11 +422,8 @@ def _first_objects(source: Source, location: _BoxLocation) -> tuple[Source, pa.A
 
     A source that can be read only once is returned as one that replays those parts.
     """
-    splits = [
-        name
-        for name, split in source.splits.items()
-        if location.column in (field.name for field in split.fields)
-    ]
+    column = (location.column,)
+    splits = [name for name, split in source.splits.items() if wanted_fields(split.fields, column)]
     parts = source.parts(splits if source.repeatable else list(source.splits))
     values, consumed = pa.array([], pa.list_(pa.null())), list[Part]()
 
@@ -478,11 +466,8 @@ def _label_field(
         for name in fields
         if normalised_name(name) in OBJECT_LABEL_NAMES
     }
-    names = [
-        name
-        for name in fields
-        if name != boxes and (classes_of.get(name) or name in rank) and fits(fields[name])
-    ]
+    candidates = (name for name in fields if name != boxes and (classes_of.get(name) or name in rank))
+    names = [name for name in candidates if fits(fields[name])]
     return min(
         names, key=lambda name: (name not in rank, not classes_of.get(name), rank.get(name, 0)), default=None
     )

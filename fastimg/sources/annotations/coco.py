@@ -48,12 +48,8 @@ def read(document: object, origin: str, problems: AnnotationProblems) -> tuple[l
         raise SourceError(f'{origin} is not a COCO file: it has no list of "images"')
     if entries and not any("bbox" in entry for entry in entries):
         kind = next((kind for key, kind in _OTHER_KINDS.items() if key in entries[0]), None)
-        cause = (
-            unsupported_message(kind)
-            if kind
-            else f"has no boxes: its annotations have only {listing(entries[0])}"
-        )
-        raise SourceError(f"{origin} {cause}")
+        no_boxes = f"has no boxes: its annotations have only {listing(entries[0])}"
+        raise SourceError(f"{origin} {unsupported_message(kind) if kind else no_boxes}")
     names = _class_names(categories, origin)
     images = sorted(_by_id(images, "image", origin).values(), key=_id_order)
     row_of = {str(image["id"]): row for row, image in enumerate(images)}

@@ -15,7 +15,7 @@ UNSUPPORTED = {
 }
 PER_IMAGE_FORMATS = ("Pascal VOC", "YOLO", "labelme", "KITTI")
 # The first match wins.
-_SIGNATURES = {
+_PATTERNS = {
     ("xml", "Pascal VOC"): rb"<bndbox",
     ("xml", "CVAT's XML"): rb"(?s)<annotations>.*<(image|track) ",
     ("txt", "KITTI"): rb"\A\s*[A-Za-z]\S*( +[-+.\deE]+){14,15}\s*(\n|\Z)",
@@ -33,7 +33,7 @@ def kind_of(name: str, content: bytes, is_whole: bool) -> str | None:
     ends = content[:HEAD_BYTES] + content[HEAD_BYTES:][-HEAD_BYTES:]
     signs = (
         kind
-        for (suffix, kind), sign in _SIGNATURES.items()
+        for (suffix, kind), sign in _PATTERNS.items()
         if suffix == extension(name) and re.search(sign, ends)
     )
     kind = next(signs, "YOLO" if extension(name) == "txt" and yolo.looks_like_labels(content) else None)

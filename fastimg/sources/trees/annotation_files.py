@@ -100,14 +100,10 @@ class AnnotationFiles:
     def _on_disk(self, path: str) -> list[Member]:
         self.watched.append(path)
         files = walk(path) if is_folder(path) else [file_at(path)]
-        members = (
-            Member(posixpath.basename(file.name), file.size, self._outside, file.path) for file in files
-        )
-        return [
-            self._known.setdefault(member.path, member)
-            for member in members
-            if not is_image_file(member.name)
-        ]
+        for file in (files := [file for file in files if not is_image_file(file.name)]):
+            member = Member(posixpath.basename(file.name), file.size, self._outside, file.path)
+            self._known.setdefault(file.path, member)
+        return [self._known[file.path] for file in files]
 
 
 def _matching(pattern: str, files: Iterable[Member]) -> list[Member]:

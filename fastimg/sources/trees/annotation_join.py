@@ -34,12 +34,8 @@ class AnnotationJoin:
     def __init__(self, files: AnnotationFiles, tree: Tree, root: str, options: Options) -> None:
         self.row_lists: list[ListedRows] = []
         self._entries: dict[Member, tuple[Annotations, int]] = {}
-        self._files, self._tree, self._options, self._problems = (
-            files,
-            tree,
-            options,
-            AnnotationProblems(options),
-        )
+        self._files, self._tree, self._options = files, tree, options
+        self._problems = AnnotationProblems(options)
         self._resolver, self._pieces = NameResolver(tree.photos, (), root), list[Annotations]()
         self._yolo = YoloFolder(files, tree, self._resolver, options)
         # All XML is read together, as the classes are numbered by the names in all of it.
@@ -178,11 +174,8 @@ class AnnotationJoin:
         labels = {image.folder_path: file for image, file in file_of.items()}
         settings_of = {folder: self._yolo.settings_for(file, files, yaml) for folder, file in labels.items()}
         # In a folder or a split that has been labelled, an image with no file has no objects.
-        images = {
-            image: settings_of[image.folder_path]
-            for image in self._tree.photos
-            if image.folder_path in labels
-        }
+        labelled = (image for image in self._tree.photos if image.folder_path in labels)
+        images = {image: settings_of[image.folder_path] for image in labelled}
         stated = [] if split else self._yolo.row_lists(settings_of.values())
         for row_list in stated:
             if settings := next(filter(None, map(images.get, row_list.photos)), None):

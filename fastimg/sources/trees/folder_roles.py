@@ -10,17 +10,7 @@ from fastimg.sources.splits import SPLIT_WORDS, split_in_name
 IMAGE_FOLDERS = frozenset({"images", "image", "imgs", "img", "jpegimages"})
 _MASK_FOLDERS = frozenset({"masks", "mask", "annotations", "labels", "segmentationclass", "trimaps"})
 _NON_CLASS_FOLDERS = IMAGE_FOLDERS | {"data", "unknown", "unlabeled", "unlabelled"}
-_FILLER_WORDS = _NON_CLASS_FOLDERS | {
-    "set",
-    "dataset",
-    "split",
-    "stg",
-    "stage",
-    "public",
-    "private",
-    "jpg",
-    "png",
-}
+_FILLERS = _NON_CLASS_FOLDERS | {"set", "dataset", "split", "stg", "stage", "public", "private", "jpg", "png"}
 
 FolderKey = tuple[str | None, str]
 """The split that a folder's archive or dataset card gives, and the folder's path."""
@@ -141,9 +131,7 @@ def _split_names(group: list[FolderRole]) -> dict[str, str]:
 
 def differ_only_in_split(names: list[str]) -> bool:
     """Whether names differ only in their split: `seg_train` and `seg_test`, but not `train` and `test tube`."""
-    rests = {
-        frozenset(re.findall("[a-z]{3,}", name.lower())) - {*SPLIT_WORDS, *_FILLER_WORDS} for name in names
-    }
+    rests = {frozenset(re.findall("[a-z]{3,}", name.lower())) - {*SPLIT_WORDS, *_FILLERS} for name in names}
     return len(rests) == 1
 
 

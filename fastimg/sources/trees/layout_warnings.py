@@ -88,10 +88,8 @@ def misread_folders(tree: Tree, tables: dict[str | None, SplitTable]) -> Iterato
     is_deep = len(below) > len(classes) and min(map(len, below)) > 1
     inner = sorted({folders[1] for folders in below if is_deep})
     if odd := [name for name in (*classes, *tables, *inner) if name and _NOT_A_CLASS.search(name)]:
-        layouts = [
-            suggested_layout(pairs[0], tree.photos, "mask")
-            for pairs in named_like_masks(tree.photos).values()
-        ]
+        groups = named_like_masks(tree.photos).values()
+        layouts = [suggested_layout(pairs[0], tree.photos, "mask") for pairs in groups]
         yield (
             f"the folders {listing(odd)} were taken as classes, splits or photos, but are named like masks or splits. "
             f"If so, give {layouts[0] if layouts else 'layout= a pattern for each column'}"

@@ -95,16 +95,16 @@ def _with_unmarked_masks(samples: GroupedFiles, images: list[Member], *, may_pai
     Two folders with the same file names could also be classes, so that case only gets a warning, unless one
     of the folders has a name such as `images`.
     """
-    twins = _unmarked_masks(images)
+    groups = _unmarked_masks(images)
     sure = [
         (affix, folder)
-        for affix, folder, photos in twins
+        for affix, folder, photos in groups
         if affix or not photos or _PHOTO_WORD.search(photos)
     ]
     if sure and may_pair:
         words = "|".join(re.escape(word) for affix, folder in sure for word in (folder, affix) if word)
         return with_masks(samples, re.compile(rf"(?<![^\W\d_])(?:{words})(?![^\W\d_])|{_MASK_WORD.pattern}"))
-    for (photo, mask), *_ in list(twins.values())[:1]:
+    for (photo, mask), *_ in list(groups.values())[:1]:
         samples.warnings.append(
             f"the images in {mask.folder!r} look like the masks of those in {photo.folder!r}, and were taken as "
             f"photos. If they are masks, give {suggested_layout((photo, mask), images, 'mask')}"
@@ -195,7 +195,7 @@ def _unmarked_masks(images: list[Member]) -> dict[tuple[str, str, str], list[Ima
                     near.append(((affix, "".join(a - b), "".join(b - a)), photo))
             for kind, photo in near if len(near) <= _MAX_NAMESAKES else ():  # more are just numbered alike
                 kinds.setdefault(kind, []).append((photo, mask))
-    twins = {}
+    groups = {}
     for (affix, folder, photos), pairs in sorted(kinds.items(), key=lambda item: -len(item[1]))[:_MAX_KINDS]:
         marked = sum(
             affix in stem_of(image.name) and folder in ("", *image.folder.split("/")) for image in sample
@@ -207,8 +207,8 @@ def _unmarked_masks(images: list[Member]) -> dict[tuple[str, str, str], list[Ima
             and len(pairs) >= max(0.9 * marked, len(sample) / 8)
             and are_masks(pairs, _is_same_size_mask)
         ):
-            twins[affix, folder, photos] = pairs
-    return twins
+            groups[affix, folder, photos] = pairs
+    return groups
 
 
 def _stem_variants(image: Member) -> list[tuple[str, str]]:

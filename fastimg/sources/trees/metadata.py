@@ -139,12 +139,9 @@ def given_metadata(options: Options, files: AnnotationFiles, resolver: NameResol
             ) is None:
                 raise SourceError(f"the metadata {options.metadata!r:.200} names none of the images")
         return [metadata]
-    path = options.metadata
-    names = (
-        [(None, os.fspath(path))]
-        if path and isinstance(path, str | os.PathLike)
-        else options.annotations or ()
-    )
+    names = options.annotations or ()
+    if options.metadata and isinstance(options.metadata, str | os.PathLike):
+        names = ((None, os.fspath(options.metadata)),)
     named = ((split, member) for split, name in names for member in files.named(name))
     return [
         replace(_read_required(member, files, resolver, options), given_split=split)
@@ -187,11 +184,8 @@ def discover_metadata(
         return []
     # A file with an image's own name is about that image, as YOLO's boxes are, whatever its numbers look like.
     stems = {stem_of(photo.name) for photo in tree.photos} - SPLIT_WORDS.keys()
-    tables = [
-        table
-        for table in tables
-        if stem_of(table.name) not in stems and "submission" not in table.name.lower()
-    ]
+    tables = [table for table in tables if stem_of(table.name) not in stems]
+    tables = [table for table in tables if "submission" not in table.name.lower()]
     tables.sort(key=lambda member: member.name.count("/"))
 
     rows = zip(tree.photos, tree.roles, strict=True)

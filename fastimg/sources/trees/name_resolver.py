@@ -126,11 +126,7 @@ class NameResolver:
         if not dropped and not any(fits.values()):
             split = split_in_name(root)
             splits = {prefix: split_in_name(last) for prefix, last in last_folders.items()}
-            dropped = {
-                prefix
-                for prefix, prefix_split in splits.items()
-                if not split or prefix_split in (None, split)
-            }
+            dropped = {prefix for prefix, other in splits.items() if not split or other in (None, split)}
         return {name: members for name, (prefix, members) in cut.items() if prefix in dropped}
 
     def _narrowed(self, fits: _Candidates, location: ListLocation) -> _Candidates:

@@ -58,10 +58,8 @@ def read(files: FileSet, options: Options) -> Source:
     # Group the files into samples, and infer splits and classes from their paths.
     voc = None if options.layout or has_table else read_voc_folder(members, options)
     samples, lists = voc or (_samples(members, stated, options, has_table), [])
-    samples.keep_order, has_classes = (
-        files.keep_order,
-        bool(has_table or options.layout or not has_annotations),
-    )
+    samples.keep_order = files.keep_order
+    has_classes = bool(has_table or options.layout or not has_annotations)
     tree = Tree(samples, stated, has_classes=has_classes, splits_are_given=files.splits_are_given)
     tree.warnings[:0] = (warning for container in containers for warning in container.warnings)
 
