@@ -26,7 +26,7 @@ from fastimg.errors import printable
 from fastimg.hooks.loaders import patch_loops, with_one_forked_worker
 from fastimg.hooks.patching import Function
 from fastimg.system import this_run
-from fastimg.torch.report import FUSED, UNFUSED, quoted, run_report
+from fastimg.torch.report import FUSED, UNFUSED, WITHIN, quoted, run_report
 from fastimg.torch.serving.dispatch import start_epoch
 from fastimg.torch.serving.timing import Loops, line_shares
 
@@ -201,7 +201,8 @@ def lines(most: int, has_files: bool) -> Iterator[str]:
         if line is not None and share >= _MIN_SHARE * total:
             yield f"  {share / total:.0%} of the time for a sample: {quoted(*line)}"
     steps = (line for text in counts if text.startswith(FUSED) for line in re.split("[\0\n]", text))
-    if names := dict.fromkeys(re.split("[(:]", step.removeprefix(FUSED).strip())[0] for step in steps):
+    written = (step.removeprefix(FUSED).rpartition(WITHIN)[2] for step in steps)  # as the script names them
+    if names := dict.fromkeys(step.strip().partition("(")[0] for step in written):
         yield f"  Fused: {', '.join(names)}"
     causes = [text.removeprefix(UNFUSED) for text, _ in counts.most_common() if text.startswith(UNFUSED)]
     yield from (f"  Not fused: {cause}" for cause in causes[:most])

@@ -21,6 +21,8 @@ from fastimg.hooks.pickling import call_in_parent, local_resources
 from fastimg.system import this_run
 
 FUSED, UNFUSED, OWN, LIBRARY = (f"{kind:12}" for kind in ("fused", "per sample", "your code", "library"))
+WITHIN = ", within "
+"""Joins a fused call to the unfused library step that made it."""
 BATCH_PATH, SAMPLE_PATH = "the batch path", "the sample path"
 _ADVICE = "Steps that run per sample use one core. To spread them, use torch's DataLoader with num_workers."
 _INSTALLED = (

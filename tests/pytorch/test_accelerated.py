@@ -241,7 +241,7 @@ def test_torchvisions_blur_has_its_very_bytes(summary, root, library, size, sigm
     loaded(
         Files(root, lambda path: [F.pil_to_tensor(blur(rgb(path).crop((0, 0, 150, 157)))) for _ in range(3)])
     )
-    assert run_report.counts[f"{FUSED}{blur}: its call of gaussian_blur"] == 24 and run_is_fused()
+    assert run_report.counts[f"{FUSED}gaussian_blur, within {blur}"] == 24 and run_is_fused()
     assert "GaussianBlur" in str(summary) and "gaussian_blur" not in str(summary)
 
 

@@ -42,7 +42,17 @@ from fastimg.torch.fusion.steps import Transform
 from fastimg.torch.fusion.translator import translated_classes, why_no_translation
 from fastimg.torch.images import PIL, as_tensor
 from fastimg.torch.parts import take_apart
-from fastimg.torch.report import FUSED, LIBRARY, OWN, SAMPLE_PATH, UNFUSED, Report, run_report, user_line
+from fastimg.torch.report import (
+    FUSED,
+    LIBRARY,
+    OWN,
+    SAMPLE_PATH,
+    UNFUSED,
+    WITHIN,
+    Report,
+    run_report,
+    user_line,
+)
 from fastimg.torch.serving.stacking import BatchMemory
 
 # A translation takes as long as hundreds of samples, so it is rationed: some code makes a new step for every sample.
@@ -270,7 +280,7 @@ class Fetch:
     def note_fused(self, name: str) -> None:
         """Reports a fused call to Pillow. If a library's step made it, that step is what the script wrote."""
         step = self.library_step
-        self._report.counts[f"{FUSED}{step}: its call of {name}" if step else FUSED + name] += 1
+        self._report.counts[f"{FUSED}{name}{WITHIN}{step}" if step else FUSED + name] += 1
 
     def _translated(self, step: Transform) -> Pipeline | None:
         history = self._history
