@@ -8,8 +8,7 @@ import pyarrow as pa
 from fastimg.store.base_store import BaseStore
 from fastimg.store.columns.arrow import arrow_values
 from fastimg.store.columns.base import Column, SelectedColumn
-from fastimg.store.columns.objects import Objects as Objects
-from fastimg.store.columns.objects import ObjectsColumn
+from fastimg.store.columns.objects import Objects, ObjectsColumn
 from fastimg.store.indexing import as_array, compose
 from fastimg.store.nested import innermost, is_number
 

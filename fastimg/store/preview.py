@@ -10,9 +10,9 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from fastimg.errors import UsageError
 from fastimg.format.manifest import ColumnSpec
 from fastimg.store.base_store import BaseStore
-from fastimg.store.boxes import Objects, objects_column, take_objects
+from fastimg.store.boxes import objects_column, take_objects
 from fastimg.store.columns.base import Column
-from fastimg.store.columns.objects import VISIBILITY
+from fastimg.store.columns.objects import VISIBILITY, Objects
 from fastimg.store.roles import image_column, target_column
 
 _TILE, _CAPTION, _GAP, _ACROSS = 112, 18, 8, 8

@@ -170,8 +170,8 @@ def test_lists_of_one_name_in_two_folders(tmp_path, kind):
 def test_new_rules_convert_again(tmp_path, monkeypatch):
     source = pack(tmp_path / "data", {"a.png": 1}, "folder")
     before = fastimg.load(source).path
-    for module in ("load", "shortcuts"):
-        monkeypatch.setattr(f"fastimg.access.{module}.RULES_VERSION", -1)
+    for module in ("access.load", "cache.shortcuts"):
+        monkeypatch.setattr(f"fastimg.{module}.RULES_VERSION", -1)
     assert fastimg.load(source).path != before
 
 
