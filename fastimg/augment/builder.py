@@ -1,4 +1,4 @@
-"""Turns steps into a tree of ops, and tracks what the images are after each."""
+"""Turns steps, which are transforms as users know them, into a tree of ops, which are what kernels run."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""How images are laid out in memory, and whose arithmetic a step has to match."""
+"""Images as the kernels see them: their layout and place in memory, and the library that a step has to match."""
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
@@ -29,7 +29,7 @@ class Backend(IntEnum):
 
 
 class Library(IntEnum):
-    """Whose order of random draws a step follows."""
+    """The library whose order of random draws a step follows: torchvision's v1 or v2, or timm."""
 
     V1 = 0
     V2 = 1

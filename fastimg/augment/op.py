@@ -39,7 +39,7 @@ class Writes(IntEnum):
     """What an op's kernel produces."""
 
     NOTHING = 0
-    """It isn't run. That is an op on boxes alone, or what becomes of a value op on a mask."""
+    """The op has no kernel to run: it changes only boxes, or it changes only values and the image is a mask."""
     WINDOW = 1
     """It plans a `Window` and has no kernel: crops and flips only change strides."""
     IN_PLACE = 2
@@ -102,13 +102,13 @@ class Op:
 
     # No default, because a wrong one would spoil masks in silence.
     moves_pixels: ClassVar[bool]
-    """If so, masks follow it through `for_masks`, and boxes through `move_boxes`."""
+    """Whether the op is geometric. Masks then follow it through `for_masks`, and boxes through `move_boxes`."""
     library_hangs: ClassVar[bool] = False
-    """Where its plan fails, its library tries for ever, and so must not be asked instead."""
+    """Where planning this op fails, its library would loop for ever, so fastimg must not fall back on it."""
 
     parameters: ClassVar[type[Parameters]] = Parameters
     only_copies: ClassVar[bool] = False
-    """If so, it takes values of any type, and any number of channels."""
+    """Whether the op only copies values, and so takes any type and any number of channels."""
 
     def __init_subclass__(cls) -> None:
         if "is_abstract" in vars(cls):
@@ -164,4 +164,4 @@ def record_dtype(kind: type) -> np.dtype:
 
 
 wanted_ops: dict[type[Op], None] = {}
-"""In order, those that have been added to a program since the compiler last looked."""
+"""An ordered set of the ops that programs have used since compiling last started."""

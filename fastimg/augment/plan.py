@@ -1,4 +1,4 @@
-"""What is asked for, where the images lie, and the plan that joins the stages."""
+"""A plan says which ops will run on each image of a batch, and with which random parameters."""
 
 from dataclasses import dataclass, fields
 from typing import NamedTuple, Protocol
@@ -7,13 +7,11 @@ import numpy as np
 
 from fastimg.augment.boxes import Geometry
 from fastimg.augment.op import Window, WindowOp
-from fastimg.augment.tree import ROW_BYTES, Leaf, NodeTable
+from fastimg.augment.tree import NodeTable
 
-# ------------------------------------------------------------------------------------------------------------
-# Where a plan's random numbers come from: the request's seed, or the generators of torch, `random` and NumPy.
-#
-# An op draws in its library's order and with its library's arithmetic. Given the state of the library's generator,
-# it therefore gets the library's parameters, and leaves that state where the library would.
+# ---- Random numbers ----
+# An op draws in its library's order and with its library's arithmetic. Given that library's RNG state, the op
+# therefore gets the library's parameters, and leaves the state where the library would.
 
 
 TORCH, PYTHON, NUMPY, KEPT = range(4)
@@ -61,8 +59,7 @@ class Generators(Protocol):
         """Moves them on to the states that the copies have reached."""
 
 
-# ------------------------------------------------------------------------------------------------------------
-# What is asked for, where the images lie, and the plan that joins the stages.
+# ---- Requests and plans ----
 
 
 # The columns of `Plan.results`: an image's final size, its entries, and the pixels of the images before it.
@@ -113,11 +110,7 @@ class Plan(NamedTuple):
     def rows_read(self) -> np.ndarray:
         """How many pixel rows of each image are needed, from its top. If a crop comes first, those below it aren't."""
         heights = self.sizes[:, 0]
-        windows = [
-            self.table.address + at * ROW_BYTES
-            for at, node in enumerate(self.table.nodes)
-            if isinstance(node, Leaf) and isinstance(node.op, WindowOp)
-        ]
+        windows = [row for row, leaf in self.table.leaves.items() if isinstance(leaf.op, WindowOp)]
         if not windows:
             return np.broadcast_to(heights, len(self.results))
         first = self.entries[:, 0]

@@ -1,6 +1,6 @@
 """One image whose ops are planned call by call, and run only when its pixels are wanted.
 
-This runs several times for every sample, where each Python call counts, so it makes few.
+This code runs several times for every sample, so it makes as few Python calls as it can.
 """
 
 from struct import Struct
@@ -36,7 +36,7 @@ planned image, and returns one with the same result.
 
 
 class PlannedImage(NamedTuple):
-    """It never changes, so several images may be planned from one."""
+    """An image and the ops that are pending on it. It is immutable, so several views can be planned from one."""
 
     source: Source
     height: int

@@ -1,4 +1,4 @@
-"""A compiled pipeline: planning it for a batch, and executing the plan."""
+"""A program is a compiled tree of ops. It plans a batch, and then executes that plan on the pixels."""
 
 import threading
 from collections.abc import Callable, Sequence

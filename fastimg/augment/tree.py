@@ -94,8 +94,7 @@ def max_ops(node: Node) -> int:
     return sum(sorted(counts)[-node.picks :] if isinstance(node, SomeOf) else counts)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# A tree as the flat table that the planner and the executor read.
+# ---- The tree as a flat table, which the planner and the executor read ----
 
 
 Compile = Callable[[type[Op], str], int]

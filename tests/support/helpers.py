@@ -154,7 +154,11 @@ def convert(source, destination, **options):
 def python(code, *, without=(), timeout=200, **environment):
     """Runs `code` in a new interpreter, in which the modules in `without` seem not to be installed."""
     code = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n{code}"
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (REPO / "tests/support", REPO))), **environment}
+    env = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, (REPO / "tests/support", REPO))),
+        **environment,
+    }
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=timeout
     )

@@ -1,4 +1,4 @@
-"""How the planner and the executor call an op, and read records at raw addresses."""
+"""Compiling an op's methods, calling them from the planner and the executor, and reading records by address."""
 
 import os
 import sys

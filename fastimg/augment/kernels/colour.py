@@ -213,10 +213,6 @@ def write_float_lumas(target: Value, source: Value, count: Value, backend: Value
         map_vectors(floats, [target], planes(source, 4 * count), 4 * count)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Equalizing a plane of bytes.
-
-
 @vectorised
 def _map_levels(target: Value, source: Value, count: Value, table: Value) -> None:
     def mapped(values: Value) -> list[Value]:

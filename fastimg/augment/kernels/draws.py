@@ -223,8 +223,8 @@ def box_sides(
     return round_side(math.sqrt(area * aspect)), round_side(math.sqrt(area / aspect))
 
 
-# ------------------------------------------------------------------------------------------------------------
-# torch's `normal_` for float32. Planning only steps over its random words, and a kernel makes the values later.
+# ---- Noise, as torch's `normal_` makes it for float32 ----
+# Planning only advances the RNG state past the noise. A kernel makes the values later.
 
 
 BLOCK = 16

@@ -1,4 +1,4 @@
-"""Resizing, by the nearest pixel or through a filter."""
+"""Resizing, by the nearest pixel or through a filter. A tap is one source pixel that a filter reads."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -52,8 +52,7 @@ from fastimg.augment.kernels.views import (
 )
 from fastimg.augment.kernels.weights import BITS, COUNT, FIRST, IS_PAIR, WEIGHTS, tap_table
 
-# ------------------------------------------------------------------------------------------------------------
-# Nearest resizing, which every mask goes through.
+# ---- Nearest-neighbour resizing, which every mask goes through ----
 
 
 _GROUP = 32
@@ -140,8 +139,8 @@ def pick_pixels(target: View, source: View, down: Axis, across: Axis, ys: np.nda
             previous = start
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Resizing. Only the pixels that later crops keep are computed, already flipped.
+# ---- Filtered resizing ----
+# Only the pixels that later crops keep are computed, and they are written already flipped.
 
 
 _UNROLLED = (2, 3)  # the usual counts of pairs of taps

@@ -1,4 +1,4 @@
-"""What compiled code needs and Numba lacks: pointers from addresses, and a few single instructions."""
+"""What compiled code needs and Numba lacks: pointers from addresses, a few instructions, and 16-bit floats."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,10 +60,6 @@ def multiply_add(_: object, a: types.Type, b: types.Type, c: types.Type) -> Intr
         return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
     return a(a, a, a), generate
-
-
-# ------------------------------------------------------------------------------------------------------------
-# The 16-bit float types, which Numba doesn't have.
 
 
 @inlined

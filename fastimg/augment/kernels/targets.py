@@ -6,8 +6,7 @@ from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.kernels.jit import inlined, part
 from fastimg.augment.kernels.simd import f32
 
-# ------------------------------------------------------------------------------------------------------------
-# Moves one image's boxes and keypoints. It rounds to float32 wherever torchvision does.
+# ---- Boxes and keypoints, rounded to float32 wherever torchvision rounds them ----
 
 
 Pair = tuple[float, float]
@@ -68,9 +67,7 @@ def warp(objects: ImageObjects, to_x: tuple[float, float, float], to_y: tuple[fl
         point[0], point[1] = to_x[0] * x + to_x[1] * y + to_x[2], to_y[0] * x + to_y[1] * y + to_y[2]
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Draws a mask from COCO's run lengths.
-#
+# ---- Masks from COCO's run lengths ----
 # pycocotools draws pixel by pixel and column by column, which with the transpose takes longer than all the transforms.
 
 

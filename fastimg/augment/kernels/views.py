@@ -1,4 +1,4 @@
-"""An image as an address and strides: crops and flips only change those. Also copying and filling."""
+"""An image as an address and strides: crops and flips only change those. Also copying, filling and transposing."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -271,8 +271,7 @@ def fill(target: View, colour: int) -> None:
                 copy_values(to, target.pixel, colour + channel * size, 0, width, size)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Transposing strips of rows, so that a column of a strip is one vector.
+# ---- Transposing strips of rows, so that a column of a strip is one vector ----
 
 
 TILE = 16

@@ -1,4 +1,4 @@
-"""Sampling an image through a 2×3 matrix."""
+"""Affine warps: sampling an image through a 2×3 matrix. A tap is one source pixel that a filter reads."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
@@ -50,8 +50,7 @@ from fastimg.augment.kernels.views import (
     window,
 )
 
-# ------------------------------------------------------------------------------------------------------------
-# Warps that only pick pixels, as Pillow's do: whole shifts, and the nearest pixel through a 2×3 matrix.
+# ---- Whole-pixel shifts and nearest-neighbour warps, as in Pillow ----
 
 
 _FIXED_ONE = 65536.0
@@ -126,9 +125,7 @@ def warp_nearest(target: View, source: View, m: Matrix, colour: int) -> None:
                 to[x] = values[places[x]] if places[x] >= 0 else outside
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Sampling an image through a 2×3 matrix, with Pillow's filters or as torch's `grid_sample` does.
-#
+# ---- Filtered warps, with Pillow's filters or as in torch's `grid_sample` ----
 # Scattered loads don't fit vector lanes, so pixels are first packed into words: one load then gets several taps.
 
 
@@ -137,7 +134,7 @@ NEAREST, BILINEAR, BICUBIC = 1, 2, 4
 MAX_PIXELS = 1 << 28
 """Keeps the place of every word within 32 bits."""
 DOUBT = 5e-4
-"""More than float32 loses of a sample. One that is this near a whole level is worked out again as Pillow does."""
+"""A bound on a float32 sample's error. A sample this near a whole level is recomputed in Pillow's arithmetic."""
 _STEP = 8  # samples in a vector
 _MARGIN = 2  # around the words, as far as a filter reaches
 _FLOATS = 0  # in place of the number of channels in a word
@@ -390,12 +387,12 @@ def sampler(taps: int, as_torch: bool) -> Callable[[View, View, Matrix, int, int
     return spliced(sample, taps, as_torch)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Pillow's smooth shears and shifts. Each row slides by its own distance, so its taps are plain vectors.
+# ---- Pillow's filtered shears and shifts ----
+# Each row slides by its own distance, so its taps are plain vectors.
 
 
 _LINE_MARGIN = 3  # of repeated pixels, as far as a filter reaches
-_ROUNDING = 1e-6  # more than float64 loses of any position
+_ROUNDING = 1e-6  # a bound on any position's float64 error
 
 
 @part

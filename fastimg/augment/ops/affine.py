@@ -35,8 +35,7 @@ from fastimg.augment.ops.adjustment import NO_AMOUNT
 from fastimg.augment.ops.choices import OneOf
 from fastimg.augment.plan import PYTHON
 
-# ------------------------------------------------------------------------------------------------------------
-# The ops that sample an image through a 2×3 matrix, and how each library works that matrix out.
+# ---- Ops, and how each library computes their matrix ----
 
 
 _MAX_COEFFICIENT = 2.0**40
@@ -275,8 +274,7 @@ def _inverse_affine(
     return Matrix(a, b, a * x + b * y + center[0], d, e, d * x + e * y + center[1])
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Rotating, shearing, shifting and scaling: steps that reduce to a 2×3 matrix for each image.
+# ---- Steps ----
 
 
 Range = float | Sequence[float]

@@ -45,15 +45,13 @@ from fastimg.augment.op import Constants, Op, Outcome, Parameters, Reads, Writes
 from fastimg.augment.ops.adjustment import NO_AMOUNT, Adjustment
 from fastimg.augment.plan import NOISE_BYTES
 
-# ------------------------------------------------------------------------------------------------------------
-# torchvision's Gaussian blur, which is a convolution.
+# ---- torchvision's blur: a convolution ----
 
 
 _NEGLIGIBLE = 1e-7  # of a weight: as little as float32 rounds away
 _UNFELT = 1e-18  # the product of two smaller weights is a denormal number, which is slow
-_DRIFT = (
-    4e-5  # levels for each tap along a side: ten times what torch's sum usually gathers in rounding errors
-)
+# In levels for each tap along a side: ten times the rounding error that torch's sum usually gathers.
+_DRIFT = 4e-5
 _MAX_EXACT_SIDE = 63
 _SCANNED = 64
 
@@ -298,8 +296,7 @@ def _weights(sigma: float, reach: int) -> np.ndarray:
     return weights[:count]
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Pillow's Gaussian blur, which is three box blurs across and three down.
+# ---- Pillow's blur: three box blurs across and three down ----
 
 
 MAX_RADIUS = 100

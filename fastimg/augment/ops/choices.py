@@ -136,7 +136,7 @@ class OneOf(Step):
 
 @dataclass(frozen=True)
 class Keep(Step):
-    """Draws a number into a slot, for where a library draws in another order than it works."""
+    """Draws a number into a slot, for a library that draws its parameters in one order and uses them in another."""
 
     slot: int
     distribution: Distribution

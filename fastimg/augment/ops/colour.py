@@ -59,8 +59,7 @@ from fastimg.augment.ops.float_adjustments import FloatHue
 from fastimg.augment.plan import KEPT, TORCH
 from fastimg.augment.tree import Pick
 
-# ------------------------------------------------------------------------------------------------------------
-# Shifting the hue.
+# ---- Hue ----
 
 
 @dataclass(frozen=True)
@@ -171,8 +170,7 @@ def _pillow_rgb(hue: Value, saturation: Value, value: Value) -> list[Value]:
     return channels
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Brightness, contrast, saturation and sharpness: each blends the image with a duller one.
+# ---- Brightness, contrast, saturation and sharpness: each blends the image with a duller one ----
 
 
 Jitter = float | Sequence[float] | None
@@ -384,8 +382,7 @@ def _smooth(target: Value, source: Value, width: Value, count: Value) -> None:
     map_vectors(smoothed, [target], [source + y * width + x for y in (-1, 0, 1) for x in (-1, 0, 1)], count)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Colour to grey.
+# ---- Grey ----
 
 
 @dataclass(frozen=True)
@@ -457,8 +454,7 @@ class Grey(Op):
         return True
 
 
-# ------------------------------------------------------------------------------------------------------------
-# SSD's colour changes, and shuffling the channels.
+# ---- SSD's colour changes, and shuffling the channels ----
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from fastimg.augment.kernels.views import View
 from fastimg.augment.op import Constants, Op, Parameters, Reads, Writes, require
 from fastimg.errors import UsageError
 
-# ------------------------------------------------------------------------------------------------------------
-# From uint8 to floats in one pass: a run of casts and normalising becomes a table of its 256 results.
+# ---- From uint8 to floats in one pass ----
+# A run of casts and normalising has only 256 results for each channel, so it becomes one table or formula.
 
 
 PERIOD = 384
@@ -159,8 +159,7 @@ def _scaled(value: np.float32, high: np.float32, low: np.float32) -> np.float32:
     return multiply_add(value, high, value * low)
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Changing the type of values, and normalising them.
+# ---- Steps, and the ops for images that are already floats ----
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,11 @@ from fastimg.augment.ops.colour import Brightness, Contrast, Saturation, Sharpne
 from fastimg.augment.ops.levels import INVERT, Autocontrast, Equalize, Posterize, Solarize
 from fastimg.augment.plan import KEPT, TORCH
 
-# ------------------------------------------------------------------------------------------------------------
-# The policies of Cubuk et al., "AutoAugment" (2019), as torchvision has them.
-
-
 Policy = Sequence[tuple[str, float, int | None]]
 """Ops to run in turn: each one's name, probability and index among the magnitudes."""
 
-# A policy is two ops, each with its chance and perhaps its index among ten magnitudes.
+# The policies of Cubuk et al., "AutoAugment" (2019), as torchvision has them. Each is two ops, and an op has its
+# chance and perhaps its index among ten magnitudes.
 _TABLES = {
     "imagenet": """
         Posterize 0.4 8, Rotate 0.6 9; Solarize 0.6 5, AutoContrast 0.6;
@@ -71,18 +68,13 @@ _TABLES = {
         ShearX 0.7 2, Invert 0.1;
     """,
 }
-NAMES = tuple(_TABLES)
 
 
-def policies_of(name: str) -> list[Policy]:
+def _learned_policies(name: str) -> list[Policy]:
     policies = [[op.split() for op in policy.split(",")] for policy in _TABLES[name].split(";")[:-1]]
     return [
         [(op, float(chance), int(rest[0]) if rest else None) for op, chance, *rest in ops] for ops in policies
     ]
-
-
-# ------------------------------------------------------------------------------------------------------------
-# RandAugment, TrivialAugmentWide and AutoAugment: choices among other ops, with magnitudes from a table.
 
 
 Space = Mapping[str, Sequence[float]]
@@ -202,8 +194,8 @@ class AutoAugment(Step):
 
         policies = self.policies
         if isinstance(policies, str):
-            require(policies in NAMES, f"its policy is not one of {', '.join(NAMES)}")
-            policies = policies_of(policies)
+            require(policies in _TABLES, f"its policy is not one of {', '.join(_TABLES)}")
+            policies = _learned_policies(policies)
         chains = [[maybe(turn, *entry) for turn, entry in enumerate(policy)] for policy in policies]
         OneOf([Compose([*ahead, *chain]) for chain in chains], TORCH).add_to(builder)
 

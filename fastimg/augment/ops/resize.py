@@ -262,8 +262,7 @@ def _pillow_adapts_its_order() -> bool:
     return image.resize((11, 9)) != image.resize((11, 24)).resize((11, 9))
 
 
-# ------------------------------------------------------------------------------------------------------------
-# Resizing to a size that is drawn for each image.
+# ---- Sizes that are drawn for each image ----
 
 
 @dataclass(frozen=True)
