@@ -65,7 +65,7 @@ class Builder:
         self.deferred: Deferred | None = None
         self.backend = Backend.PILLOW
         self.library = Library.V2
-        self.sources = 0
+        self.rng_mask = 0
         """A bit for each source of random numbers that the ops use."""
         self.noises = 0
         """How many ops make noise."""
@@ -83,9 +83,9 @@ class Builder:
     def configure(self, label: str, backend: Backend, masks: MaskRules | None, library: Library) -> None:
         self._label, self.backend, self._masks, self.library = label, backend, masks, library
 
-    def add(self, op: Op, dtype: str = "", channels: int = 0, sources: int = 0) -> None:
+    def add(self, op: Op, dtype: str = "", channels: int = 0, rng_mask: int = 0) -> None:
         """`dtype` and `channels` are those of the op's result, where it changes them."""
-        self.sources |= sources
+        self.rng_mask |= rng_mask
         if not op.only_copies:
             self._require_picture()
         numbers = [value for value in astuple(op) if not isinstance(value, Constants)]
@@ -155,7 +155,7 @@ class Builder:
         done = copy.copy(self)
         done._add_deferred()
         result = ImageFormat(self.dtype, self.channels, planar)
-        return Program(Chain(done._nodes), self.source, result, self.sources, self.noises)
+        return Program(Chain(done._nodes), self.source, result, self.rng_mask, self.noises)
 
     def _require_picture(self) -> None:
         source = self.source
@@ -185,7 +185,7 @@ class Builder:
         return tuple(branches)
 
     def _append(self, node: Node, source: int | None = None) -> None:
-        self.sources |= 0 if source is None else 1 << source
+        self.rng_mask |= 0 if source is None else 1 << source
         # Crops and flips don't read values, so a deferred change can move past them and touch fewer pixels.
         if any(leaf.op.access()[1] not in (Writes.WINDOW, Writes.NOTHING) for leaf in leaves(node)):
             self._add_deferred()

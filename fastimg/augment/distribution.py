@@ -9,10 +9,10 @@ import numpy as np
 
 from fastimg.augment.formats import MAX_SIDE
 from fastimg.augment.op import Constants, Parameters, record_dtype, require
-from fastimg.augment.plan import KEPT, TORCH
+from fastimg.augment.plan import FROM_SLOT, TORCH
 
 
-class Shape(IntEnum):
+class Family(IntEnum):
     FIXED = 0
     """It takes no random number, unlike a uniform whose ends are equal."""
     UNIT = 1
@@ -35,14 +35,14 @@ class Sign(IntEnum):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DrawRule:
     """How to draw an amount.
 
     A level is drawn and clipped. The amount is `level / unit * scale`, truncated if `is_whole`, negated by
     `sign`, plus `offset`, and clipped to `least` and `most`.
     """
 
-    shape: int
+    family: int
     first: float = 0
     """With `second`: a range's ends, or a normal's mean and deviation. For a choice, the number of values."""
     second: float = 0
@@ -62,55 +62,53 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Distribution:
-    recipe: Recipe
+    rule: DrawRule
     values: tuple[float, ...] = ()
 
     @classmethod
     def fixed(cls, value: float) -> "Distribution":
-        return cls(Recipe(Shape.FIXED, value))
+        return cls(DrawRule(Family.FIXED, value))
 
     @classmethod
     def unit(cls) -> "Distribution":
-        return cls(Recipe(Shape.UNIT))
+        return cls(DrawRule(Family.UNIT))
 
     @classmethod
-    def kept(cls, slot: int) -> "Distribution":
-        """What a `Keep` step has drawn, or what the caller has given."""
-        return cls(Recipe(Shape.UNIT, source=KEPT + slot))
+    def from_slot(cls, slot: int) -> "Distribution":
+        """What a `DrawIntoSlot` step has drawn, or what the caller has given."""
+        return cls(DrawRule(Family.UNIT, source=FROM_SLOT + slot))
 
     @classmethod
-    def uniform(cls, low: float, high: float, shape: Shape = Shape.UNIFORM) -> "Distribution":
+    def uniform(cls, low: float, high: float, family: Family = Family.UNIFORM) -> "Distribution":
         require(low <= high, f"its range {low, high} is not (least, most)")
-        return cls(Recipe(shape, low, high))
+        return cls(DrawRule(family, low, high))
 
     @classmethod
     def normal(cls, mean: float, deviation: float) -> "Distribution":
-        return cls(Recipe(Shape.NORMAL, mean, deviation))
+        return cls(DrawRule(Family.NORMAL, mean, deviation))
 
     @classmethod
     def choice(cls, values: Sequence[float]) -> "Distribution":
         require(len(values), "it has no magnitude to choose")
-        return cls(Recipe(Shape.CHOICE, len(values)), tuple(values))
+        return cls(DrawRule(Family.CHOICE, len(values)), tuple(values))
 
     @property
-    def sources(self) -> int:
+    def rng_mask(self) -> int:
         """A bit for the source that it draws from, if any."""
-        recipe = self.recipe
-        draws = recipe.shape != Shape.FIXED or recipe.sign != Sign.NEVER or not math.isnan(recipe.start)
-        return draws << recipe.source
+        rule = self.rule
+        draws = rule.family != Family.FIXED or rule.sign != Sign.NEVER or not math.isnan(rule.start)
+        return draws << rule.source
 
     def then(self, **changes: float) -> "Distribution":
-        """A copy with these fields of its recipe changed."""
-        return replace(self, recipe=replace(self.recipe, **changes))  # type: ignore[arg-type]
+        """A copy with these fields of its rule changed."""
+        return replace(self, rule=replace(self.rule, **changes))  # type: ignore[arg-type]
 
     def encoded(self) -> Constants:
-        """The recipe as a record, and then the values."""
-        recipe = self.recipe
-        numbers = np.array(
-            [recipe.first, recipe.second, recipe.scale, recipe.offset, *self.values], np.float64
-        )
+        """The rule as a record, and then the values."""
+        rule = self.rule
+        numbers = np.array([rule.first, rule.second, rule.scale, rule.offset, *self.values], np.float64)
         require((np.abs(numbers) <= MAX_SIDE).all(), "an argument is too large or not a number")
-        return np.array(astuple(recipe), record_dtype(Recipe)).tobytes() + numbers[4:].tobytes()
+        return np.array(astuple(rule), record_dtype(DrawRule)).tobytes() + numbers[4:].tobytes()
 
 
 @dataclass

@@ -14,8 +14,8 @@ from fastimg.augment.tree import NodeTable
 # therefore gets the library's parameters, and leaves the state where the library would.
 
 
-TORCH, PYTHON, NUMPY, KEPT = range(4)
-"""The sources of a random number. `KEPT + n` is the number in slot `n`, which was drawn or given earlier."""
+TORCH, PYTHON, NUMPY, FROM_SLOT = range(4)
+"""The sources of a random number. `FROM_SLOT + n` is the number in slot `n`, which was drawn earlier or is a runtime input."""
 SLOTS = 8
 TWISTER_WORDS = 624
 NOISE_BYTES = 16 + 4 * TWISTER_WORDS
@@ -48,14 +48,14 @@ def new_record() -> np.ndarray:
 
 
 class Generators(Protocol):
-    """The global generators. `sources` has a bit for each one that is used."""
+    """The global generators. `rng_mask` has a bit for each one that is used."""
 
     record: np.ndarray
 
-    def load(self, sources: int) -> None:
+    def load(self, rng_mask: int) -> None:
         """Copies their states, and points the record at the copies."""
 
-    def store(self, sources: int) -> None:
+    def store(self, rng_mask: int) -> None:
         """Moves them on to the states that the copies have reached."""
 
 

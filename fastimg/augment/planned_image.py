@@ -96,7 +96,7 @@ class Planner:
     ) -> PlannedImage | None:
         """The image after the program, or None if its plan fails. Without `draws`, the caller stores the generators."""
         source, height, width, entries, max_pixels, needs_planes, _, _ = image
-        table, sources, generators, job = program.table, program.sources, self.generators, self._job
+        table, rng_mask, generators, job = program.table, program.rng_mask, self.generators, self._job
         used, (most_ops, most_words) = len(entries) // ENTRY_BYTES, table.plan_shape
         if used + most_ops > MAX_ENTRIES or most_words > _ENTRY_WORDS:
             return None
@@ -104,16 +104,16 @@ class Planner:
             self._entry_bytes[: len(entries)] = entries
         noise = program.room_for_noise(generators.record, 1) if program.noises else None
         job[0], job[1] = height, width
-        if sources:
-            generators.load(sources)
+        if rng_mask:
+            generators.load(rng_mask)
         failed, _, pixels, _, _ = kernels().plan(
             table.address, len(table.nodes), self._sizes, generators.record, 0, _ONE_KEY,
             NO_OBJECTS if geometry is None else geometry.addresses(), used, self._entries, self._results,
         )  # fmt: skip
         if failed >= 0:
             return None
-        if sources and draws:
-            generators.store(sources)
+        if rng_mask and draws:
+            generators.store(rng_mask)
         entries, max_pixels = self._entry_bytes[: job[4] * ENTRY_BYTES].tobytes(), max(pixels, max_pixels)
         needs_planes |= program.needs_planes
         return _new(

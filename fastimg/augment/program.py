@@ -59,7 +59,7 @@ class Program:
     tree: Node
     source: ImageFormat
     result: ImageFormat
-    sources: int = 0
+    rng_mask: int = 0
     """A bit for each source of random numbers that it uses."""
     noises: int = 0
     """How many of its ops make noise."""
@@ -99,7 +99,7 @@ class Program:
         record = new_record() if generators is None else generators.record
         noise = self.room_for_noise(record, count) if self.noises else None
         if generators is not None:
-            generators.load(self.sources)
+            generators.load(self.rng_mask)
         image, node, max_pixels, pixels, is_uniform = kernels().plan(
             table.address, len(table.nodes), sizes, record, request.seed, request.keys, objects, 0, entries, results
         )  # fmt: skip
@@ -111,7 +111,7 @@ class Program:
             kind = UsageError if isinstance(leaf, Leaf) and leaf.op.library_hangs else CannotPlan
             raise kind(f"row {request.rows[image]}: {cause}")
         if generators is not None:
-            generators.store(self.sources)
+            generators.store(self.rng_mask)
         return Plan(table, sizes, entries, results, max_pixels, pixels, is_uniform, geometry, noise)
 
     def room_for_noise(self, record: np.ndarray, count: int) -> np.ndarray:

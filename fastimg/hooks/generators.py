@@ -70,23 +70,23 @@ class GlobalGenerators:
         self.record[[plan.IS_GLOBAL, plan.TORCH_STATE]] = True, self._torch.data_ptr()
         self.record[[plan.PYTHON_STATE, plan.NUMPY_STATE]] = addresses
 
-    def load(self, sources: int) -> None:
-        if sources & _TORCH and _KNOWS_TORCH:
+    def load(self, rng_mask: int) -> None:
+        if rng_mask & _TORCH and _KNOWS_TORCH:
             state = self._torch = _get_state()
             self._words[plan.TORCH_STATE] = state.data_ptr()
-        if sources & _PYTHON:
+        if rng_mask & _PYTHON:
             self._python[:], spare = _PYTHON_STATE, vars(_python).get("gauss_next")
             self._floats[plan.SPARE_NORMAL] = math.nan if spare is None else spare  # type: ignore[assignment]
-        if sources & _NUMPY:
+        if rng_mask & _NUMPY:
             self._numpy[:] = _numpy_state(numpy_bits())
 
-    def store(self, sources: int) -> None:
-        if sources & _TORCH and _KNOWS_TORCH:
+    def store(self, rng_mask: int) -> None:
+        if rng_mask & _TORCH and _KNOWS_TORCH:
             _set_state(self._torch)
-        if sources & _PYTHON:
+        if rng_mask & _PYTHON:
             _PYTHON_STATE[:], spare = self._python, self._floats[plan.SPARE_NORMAL]
             vars(_python)["gauss_next"] = None if math.isnan(spare) else spare
-        if sources & _NUMPY:
+        if rng_mask & _NUMPY:
             with (bits := numpy_bits()).lock:
                 _numpy_state(bits)[:] = self._numpy
 

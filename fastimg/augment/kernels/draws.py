@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastimg.augment.distribution import Recipe, Shape, Sign
+from fastimg.augment.distribution import DrawRule, Family, Sign
 from fastimg.augment.formats import MAX_SIDE
 from fastimg.augment.kernels.calls import record_reader
 from fastimg.augment.kernels.jit import inlined, part
@@ -23,14 +23,14 @@ from fastimg.augment.kernels.lanes import (
 )
 from fastimg.augment.kernels.simd import f32, f64, i32, i64, multiply_add, u32
 from fastimg.augment.op import record_dtype
-from fastimg.augment.plan import FIRST_SLOT, KEPT, NOISE_BYTES, NUMPY, PYTHON, TORCH, TWISTER_WORDS, Rng
+from fastimg.augment.plan import FIRST_SLOT, FROM_SLOT, NOISE_BYTES, NUMPY, PYTHON, TORCH, TWISTER_WORDS, Rng
 
 ATTEMPTS = 10
 """How often torchvision and timm try to draw a box that fits."""
 # Offsets in the bytes of `torch.get_rng_state()`.
 TORCH_LEFT, TORCH_NEXT, TORCH_WORDS, TORCH_SPARE_NORMAL, TORCH_HAS_SPARE = 8, 16, 24, 5024, 5040
-rng_at, _recipe_at = record_reader(Rng), record_reader(Recipe)
-_RECIPE_BYTES = record_dtype(Recipe).itemsize
+rng_at, _rule_at = record_reader(Rng), record_reader(DrawRule)
+_RULE_BYTES = record_dtype(DrawRule).itemsize
 _LAG = 397
 
 
@@ -116,8 +116,8 @@ def slots(rng: int) -> np.ndarray:
 @part
 def unit(rng: int, source: int) -> float:
     """`torch.rand(1)`, `random.random()` or `np.random.rand()`, or the number in a slot."""
-    if source >= KEPT:
-        return slots(rng)[source - KEPT]
+    if source >= FROM_SLOT:
+        return slots(rng)[source - FROM_SLOT]
     first = word(rng, source)
     if source == TORCH:
         return (first & 0xFFFFFF) * 2.0**-24
@@ -180,30 +180,30 @@ def _gauss(rng: int) -> float:
 @part
 def draw_amount(distribution: int, rng: int, extent: float) -> float:
     """From an encoded `Distribution`, whose levels are shares of `extent`."""
-    recipe = _recipe_at(distribution)
-    level, source = recipe.first, recipe.source
-    if recipe.shape == Shape.UNIFORM and source == TORCH:
-        level, extent = uniform(rng, source, level * extent, recipe.second * extent), 1.0
-    elif recipe.shape == Shape.UNIFORM:
-        level = uniform(rng, source, level, recipe.second)
-    elif recipe.shape == Shape.UNIT:
+    rule = _rule_at(distribution)
+    level, source = rule.first, rule.source
+    if rule.family == Family.UNIFORM and source == TORCH:
+        level, extent = uniform(rng, source, level * extent, rule.second * extent), 1.0
+    elif rule.family == Family.UNIFORM:
+        level = uniform(rng, source, level, rule.second)
+    elif rule.family == Family.UNIT:
         level = unit(rng, source)
-    elif recipe.shape == Shape.STRETCHED:
-        level = np.float64(stretched(rng, level, recipe.second))
-    elif recipe.shape == Shape.INTEGER:
-        level += below(rng, source, int(recipe.second - level))
-    elif recipe.shape == Shape.NORMAL:
-        level += _gauss(rng) * recipe.second
-    elif recipe.shape == Shape.CHOICE:
-        level = f64(distribution + _RECIPE_BYTES)[below(rng, source, int(level))]
-    amount = min(max(level, recipe.min_level), recipe.max_level) / recipe.unit * recipe.scale
-    amount = np.trunc(amount) if recipe.is_whole else amount
-    if recipe.sign == Sign.IF_ODD:
+    elif rule.family == Family.STRETCHED:
+        level = np.float64(stretched(rng, level, rule.second))
+    elif rule.family == Family.INTEGER:
+        level += below(rng, source, int(rule.second - level))
+    elif rule.family == Family.NORMAL:
+        level += _gauss(rng) * rule.second
+    elif rule.family == Family.CHOICE:
+        level = f64(distribution + _RULE_BYTES)[below(rng, source, int(level))]
+    amount = min(max(level, rule.min_level), rule.max_level) / rule.unit * rule.scale
+    amount = np.trunc(amount) if rule.is_whole else amount
+    if rule.sign == Sign.IF_ODD:
         amount = -amount if below(rng, source, 2) else amount
-    elif recipe.sign != Sign.NEVER:
-        amount = -amount if (unit(rng, source) <= 0.5) == (recipe.sign == Sign.IF_LOW) else amount
-    amount = min(max(amount + recipe.offset, recipe.least), recipe.most) * extent
-    return amount if math.isnan(recipe.start) else uniform(rng, source, recipe.start, amount)
+    elif rule.sign != Sign.NEVER:
+        amount = -amount if (unit(rng, source) <= 0.5) == (rule.sign == Sign.IF_LOW) else amount
+    amount = min(max(amount + rule.offset, rule.least), rule.most) * extent
+    return amount if math.isnan(rule.start) else uniform(rng, source, rule.start, amount)
 
 
 @inlined

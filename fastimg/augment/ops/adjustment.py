@@ -54,7 +54,7 @@ class Adjust(Step):
         if op is None:
             raise Unsupported(f"it gets {builder.dtype} here, which its kernel doesn't take")
         require(builder.channels in (1, 3), "its kernel takes no alpha channel")
-        builder.add(op(self.amount.encoded(), builder.backend), sources=self.amount.sources)
+        builder.add(op(self.amount.encoded(), builder.backend), rng_mask=self.amount.rng_mask)
 
 
 def add_by_chance(builder: Builder, p: float, step: Step) -> None:

@@ -58,7 +58,7 @@ class Convention(IntEnum):
 
 
 @dataclass
-class Motion(Parameters):
+class WarpParameters(Parameters):
     """The entries of a `Matrix`."""
 
     a: float
@@ -70,7 +70,7 @@ class Motion(Parameters):
 
 
 @dataclass(frozen=True)
-class _Warp(Op):
+class _WarpOp(Op):
     convention: int
     angle: Constants
     shear_x: Constants
@@ -89,7 +89,7 @@ class _Warp(Op):
     colour: Constants
 
     moves_pixels = True
-    parameters = Motion
+    parameters = WarpParameters
 
     def access(self) -> tuple[Reads, Writes]:
         return Reads.PLANES, Writes.IMAGE
@@ -106,8 +106,8 @@ class _Warp(Op):
         )
         return replace((WarpNearest if as_pillow else TorchNearest)(*astuple(self)), colour=rules.colour())
 
-    def plan(self, motion: Motion, rng: int) -> int:
-        height, width = motion.height, motion.width
+    def plan(self, warp: WarpParameters, rng: int) -> int:
+        height, width = warp.height, warp.width
         angle = draw_amount(self.angle, rng, 1.0)
         shift_x = draw_amount(self.shift_x, rng, width if self.is_relative else 1.0)
         shift_y = draw_amount(self.shift_y, rng, height if self.is_relative else 1.0)
@@ -117,7 +117,7 @@ class _Warp(Op):
         if self.convention == Convention.ROTATE:
             matrix = _rotation(angle, center)
             if self.expand:
-                matrix, motion.height, motion.width = _expanded(
+                matrix, warp.height, warp.width = _expanded(
                     matrix, height, width, self.backend, self.has_center
                 )
         elif self.convention == Convention.TIMM:
@@ -129,22 +129,22 @@ class _Warp(Op):
                 shift_x, shift_y = np.trunc(shift_x * (1 + 1e-9)), np.trunc(shift_y * (1 + 1e-9))
             shift_x, shift_y = np.rint(shift_x), np.rint(shift_y)
             matrix = _inverse_affine(angle, shear, (shift_x, shift_y), scale, center, self.is_v2)
-        motion.a, motion.b, motion.c, motion.d, motion.e, motion.f = matrix
+        warp.a, warp.b, warp.c, warp.d, warp.e, warp.f = matrix
         for coefficient in matrix:
             if not abs(coefficient) < _MAX_COEFFICIENT:
                 return Outcome.FAILED.value
         return Outcome.PLANNED.value if height * width <= MAX_PIXELS else Outcome.FAILED.value
 
-    def move_boxes(self, motion: Motion, objects: ImageObjects, rng: int) -> int:
+    def move_boxes(self, warp: WarpParameters, objects: ImageObjects, rng: int) -> int:
         # The matrix leads from the result to the source, and boxes go the other way.
-        a, b, c, d, e, f = _matrix(motion)
+        a, b, c, d, e, f = _matrix(warp)
         area = a * e - b * d
         targets.warp(
             objects,
             (e / area, -b / area, (b * f - c * e) / area),
             (-d / area, a / area, (c * d - a * f) / area),
         )
-        targets.clamp(objects, motion.height, motion.width)
+        targets.clamp(objects, warp.height, warp.width)
         return Outcome.PLANNED.value
 
     def failure(self, height: int, width: int) -> str:
@@ -152,58 +152,58 @@ class _Warp(Op):
 
 
 @inlined
-def _matrix(m: Motion) -> Matrix:
+def _matrix(m: WarpParameters) -> Matrix:
     return Matrix(m.a, m.b, m.c, m.d, m.e, m.f)
 
 
 @dataclass(frozen=True)
-class WarpNearest(_Warp):
-    def run(self, motion: Motion, target: View, source: View, context: Context) -> bool:
-        if not shifted(target, source, _matrix(motion), self.colour):
-            warp_nearest(target, source, _matrix(motion), self.colour)
+class WarpNearest(_WarpOp):
+    def run(self, warp: WarpParameters, target: View, source: View, context: Context) -> bool:
+        if not shifted(target, source, _matrix(warp), self.colour):
+            warp_nearest(target, source, _matrix(warp), self.colour)
         return True
 
 
 @dataclass(frozen=True)
-class WarpBilinear(_Warp):
-    def run(self, motion: Motion, target: View, source: View, context: Context) -> bool:
-        m, colour = _matrix(motion), self.colour
+class WarpBilinear(_WarpOp):
+    def run(self, warp: WarpParameters, target: View, source: View, context: Context) -> bool:
+        m, colour = _matrix(warp), self.colour
         if not (shifted(target, source, m, colour) or _shear_bilinear(target, source, m, colour)):
             _bilinear(target, source, m, colour, self.has_fill)
         return True
 
 
 @dataclass(frozen=True)
-class WarpBicubic(_Warp):
-    def run(self, motion: Motion, target: View, source: View, context: Context) -> bool:
-        m, colour = _matrix(motion), self.colour
+class WarpBicubic(_WarpOp):
+    def run(self, warp: WarpParameters, target: View, source: View, context: Context) -> bool:
+        m, colour = _matrix(warp), self.colour
         if not (shifted(target, source, m, colour) or _shear_bicubic(target, source, m, colour)):
             _bicubic(target, source, m, colour, self.has_fill)
         return True
 
 
 @dataclass(frozen=True)
-class TorchNearest(_Warp):
-    def run(self, motion: Motion, target: View, source: View, context: Context) -> bool:
-        if not shifted(target, source, _matrix(motion), self.colour):
-            _torch_nearest(target, source, _matrix(motion), self.colour, self.has_fill)
+class TorchNearest(_WarpOp):
+    def run(self, warp: WarpParameters, target: View, source: View, context: Context) -> bool:
+        if not shifted(target, source, _matrix(warp), self.colour):
+            _torch_nearest(target, source, _matrix(warp), self.colour, self.has_fill)
         return True
 
 
 @dataclass(frozen=True)
-class TorchBilinear(_Warp):
-    def run(self, motion: Motion, target: View, source: View, context: Context) -> bool:
-        if not shifted(target, source, _matrix(motion), self.colour):
-            _torch_bilinear(target, source, _matrix(motion), self.colour, self.has_fill)
+class TorchBilinear(_WarpOp):
+    def run(self, warp: WarpParameters, target: View, source: View, context: Context) -> bool:
+        if not shifted(target, source, _matrix(warp), self.colour):
+            _torch_bilinear(target, source, _matrix(warp), self.colour, self.has_fill)
         return True
 
 
-PILLOW_WARPS: dict[str, type[_Warp]] = {
+PILLOW_WARPS: dict[str, type[_WarpOp]] = {
     "nearest": WarpNearest,
     "bilinear": WarpBilinear,
     "bicubic": WarpBicubic,
 }
-TORCH_WARPS: dict[str, type[_Warp]] = {"nearest": TorchNearest, "bilinear": TorchBilinear}
+TORCH_WARPS: dict[str, type[_WarpOp]] = {"nearest": TorchNearest, "bilinear": TorchBilinear}
 
 
 # These keep each library's order of operations, since the last bit decides which pixel a tie falls on.
@@ -305,7 +305,7 @@ class RandomRotation(Step):
 
     def add_to(self, builder: Builder) -> None:
         options = {"angle": _uniform_range(self.degrees), "expand": self.expand, "center": self.center}
-        Move(Convention.ROTATE, self.interpolation, self.fill, **options).add_to(builder)
+        Warp(Convention.ROTATE, self.interpolation, self.fill, **options).add_to(builder)
 
 
 @dataclass(frozen=True)
@@ -338,7 +338,7 @@ class RandomAffine(Step):
         shears = [] if self.shear is None else np.atleast_1d(self.shear).tolist()
         require(self.scale is None or self.scale[0] > 0, "its scale must be positive")
         shift_x, shift_y = [NO_AMOUNT] * 2 if self.translate is None else map(_uniform_range, self.translate)
-        Move(
+        Warp(
             Convention.AFFINE,
             self.interpolation,
             self.fill,
@@ -358,7 +358,7 @@ def _uniform_range(given: Range) -> Distribution:
 
 
 @dataclass(frozen=True)
-class Move(Step):
+class Warp(Step):
     """Any affine warp, with a distribution for each of its amounts. The public steps and policies build on it."""
 
     convention: Convention
@@ -399,5 +399,5 @@ class Move(Step):
         frame = self.is_relative, self.expand, self.center is not None, x, y
         arguments = [self.convention, *(amount.encoded() for amount in amounts), *frame]
         arguments += [builder.backend, builder.library is Library.V2, self.fill is not None, colour]
-        sources = reduce(or_, (amount.sources for amount in amounts))
-        builder.add(warps[self.interpolation](*arguments), sources=sources)  # type: ignore[arg-type]
+        rng_mask = reduce(or_, (amount.rng_mask for amount in amounts))
+        builder.add(warps[self.interpolation](*arguments), rng_mask=rng_mask)  # type: ignore[arg-type]

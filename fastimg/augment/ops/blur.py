@@ -77,7 +77,7 @@ class GaussianBlur(Step):
         require(across % 2 and down % 2 and low > 0, "its kernel size must be odd, and its sigma positive")
         require(builder.dtype in ("uint8", "float32"), f"no kernel blurs {builder.dtype}")
         sigma = Distribution.uniform(low, high)
-        builder.add(Convolve(sigma.encoded(), down // 2, across // 2), sources=sigma.sources)
+        builder.add(Convolve(sigma.encoded(), down // 2, across // 2), rng_mask=sigma.rng_mask)
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Convolve(Op):
 
 
 @dataclass(frozen=True)
-class GivenBlur(Step):
+class RuntimeBlur(Step):
     """For one call to torchvision. The first two slots have the addresses of its float32 weights, across and down."""
 
     width: int

@@ -135,14 +135,14 @@ class OneOf(Step):
 
 
 @dataclass(frozen=True)
-class Keep(Step):
+class DrawIntoSlot(Step):
     """Draws a number into a slot, for a library that draws its parameters in one order and uses them in another."""
 
     slot: int
     distribution: Distribution
 
     def add_to(self, builder: Builder) -> None:
-        builder.add(DrawAhead(self.slot, self.distribution.encoded()), sources=self.distribution.sources)
+        builder.add(DrawAhead(self.slot, self.distribution.encoded()), rng_mask=self.distribution.rng_mask)
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,9 @@ from fastimg.augment.kernels.views import View, copy_run
 from fastimg.augment.op import Op, Outcome, Parameters, Reads, Writes, require
 from fastimg.augment.ops import float_adjustments as floats
 from fastimg.augment.ops.adjustment import Adjust, Adjustment, add_by_chance
-from fastimg.augment.ops.choices import Compose, Identity, Keep, When
+from fastimg.augment.ops.choices import Compose, DrawIntoSlot, Identity, When
 from fastimg.augment.ops.float_adjustments import FloatHue
-from fastimg.augment.plan import KEPT, TORCH
+from fastimg.augment.plan import FROM_SLOT, TORCH
 from fastimg.augment.tree import Pick
 
 # ---- Hue ----
@@ -205,13 +205,15 @@ class ColorJitter(Step):
         ]
         ranges.append(_range(self.hue, 0, -0.5, 0.5))
         # torchvision draws an order of all four, and then the amounts in a fixed order.
-        changes = [kept_change(slot) if amount else Identity() for slot, amount in enumerate(ranges)]
-        builder.shuffled(changes, TORCH, [Keep(slot, amount) for slot, amount in enumerate(ranges) if amount])
+        changes = [_change_from_slot(slot) if amount else Identity() for slot, amount in enumerate(ranges)]
+        builder.shuffled(
+            changes, TORCH, [DrawIntoSlot(slot, amount) for slot, amount in enumerate(ranges) if amount]
+        )
 
 
-def kept_change(slot: int) -> Step:
+def _change_from_slot(slot: int) -> Step:
     """Brightness, contrast, saturation or hue, for slots 0 to 3, by the amount in that slot."""
-    amount = Distribution.kept(slot)
+    amount = Distribution.from_slot(slot)
     return AdjustHue(amount) if slot == 3 else Adjust((Brightness, Contrast, Saturation)[slot], amount)
 
 
@@ -486,8 +488,13 @@ class RandomPhotometricDistort(Step):
         # torchvision draws for all four before it draws the order. A change's coin is kept four slots on.
         for slot, amount in enumerate([*ranges, _within(self.hue, -0.5, 0.5)]):
             coin = slot + 4
-            builder.each([Keep(coin, Distribution.unit()), When([Keep(slot, amount)], chance, KEPT + coin)])
-            changes.append(When([kept_change(slot)], chance, KEPT + coin))
+            builder.each(
+                [
+                    DrawIntoSlot(coin, Distribution.unit()),
+                    When([DrawIntoSlot(slot, amount)], chance, FROM_SLOT + coin),
+                ]
+            )
+            changes.append(When([_change_from_slot(slot)], chance, FROM_SLOT + coin))
         brightness, contrast, saturation, hue = changes
         builder.each([brightness])
         orders = [Compose([contrast, saturation, hue]), Compose([saturation, hue, contrast])]
@@ -512,7 +519,7 @@ class RandomChannelPermutation(Step):
     def add_to(self, builder: Builder) -> None:
         require(builder.backend is not Backend.PILLOW or builder.channels % 2, "its kernel takes no alpha")
         if builder.channels > 1:
-            builder.add(ShuffleChannels(builder.channels), sources=1 << TORCH)
+            builder.add(ShuffleChannels(builder.channels), rng_mask=1 << TORCH)
 
 
 @dataclass

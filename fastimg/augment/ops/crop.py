@@ -48,11 +48,11 @@ class CenterCropWithin(Step):
 
 
 @dataclass(frozen=True)
-class GivenCrop(Step):
+class RuntimeCrop(Step):
     """The first four slots have the box: top, left, height and width."""
 
     def add_to(self, builder: Builder) -> None:
-        builder.add(GivenWindow())
+        builder.add(RuntimeWindow())
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class RandomCrop(Step):
             add_padding(
                 builder, padding, self.fill, self.padding_mode, size if self.pad_if_needed else (0, 0)
             )
-        builder.add(RandomWindow(*size, builder.library is Library.V2), sources=1 << TORCH)
+        builder.add(RandomWindow(*size, builder.library is Library.V2), rng_mask=1 << TORCH)
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class AreaCrop(Step):
             PYTHON if builder.library is Library.TIMM else TORCH,
         )
         low, high = self.log_ratio or map(math.log, self.ratio)
-        builder.add(AreaWindow(*limits, low, high, source), sources=1 << source)
+        builder.add(AreaWindow(*limits, low, high, source), rng_mask=1 << source)
 
 
 def box_limits(scale: Sequence[float], ratio: Sequence[float]) -> tuple[float, float, float, float]:
@@ -168,7 +168,7 @@ class CenterWindow(Crop):
 
 
 @dataclass(frozen=True)
-class GivenWindow(Crop):
+class RuntimeWindow(Crop):
     unused: int = 0  # a record can't be empty
 
     def plan(self, window: Window, rng: int) -> int:

@@ -52,7 +52,7 @@ class RandomIoUCrop(Step):
         limits = box_limits((self.min_scale, self.max_scale), (self.min_aspect_ratio, self.max_aspect_ratio))
         options = (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1) if self.sampler_options is None else self.sampler_options
         builder.add(
-            OverlapWindow(*limits, Distribution.choice(options).encoded(), self.trials), sources=1 << TORCH
+            OverlapWindow(*limits, Distribution.choice(options).encoded(), self.trials), rng_mask=1 << TORCH
         )
 
 

@@ -63,7 +63,7 @@ class EraseBox(Step):
         noise = builder.channels * is_noise, is_noise and self.value != "random", builder.dtype == "bfloat16"
         builder.noises += is_noise
         erase = Erase(least, most, low, high, self.boxes, source, colour, *noise)
-        builder.add(erase, sources=1 << source | is_noise << TORCH)
+        builder.add(erase, rng_mask=1 << source | is_noise << TORCH)
 
 
 @dataclass

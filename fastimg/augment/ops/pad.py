@@ -68,7 +68,7 @@ class RandomZoomOut(Step):
 
 
 @dataclass(frozen=True)
-class GivenPad(Step):
+class RuntimePad(Step):
     """The first four slots have the padding: left, top, right and bottom."""
 
     fill: Colour
@@ -76,7 +76,7 @@ class GivenPad(Step):
 
     def add_to(self, builder: Builder) -> None:
         colour = builder.pixel(self.fill, "fill")
-        builder.add(GivenPadding(0, 0, 0, 0, 0, 0, False, MODES.index(self.padding_mode), colour))
+        builder.add(RuntimePadding(0, 0, 0, 0, 0, 0, False, MODES.index(self.padding_mode), colour))
 
 
 def add_padding(
@@ -162,7 +162,7 @@ class Padding(Op):
 
 
 @dataclass(frozen=True)
-class GivenPadding(Padding):
+class RuntimePadding(Padding):
     def plan(self, margins: Margins, rng: int) -> int:
         sides = slots(rng)
         left, top, right, bottom = int(sides[0]), int(sides[1]), int(sides[2]), int(sides[3])

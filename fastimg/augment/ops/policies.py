@@ -10,11 +10,11 @@ from fastimg.augment.distribution import Distribution, Sign
 from fastimg.augment.formats import Backend, Library
 from fastimg.augment.op import require
 from fastimg.augment.ops.adjustment import NO_AMOUNT, Adjust
-from fastimg.augment.ops.affine import Convention, Move
-from fastimg.augment.ops.choices import Compose, Identity, Keep, OneOf, When
+from fastimg.augment.ops.affine import Convention, Warp
+from fastimg.augment.ops.choices import Compose, DrawIntoSlot, Identity, OneOf, When
 from fastimg.augment.ops.colour import Brightness, Contrast, Saturation, Sharpness
 from fastimg.augment.ops.levels import INVERT, Autocontrast, Equalize, Posterize, Solarize
-from fastimg.augment.plan import KEPT, TORCH
+from fastimg.augment.plan import FROM_SLOT, TORCH
 
 Policy = Sequence[tuple[str, float, int | None]]
 """Ops to run in turn: each one's name, probability and index among the magnitudes."""
@@ -182,15 +182,15 @@ class AutoAugment(Step):
 
         # v1 draws both ops' coins and then both signs, whether or not it uses them.
         is_v1, coin, sign = builder.library is Library.V1, Distribution.unit(), Distribution.choice([-1, 1])
-        ahead = [Keep(slot, amount) for slot, amount in enumerate([coin, coin, sign, sign])] * is_v1
+        ahead = [DrawIntoSlot(slot, amount) for slot, amount in enumerate([coin, coin, sign, sign])] * is_v1
 
         def maybe(turn: int, name: str, chance: float, place: int | None) -> Step:
             require(turn < 2 or not is_v1, "a policy has more than two ops")
             amount = NO_AMOUNT if place is None else _at(space.get(name, ()), place)
             if is_v1 and name in _SIGNED:
-                amount = Distribution.kept(2 + turn).then(scale=amount.recipe.first)
+                amount = Distribution.from_slot(2 + turn).then(scale=amount.rule.first)
             op = _op(name, amount if is_v1 else _signed(name, amount, builder), self.interpolation, self.fill)
-            return When([op], torch_chance(chance, is_inclusive=True), KEPT + turn if is_v1 else TORCH)
+            return When([op], torch_chance(chance, is_inclusive=True), FROM_SLOT + turn if is_v1 else TORCH)
 
         policies = self.policies
         if isinstance(policies, str):
@@ -250,7 +250,7 @@ def _op(
     if name in _FACTORS:
         return Adjust(_FACTORS[name], amount.then(offset=1))
     if name == "Rotate":
-        return Move(Convention.ROTATE, interpolation, fill, amount)
+        return Warp(Convention.ROTATE, interpolation, fill, amount)
     require(name in _MOVES, f"it has an unknown op {name!r}")
     options = {_MOVES[name]: amount, "is_relative": is_relative, "center": (0, 0)}
-    return Move(Convention.POLICY, interpolation, fill, **options)
+    return Warp(Convention.POLICY, interpolation, fill, **options)

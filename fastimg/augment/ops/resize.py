@@ -10,7 +10,7 @@ import numpy as np
 
 from fastimg.augment.boxes import ImageObjects
 from fastimg.augment.builder import Builder, DependsOnStrides, Size, Step, whole_numbers
-from fastimg.augment.distribution import Distribution, Shape
+from fastimg.augment.distribution import Distribution, Family
 from fastimg.augment.formats import Backend
 from fastimg.augment.kernels import targets
 from fastimg.augment.kernels.calls import Context
@@ -39,7 +39,7 @@ class Rule(IntEnum):
     """The shorter side is drawn, and both are multiplied by one factor, which the limit may lower."""
     JITTER = 3
     """The factor that fits the image into the height and width is multiplied by a drawn one."""
-    GIVEN = 4
+    RUNTIME = 4
 
 
 class WantedSize(NamedTuple):
@@ -80,7 +80,7 @@ class Resize(Step):
             choices = [replace(self, interpolation=name) for name in self.interpolation]
             return OneOf(choices, PYTHON).add_to(builder)
         size = self._sides()
-        builder.sources |= (size.rule not in (Rule.FIXED, Rule.GIVEN)) << TORCH
+        builder.rng_mask |= (size.rule not in (Rule.FIXED, Rule.RUNTIME)) << TORCH
         as_pillow = builder.backend is Backend.PILLOW
         if self.interpolation in ("nearest", "nearest-exact"):
             is_centred = self.interpolation == "nearest-exact"
@@ -126,11 +126,11 @@ class Resize(Step):
         )
 
 
-class GivenResize(Resize):
+class RuntimeResize(Resize):
     """The first two slots have the height and the width."""
 
     def __init__(self, interpolation: str) -> None:
-        super().__init__(WantedSize(rule=Rule.GIVEN), interpolation)
+        super().__init__(WantedSize(rule=Rule.RUNTIME), interpolation)
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Resizing(Op):
         height, width, shorter = self.height, self.width, self.shorter
         short, long = min(image.height, image.width), max(image.height, image.width)
         drawn = 0.0 if self.rule == Rule.FIXED else draw_amount(self.distribution, rng, 1.0)
-        if self.rule == Rule.GIVEN:
+        if self.rule == Rule.RUNTIME:
             height, width = int(slots(rng)[0]), int(slots(rng)[1])
         elif self.rule == Rule.JITTER:
             jitter = np.float32(min(height / image.height, width / image.width)) * np.float32(drawn)
@@ -287,7 +287,7 @@ class RandomResize(Step):
     def add_to(self, builder: Builder) -> None:
         least, stop = whole_numbers((self.min_size, self.max_size), (2,), least=1)
         require(least < stop, "its min_size must be below its max_size")
-        side = Distribution.uniform(least, stop, Shape.INTEGER)
+        side = Distribution.uniform(least, stop, Family.INTEGER)
         sizing = WantedSize(rule=Rule.SHORTER_SIDE, distribution=side.encoded())
         Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)
 
@@ -341,6 +341,6 @@ class ScaleJitter(Step):
     def add_to(self, builder: Builder) -> None:
         width, height = whole_numbers(self.target_size, (2,), least=1)
         require(len(self.scale_range) == 2 and self.scale_range[0] > 0, "it needs two scales above 0")
-        factor = Distribution.uniform(self.scale_range[0], self.scale_range[1], Shape.STRETCHED)
+        factor = Distribution.uniform(self.scale_range[0], self.scale_range[1], Family.STRETCHED)
         sizing = WantedSize(height, width, rule=Rule.JITTER, distribution=factor.encoded())
         Resize(sizing, self.interpolation, antialias=self.antialias).add_to(builder)

@@ -20,19 +20,19 @@ from fastimg import augment
 from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution
 from fastimg.augment.formats import MAX_SIDE
-from fastimg.torch.fusion.pipeline import Recipe
+from fastimg.torch.fusion.pipeline import StepFactory
 from fastimg.torch.fusion.steps import V1, V2
 from fastimg.torch.fusion.translator import filter_name
 
-Call = tuple[str, tuple[float, ...], Recipe] | None
-"""The call's name, its runtime inputs (the arguments that vary between samples), and the recipe for its step."""
+Call = tuple[str, tuple[float, ...], StepFactory] | None
+"""The call's name, its runtime inputs (the arguments that vary between samples), and the factory for its step."""
 
 WITH_PALETTE = ("crop", "pad", "resize", "transpose")
 """The calls that also take mode P. The others take only L and RGB."""
 _MAX_AMOUNT = 1 << 20
 _MAX_RADIUS = 100  # that of the blur's kernel
 _CPU = torch.device("cpu")
-_GIVEN = Distribution.kept(0)
+_RUNTIME_AMOUNT = Distribution.from_slot(0)
 _AFFINE_ENTRIES = (None, "shear_x", "shift_x", "shear_y", None, "shift_y")
 
 
@@ -42,11 +42,11 @@ def _with_amount(name: str, make: Callable[..., Step], amount: object, *argument
     return None
 
 
-def _with_sides(name: str, sides: tuple[Any, ...], *recipe: object) -> Call:
+def _with_sides(name: str, sides: tuple[Any, ...], *factory: object) -> Call:
     are_plain = all(
         (type(side) is int or isinstance(side, Integral)) and 0 <= int(side) <= MAX_SIDE for side in sides
     )
-    return (name, sides, (_step, *recipe)) if are_plain else None
+    return (name, sides, (_step, *factory)) if are_plain else None
 
 
 def _step(file: str, name: str, *arguments: object) -> Step:
@@ -55,14 +55,16 @@ def _step(file: str, name: str, *arguments: object) -> Step:
 
 
 def _adjust(file: str, op: str) -> Step:
-    return _step("adjustment", "Adjust", getattr(import_module(f"fastimg.augment.ops.{file}"), op), _GIVEN)
+    return _step(
+        "adjustment", "Adjust", getattr(import_module(f"fastimg.augment.ops.{file}"), op), _RUNTIME_AMOUNT
+    )
 
 
 def _move(entry: str, resample: int, fill: object, expand: bool = False, center: object = None) -> Step:
-    from fastimg.augment.ops.affine import Convention, Move
+    from fastimg.augment.ops.affine import Convention, Warp
 
-    convention, options = Convention.ROTATE if entry == "angle" else Convention.TIMM, {entry: _GIVEN}
-    return Move(convention, filter_name(resample), fill, expand=expand, center=center, **options)  # type: ignore[arg-type]
+    convention, options = Convention.ROTATE if entry == "angle" else Convention.TIMM, {entry: _RUNTIME_AMOUNT}
+    return Warp(convention, filter_name(resample), fill, expand=expand, center=center, **options)  # type: ignore[arg-type]
 
 
 def _is_colour(image: Image.Image, colour: object) -> bool:
@@ -100,20 +102,20 @@ def crop(image: Image.Image, box: object) -> Call:
     ):
         return None
     left, top, right, bottom = (int(round(edge)) for edge in box)  # noqa: RUF046, as NumPy's floats may stay floats
-    return _with_sides("crop", (top, left, bottom - top, right - left), "crop", "GivenCrop")
+    return _with_sides("crop", (top, left, bottom - top, right - left), "crop", "RuntimeCrop")
 
 
 def resize(image: Image.Image, size: object, resample: int | None = None) -> Call:
     if not (isinstance(size, tuple | list) and len(size) == 2 and isinstance(resample, int | None)):
         return None
     name = "nearest" if image.mode == "P" else "bicubic" if resample is None else filter_name(resample)
-    return _with_sides("resize", (size[1], size[0]), "resize", "GivenResize", name)
+    return _with_sides("resize", (size[1], size[0]), "resize", "RuntimeResize", name)
 
 
 def _padded(name: str, padding: object, fill: object, mode: str) -> Call:
     sides = tuple(padding) if isinstance(padding, tuple | list) else (padding,)
     is_plain = len(sides) in (1, 2, 4) and mode in ("constant", "edge", "reflect", "symmetric")
-    return _with_sides(name, (sides * 4)[:4], "pad", "GivenPad", fill or 0, mode) if is_plain else None
+    return _with_sides(name, (sides * 4)[:4], "pad", "RuntimePad", fill or 0, mode) if is_plain else None
 
 
 def pad(image: Image.Image, padding: object, fill: object = 0, padding_mode: str = "constant") -> Call:
@@ -221,7 +223,7 @@ def _blurred(module: str, function: str, image: Image.Image, sizes: object, sigm
         return None
     across = _weights(module, sizes[0], sigmas[0])
     down = across if (sizes[1], sigmas[1]) == (sizes[0], sigmas[0]) else _weights(module, sizes[1], sigmas[1])
-    return "gaussian_blur", (across, down), (_step, "blur", "GivenBlur", *sizes)
+    return "gaussian_blur", (across, down), (_step, "blur", "RuntimeBlur", *sizes)
 
 
 def _weights(module: str, size: int, sigma: float) -> _Weights:

@@ -40,7 +40,7 @@ from fastimg.torch.images import PIL
 from fastimg.torch.parts import Parts
 from fastimg.torch.report import FUSED
 
-Recipe = tuple[Any, ...]
+StepFactory = tuple[Any, ...]
 """A function that makes a step, followed by its arguments. It is hashable, and so also serves as a cache key."""
 
 _MAX_CACHED = 256
@@ -198,17 +198,17 @@ def cached_program(key: tuple[object, ...], make: Callable[[], Program | None]) 
 
 
 def program_for_pillow(
-    recipe: Recipe,
+    factory: StepFactory,
     amounts: tuple[float, ...],
     image: Image.Image,
     with_pillow: Callable[[Image.Image], Image.Image],
 ) -> Program | None:
     """The program for a Pillow call, or None. The first call of each kind is probed against `with_pillow`."""
-    key = image.mode, *recipe
+    key = image.mode, *factory
 
     def make() -> Program | None:
         with suppress(Exception):  # Pillow then runs the call, and raises its own error
-            format, step = ImageFormat("uint8", len(image.mode), False), recipe[0](*recipe[1:])
+            format, step = ImageFormat("uint8", len(image.mode), False), factory[0](*factory[1:])
             program = Builder(format).after(Configured(step, "", Backend.PILLOW)).build(planar=False)
             if (agrees := probe.agrees_with_pillow(program, amounts, image, with_pillow)) is not False:
                 unchecked.append(agrees is None)

@@ -93,7 +93,7 @@ def _seeds(program: Program, sample: Sample) -> Iterator[tuple[int, list[Leaf]]]
     """Two or more seeds, each with the ops that it runs. A later one runs some op for the first time."""
     unseen = {leaf.op for leaf in leaves(program.tree) if leaf.op.access()[1] is not Writes.NOTHING}
     image, pixels, trials = sample.planned(), 0, 0
-    for seed in range(_SEEDS if program.sources else 1):
+    for seed in range(_SEEDS if program.rng_mask else 1):
         seed_all(seed)
         boxes = _boxes((image.height, image.width))
         planned = this_thread.planner.plan(

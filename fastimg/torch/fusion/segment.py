@@ -66,7 +66,7 @@ class Segment:
         after = planner.plan(before, program, geometry, draws=False)
         if after is None or labels is None or (self.may_alias and not self._makes_new_pixels(after)):
             return None
-        planner.generators.store(program.sources)
+        planner.generators.store(program.rng_mask)
         if container != PIL:
             image = as_tensor(write(after), program.result, container)
         elif after.entries != before.entries:  # with nothing to do, the library returns the same image

@@ -10,7 +10,7 @@ from fastimg import augment
 from fastimg.augment.builder import Step
 from fastimg.augment.distribution import Distribution, Sign
 from fastimg.augment.op import require
-from fastimg.augment.plan import KEPT, NUMPY, PYTHON
+from fastimg.augment.plan import FROM_SLOT, NUMPY, PYTHON
 from fastimg.torch.fusion.steps import TIMM_ERASING, TIMM_POLICIES
 from fastimg.torch.fusion.translator import IN_PLACE, Translator, filter_name, translates
 from fastimg.torch.images import PIL
@@ -67,11 +67,11 @@ def _auto_augment(step: "AutoAugment", to: Translator) -> None:
 
 @translates("AugmentOp", libraries=(TIMM_POLICIES,))
 def _augment_op(step: "AugmentOp", to: Translator) -> None:
-    from fastimg.augment.ops.choices import Keep
+    from fastimg.augment.ops.choices import DrawIntoSlot
 
     require(to.container == PIL, "it gets no PIL image here")
     # The amount is drawn first, also by an op that takes none, and before any filter is.
-    steps = [Keep(0, _amount(step)), _op(step, Distribution.kept(0))]
+    steps = [DrawIntoSlot(0, _amount(step)), _op(step, Distribution.from_slot(0))]
     to.add(_by_chance(steps, step.prob) if step.prob < 1 else augment.Compose(steps))
 
 
@@ -124,21 +124,21 @@ def _amount(step: "AugmentOp") -> Distribution:
         f"no kernel has the levels of its op {step.name}",
     )
     amount = level.then(**_LEVELS[name](options if name == "_minmax_level_to_arg" else step.hparams))
-    recipe, op = amount.recipe, _name_of(step.aug_fn)
+    rule, op = amount.rule, _name_of(step.aug_fn)
     if op.startswith("gaussian_blur"):
         from fastimg.augment.ops.blur import MAX_RADIUS
 
-        require(2 * recipe.most <= MAX_RADIUS, "its blur may be too wide")
+        require(2 * rule.most <= MAX_RADIUS, "its blur may be too wide")
     if op == "gaussian_blur_rand":  # a radius between 0.1 and twice the amount
         fields = ("scale", "offset", "least", "most")
-        return amount.then(start=0.1, **{field: 2 * getattr(recipe, field) for field in fields})
+        return amount.then(start=0.1, **{field: 2 * getattr(rule, field) for field in fields})
     return amount
 
 
 def _op(step: "AugmentOp", amount: Distribution) -> Step:
     from fastimg.augment.ops import blur, colour, levels
     from fastimg.augment.ops.adjustment import Adjust
-    from fastimg.augment.ops.affine import Convention, Move
+    from fastimg.augment.ops.affine import Convention, Warp
     from fastimg.augment.ops.choices import When
 
     name = _name_of(step.aug_fn)
@@ -153,7 +153,7 @@ def _op(step: "AugmentOp", amount: Distribution) -> Step:
     if name in ("gaussian_blur", "gaussian_blur_rand"):
         return Adjust(blur.BoxBlurs, amount)
     if name == "posterize":  # with all 8 bits it returns the same image
-        return When([Adjust(levels.Posterize, amount)], 8, KEPT)
+        return When([Adjust(levels.Posterize, amount)], 8, FROM_SLOT)
     if name == "invert":
         return levels.INVERT
     if name in adjustments:
@@ -167,4 +167,4 @@ def _op(step: "AugmentOp", amount: Distribution) -> Step:
     require(isinstance(step.kwargs["fillcolor"], tuple), "its fill is not a tuple")
     convention = Convention.ROTATE if name == "rotate" else Convention.TIMM
     options: dict[str, Any] = {moves[name]: amount, "is_relative": name.endswith("_rel")}
-    return Move(convention, filter_name(step.kwargs["resample"]), step.kwargs["fillcolor"], **options)
+    return Warp(convention, filter_name(step.kwargs["resample"]), step.kwargs["fillcolor"], **options)

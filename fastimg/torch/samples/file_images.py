@@ -73,7 +73,7 @@ class FilePixels:
         """The first op, if it shrinks to a fixed size. `Image.resize` counts if recent calls share a side."""
         if (op := _first_shrinking(image)) is None:
             return None
-        if op.rule.name != "GIVEN":  # by name, as its module imports Numba
+        if op.rule.name != "RUNTIME":  # by name, as its module imports Numba
             return op if op.rule.name == "FIXED" else None
         _recent_sides.append(set(_first_entry(image.entries)[1:]))
         # A new worker has seen few calls. It guesses "fixed" only where it would have to decode the file anyway.
