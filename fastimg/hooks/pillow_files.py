@@ -194,7 +194,10 @@ def patch_pillow_files(_: object = None) -> None:
 
 
 def _patch_plugin(name: str, module: object) -> None:
-    patch_method(getattr(module, name), "load", _loading)
+    if hasattr(
+        module, name
+    ):  # or else the module is still being imported, and this is called again after that
+        patch_method(getattr(module, name), "load", _loading)
 
 
 def decoder_name(draft: object = "") -> bytes:

@@ -21,6 +21,9 @@ _VARIABLE = "FASTIMG_RUN"  # the run's first process, its start, and whether it 
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 _PATCHES = {
     "PIL.ImageFile": ("hooks.pillow_files", "patch_pillow_files"),
+    # A script that starts by importing one of these is still inside it when `PIL.ImageFile` is done.
+    "PIL.TiffImagePlugin": ("hooks.pillow_files", "patch_pillow_files"),
+    "PIL.WebPImagePlugin": ("hooks.pillow_files", "patch_pillow_files"),
     "cv2": ("hooks.decoders", "patch_opencv"),
     "torchvision.io.image": ("hooks.decoders", "patch_torchvision"),
 }

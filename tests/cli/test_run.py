@@ -143,6 +143,18 @@ open("a.png").load(), open("a.png").load()
     assert started(tmp_path, "own.py").stderr.startswith("fastimg: 100% of 3 images")
 
 
+@pytest.mark.parametrize("kind", ["Tiff", "WebP", "Jpeg", "Png"])
+def test_a_script_may_start_by_importing_any_of_pillows_plugins(tmp_path, kind):
+    options = (
+        {"compression": "tiff_lzw"} if kind == "Tiff" else {}
+    )  # Pillow maps a raw TIFF, and decodes nothing
+    (tmp_path / "a").write_bytes(encode(pixels(0, (9, 8, 3)), kind, **options))
+    (tmp_path / "a.py").write_text(
+        f"from PIL import {kind}ImagePlugin, Image\nfor _ in 'ab': Image.open('a').load()"
+    )
+    assert "50% of 2 images came from the cache" in started(tmp_path, *RUN, "a.py").stderr
+
+
 def test_a_bad_limit_is_refused_before_the_script_starts(tmp_path):
     done = started(tmp_path, *RUN, "missing.py", FASTIMG_CACHE_LIMIT="lots")
     assert done.returncode == 1 and "FASTIMG_CACHE_LIMIT must be" in done.stderr
