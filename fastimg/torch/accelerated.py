@@ -47,6 +47,7 @@ Values = list[tuple[str, object]]
 class Trial(NamedTuple):
     values: Values
     batches_a_second: float
+    """0 if the loader has too few batches to time."""
 
 
 def _check(loader: DataLoader[object], start: Function) -> None:
@@ -67,6 +68,8 @@ def _check(loader: DataLoader[object], start: Function) -> None:
     fast, size = trials[1].batches_a_second, loader.batch_size  # type: ignore[union-attr]
     rates = [f"{rate * (size or 1):,.{0 if size else 1}f}" for rate in (plain.batches_a_second, fast)]
     speeds = f"{'Samples' if size else 'Batches'} a second on one core: {rates[0]} without fastimg, {rates[1]} with it"
+    if not fast:
+        speeds = f"Timing it needs more than {_FIRST_TIMED} batches"
     if not gap:
         return _say(f"{title} the same batches (largest difference 0). {speeds}.")
     if (
@@ -117,8 +120,8 @@ def _make(
             times.append(time.perf_counter())
     except Exception as error:
         return pipe.send(f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}")
-    timed = times[_FIRST_TIMED:] if len(times) > _FIRST_TIMED + 1 else times[len(times) > 2 :]
-    pipe.send(Trial(values, (len(timed) - 1) / max(timed[-1] - timed[0], 1e-9)))
+    timed = times[_FIRST_TIMED:]
+    pipe.send(Trial(values, (len(timed) - 1) / max(timed[-1] - timed[0], 1e-9) if timed else 0))
 
 
 def _values_in(value: object, place: str, depth: int) -> Iterator[tuple[str, object]]:

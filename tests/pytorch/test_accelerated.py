@@ -490,7 +490,16 @@ def test_a_check_leaves_the_scripts_own_batches_as_they_were(root, monkeypatch, 
     monkeypatch.setattr(this_run, "is_checked", True)
     loaded(Files(root, joint), shuffle=True, num_workers=workers)
     (line,) = capsys.readouterr().err.splitlines()
-    assert "over Files: the same batches (largest difference 0). Samples a second" in line
+    assert "over Files: the same batches (largest difference 0)." in line
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "timing"), [(1, "Samples a second"), (8, "needs more than 5 batches")]
+)
+def test_a_check_never_times_the_start_of_a_loader(root, monkeypatch, capsys, batch_size, timing):
+    monkeypatch.setattr(this_run, "is_checked", True)
+    list(DataLoader(Files(root, joint), batch_size))
+    assert timing in capsys.readouterr().err
 
 
 def test_a_check_that_finds_a_difference_ends_the_script(root, monkeypatch, capsys):
