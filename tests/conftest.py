@@ -158,6 +158,11 @@ def own_run(monkeypatch):
     this_run.images.clear()
 
 
+@pytest.fixture
+def accelerated():
+    return fastimg.accelerate()
+
+
 @pytest.fixture(params=["by content", "by stamp"])
 def any_key(request, monkeypatch):
     """A file that has just been written is known only by its content."""

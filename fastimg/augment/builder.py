@@ -66,7 +66,7 @@ class Builder:
         self.backend = Backend.PILLOW
         self.library = Library.V2
         self.rng_mask = 0
-        """A bit for each source of random numbers that the ops use."""
+        """A bit for each generator that the ops draw from."""
         self.noises = 0
         """How many ops make noise."""
         self._masks: MaskRules | None = None

@@ -75,7 +75,7 @@ class Distribution:
 
     @classmethod
     def from_slot(cls, slot: int) -> "Distribution":
-        """What a `DrawIntoSlot` step has drawn, or what the caller has given."""
+        """What a `DrawIntoSlot` step has drawn, or a runtime input from the caller."""
         return cls(DrawRule(Family.UNIT, source=FROM_SLOT + slot))
 
     @classmethod

@@ -15,7 +15,7 @@ from fastimg.augment.tree import NodeTable
 
 
 TORCH, PYTHON, NUMPY, FROM_SLOT = range(4)
-"""The sources of a random number. `FROM_SLOT + n` is the number in slot `n`, which was drawn earlier or is a runtime input."""
+"""Where a number comes from. `FROM_SLOT + n` is the number in slot `n`: an earlier draw, or a runtime input."""
 SLOTS = 8
 TWISTER_WORDS = 624
 NOISE_BYTES = 16 + 4 * TWISTER_WORDS

@@ -60,7 +60,7 @@ class Program:
     source: ImageFormat
     result: ImageFormat
     rng_mask: int = 0
-    """A bit for each source of random numbers that it uses."""
+    """A bit for each generator that the program draws from."""
     noises: int = 0
     """How many of its ops make noise."""
     is_for_masks: bool = False

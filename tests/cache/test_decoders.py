@@ -18,16 +18,12 @@ from helpers import assert_same, counted_images, encode, pixels, shared, tar_byt
 from image_kinds import LEFT, SERVED, seen, seen_in
 from PIL import Image, ImageFile, JpegImagePlugin
 
-import fastimg
-
 ADDED, HIT = {"added": 1}, {"hit": 1}
 PHOTO = encode(pixels(0, (64, 80, 3)), "JPEG")
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")  # torchvision's decoders are
 
 
-@pytest.fixture(autouse=True)
-def accelerated():
-    fastimg.accelerate()
+pytestmark = pytest.mark.usefixtures("accelerated")
 
 
 def outcome(work):

@@ -19,7 +19,6 @@ from faults import KILLED, forked
 from helpers import assert_same, counted_images, encode, pillow, pixels
 from PIL import Image
 
-import fastimg
 from fastimg import cli
 from fastimg.cache import file_cache as module
 from fastimg.cache.file_cache import FULL, UNWRITABLE, file_cache, files_folder
@@ -29,9 +28,7 @@ SHAPE = 150, 150, 3  # large enough to be mapped
 FILES = [encode(pixels(number, SHAPE), "BMP") for number in range(40)]
 
 
-@pytest.fixture(autouse=True)
-def accelerated():
-    fastimg.accelerate()
+pytestmark = pytest.mark.usefixtures("accelerated")
 
 
 def epoch(numbers=range(20)):

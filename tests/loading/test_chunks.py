@@ -15,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import pixels, python, varied
+from helpers import pixels, python, served_rows, varied
 from torch.utils.data import DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision import transforms as T
@@ -36,10 +36,6 @@ def store(converted, small_shards):
 @pytest.fixture
 def dataset(store):
     return FastImageDataset(store, target="row", transform=T.RandomCrop(4))
-
-
-def rows_of(batches):
-    return [int(row) for batch in batches for row in (batch["row"] if isinstance(batch, dict) else batch[1])]
 
 
 @pytest.mark.parametrize("window", [1, 2, 5, 16, 1000])
@@ -86,7 +82,7 @@ def test_views_subsets_and_many_sizes(store, dataset, converted):
             DataLoader(source, 7, sampler=ChunkShuffleSampler(source, 1)),
             Loader(source, 7, "chunks", chunks=1),
         ):
-            rows = rows_of(loader)
+            rows = served_rows(loader)
             assert sorted(rows) == sorted(chosen)
             assert len(list(itertools.groupby(row // CHUNK_ROWS for row in rows))) == len(
                 {row // CHUNK_ROWS for row in chosen}
@@ -117,7 +113,7 @@ def test_full_size_chunks_follow_huge_pages(converted, monkeypatch, extra):
     assert places == pytest.approx([0, 1, 2, 3], abs=0.05)
     for view in (store, store.select(slice(7, 199)), store.select(np.arange(250)[::-3])):
         batches = list(Loader(view, 16, "chunks", chunks=2))
-        assert sorted(rows_of(batches)) == sorted(view["row"])
+        assert sorted(served_rows(batches)) == sorted(view["row"])
         assert all(
             (image == row).all() for batch in batches for image, row in zip(*batch.values(), strict=True)
         )
@@ -175,7 +171,7 @@ def test_ranks_share_the_rows_and_the_chunks(store, rows, world_size, pad):
         *(lambda how=how, **ranks: Loader(view, 1, how, **ranks) for how in ("chunks", True, False)),
     ):
         ranks = [make(rank=rank, world_size=world_size, pad=pad) for rank in range(world_size)]
-        shares = [list(one) if isinstance(one, ChunkShuffleSampler) else rows_of(one) for one in ranks]
+        shares = [list(one) if isinstance(one, ChunkShuffleSampler) else served_rows(one) for one in ranks]
         everything = [row for share in shares for row in share]
         assert list(map(len, shares)) == list(map(len, ranks))
         assert set(everything) == set(range(rows))
@@ -222,7 +218,7 @@ def test_resuming_on_other_world_sizes_loses_no_row(store, shuffle):
                 if state:
                     loader.load_state_dict(state)
                 batches = list(itertools.islice(loader, steps))
-                seen += rows_of(batches)
+                seen += served_rows(batches)
                 counts.add(len(batches))
             state = loaders[0].state_dict()
             assert len(counts) == 1
@@ -244,8 +240,8 @@ def test_the_sampler_resumes_under_torchdata(dataset, workers, taken):
     batches = iter(first)
     list(itertools.islice(batches, taken))
     second.load_state_dict(first.state_dict())
-    expected = [rows_of(batches)] * (taken is not None) + [rows_of(first), rows_of(first)]
-    assert [rows_of(second) for _ in expected] == expected
+    expected = [served_rows(batches)] * (taken is not None) + [served_rows(first), served_rows(first)]
+    assert [served_rows(second) for _ in expected] == expected
 
 
 def test_a_state_from_elsewhere_is_refused(store):
@@ -353,11 +349,14 @@ def test_the_rows_may_change_between_epochs(store, dataset):
     for loader in (Loader(subset, 10, "chunks"), DataLoader(subset, 10, sampler=ChunkShuffleSampler(subset))):
         for rows in (range(100), range(300), range(103, ROWS), range(5)):
             subset.indices = list(rows)
-            assert (len(loader), sorted(rows_of(loader))) == (-(-len(rows) // 10), list(rows))
+            assert (len(loader), sorted(served_rows(loader))) == (-(-len(rows) // 10), list(rows))
     loader = Loader(dataset, 10, "chunks")
     before = loader.state_dict()["dataset"]
     dataset.store = store.select(slice(50, 60))
-    assert (sorted(rows_of(loader)), loader.state_dict()["dataset"] == before) == (list(range(50, 60)), False)
+    assert (sorted(served_rows(loader)), loader.state_dict()["dataset"] == before) == (
+        list(range(50, 60)),
+        False,
+    )
 
 
 def test_an_abandoned_iterator_leaves_a_live_passs_reading_alone(store, monkeypatch):
@@ -398,11 +397,13 @@ def test_an_abandoned_iterator_leaves_a_live_passs_reading_alone(store, monkeypa
 def test_a_forked_child_goes_on_with_a_pass_and_starts_another(dataset):
     loader = Loader(dataset, 1, "chunks", chunks=4)
     batches = iter(loader)
-    first = rows_of([next(batches)])
+    first = served_rows([next(batches)])
     if not (child := os.fork()):
         signal.alarm(60)
         try:
-            os._exit(not sorted(first + rows_of(batches)) == sorted(rows_of(loader)) == list(range(ROWS)))
+            os._exit(
+                not sorted(first + served_rows(batches)) == sorted(served_rows(loader)) == list(range(ROWS))
+            )
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

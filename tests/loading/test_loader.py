@@ -19,6 +19,7 @@ from helpers import (
     numbered_parquet,
     pixels,
     python,
+    served_rows,
     varied,
     write_parquet,
 )
@@ -49,10 +50,6 @@ def store(tmp_path, converted, any_shards):
     return converted(write_parquet(tmp_path / "a.parquet", table))
 
 
-def rows_of(loader):
-    return [int(row) for batch in loader for row in batch["row"]]
-
-
 def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("fastimg-loader")]
 
@@ -63,7 +60,7 @@ def test_every_row_once_with_its_own_pixels(store, batch_size, drop_last):
     loader = Loader(store, batch_size, shuffle=True, drop_last=drop_last)
     batches = list(loader)
     assert len(batches) == len(loader) == len(DataLoader(range(ROWS), batch_size, drop_last=drop_last))
-    rows = rows_of(batches)
+    rows = served_rows(batches)
     assert len(rows) == len(set(rows)) == (ROWS // batch_size * batch_size if drop_last else ROWS)
     for batch in batches:
         assert_same(batch["image"], [pixels(row, (6, 5, 3)) for row in batch["row"]])
@@ -72,12 +69,12 @@ def test_every_row_once_with_its_own_pixels(store, batch_size, drop_last):
 
 def test_seeds_and_epochs(store):
     loaders = [Loader(store, 8, shuffle=True, seed=seed) for seed in (0, 0, 1)]
-    first, again, other = ([tuple(rows_of(loader)) for _ in range(3)] for loader in loaders)
+    first, again, other = ([tuple(served_rows(loader)) for _ in range(3)] for loader in loaders)
     assert first == again
     assert len({*first, *other}) == 6
     loaders[0].set_epoch(1)
-    assert tuple(rows_of(loaders[0])) == first[1]
-    assert rows_of(Loader(store, 8)) == list(range(ROWS))
+    assert tuple(served_rows(loaders[0])) == first[1]
+    assert served_rows(Loader(store, 8)) == list(range(ROWS))
     assert list(Loader(store.select([]), 8, shuffle=True)) == []
 
 
@@ -154,9 +151,9 @@ def test_samplers(store):
     dataset = FastImageDataset(store, transform=T.RandomResizedCrop(4), as_dict=True)
     loader = Loader(dataset, 8, sampler=WeightedRandomSampler(weights, 30))
     batches = list(loader)
-    assert (len(loader), rows_of(batches)) == (4, [5] * 30)
+    assert (len(loader), served_rows(batches)) == (4, [5] * 30)
     assert len({image.numpy().tobytes() for batch in batches for image in batch["image"]}) > 15
-    assert rows_of(Loader(store, 2, sampler=torch.tensor([3, -1, 0]))) == [3, ROWS - 1, 0]
+    assert served_rows(Loader(store, 2, sampler=torch.tensor([3, -1, 0]))) == [3, ROWS - 1, 0]
     with pytest.raises(IndexError, match=str(ROWS)):
         list(Loader(store, 2, sampler=[0, ROWS]))
 
@@ -353,9 +350,9 @@ def test_a_batch_sampler_is_told_the_epoch_may_be_endless_and_is_checked(store):
     sampler = DistributedSampler(store, 2, 1)
     loader = Loader(store, batch_sampler=BatchSampler(sampler, 8, False))
     loader.set_epoch(3)
-    assert (sampler.epoch, rows_of(loader)) == (3, list(sampler))
+    assert (sampler.epoch, served_rows(loader)) == (3, list(sampler))
     endless = Loader(store, batch_sampler=([row % ROWS, 0] for row in itertools.count()))
-    assert rows_of(itertools.islice(endless, 2)) == [0, 0, 1, 0]
+    assert served_rows(itertools.islice(endless, 2)) == [0, 0, 1, 0]
     with pytest.raises(fastimg.UsageError, match="shuffle='batch_sampler'"):
         Loader(store).load_state_dict(loader.state_dict())
     for bad in ([[0], []], [1, 2]):

@@ -27,6 +27,16 @@ LAYERS = [
     {"__init__", "__main__"},
 ]
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
+TORCH_LAYERS = [
+    {"images", "report", "devices"},
+    {"parts"},
+    {"fusion"},
+    {"samples"},
+    {"serving"},
+    {"datasets"},
+    {"loader_source", "accelerated", "recipes"},
+    {"sampler"},
+]
 
 
 def imports():
@@ -48,6 +58,17 @@ def test_imports_go_one_way():
         if package == "fastimg" and target != part and RANK[target] >= RANK[part] and part != "cli":
             upward.add((file, target))
     assert upward == set()
+
+
+def test_imports_within_torch_go_one_way():
+    rank = {part: rank for rank, parts in enumerate(TORCH_LAYERS) for part in parts}
+    pairs = {
+        (file.split("/")[1].removesuffix(".py"), module.split(".")[2])
+        for file, part, module in imports()
+        if part == "torch" and module.startswith("fastimg.torch.")
+    }
+    assert ("serving", "fusion") in pairs
+    assert [(part, target) for part, target in pairs if part != target and rank[target] >= rank[part]] == []
 
 
 def test_no_files_import_each_other_in_a_cycle():

@@ -481,4 +481,4 @@ def test_the_same_images_twice(copy, tmp_path):
         source = pack(tmp_path / "data" / copy, files, "folder").parents[1]
     with pytest.warns(fastimg.DataWarning) as caught:
         convert(source, None, dry_run=True)
-    assert any("6 images seem to be in the source twice" in str(warning.message) for warning in caught)
+    assert any("the source seems to hold 6 images twice" in str(warning.message) for warning in caught)

@@ -198,6 +198,11 @@ def rows_of(store):
     }
 
 
+def served_rows(batches):
+    """The row numbers in a loader's batches, which are their "row" or their second part."""
+    return [int(row) for batch in batches for row in (batch["row"] if isinstance(batch, dict) else batch[1])]
+
+
 def warns(pattern):
     """With None, any warning fails the test, as always."""
     return contextlib.nullcontext() if pattern is None else pytest.warns(fastimg.DataWarning, match=pattern)

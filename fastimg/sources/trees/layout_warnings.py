@@ -60,7 +60,7 @@ def duplicate_images(tables: Iterable[SplitTable]) -> Iterator[str]:
     is_one_picture = len(pairs) > 1 and len(set(contents.values())) == 1  # a placeholder, and no copy
     if not is_one_picture and all(contents[a] == contents[b] for a, b in pairs_to_probe(pairs)):
         yield (
-            f"{counted(len(pairs), 'image')} seem to be in the source twice, such as {pairs[0][0].full_name} and "
+            f"the source seems to hold {counted(len(pairs), 'image')} twice, such as {pairs[0][0].full_name} and "
             f"{pairs[0][1].full_name}, and both copies became rows. Give only one of the two places as the source"
         )
 
