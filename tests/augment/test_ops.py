@@ -14,7 +14,6 @@ def test_the_op_in_the_docs_works(tmp_path):
     )
     (tmp_path / "adding.py").write_text(f"""{op}
 import fastimg, numpy as np, torch
-from typing import Any
 from fastimg import augment
 from fastimg.torch.fusion.translator import Translator, translates
 import fastimg.torch.fusion.pipeline  # first, so that this translation takes the place of its own
