@@ -82,7 +82,16 @@ def with_classes(source: Source, classes: tuple[str, ...]) -> Source:
     marked = [name for name, field in fields.items() if field.objects and field.objects.labels]
     column = choose(marked or candidates, LABEL_NAMES[:2], "labels", "columns=")
     if column is None:
-        raise UsageError(f"classes= needs a label column, and {source.name} has only {listing(fields)}")
+        orientations = {field.orientation_column for field in source.all_fields()}
+        others = [name for name in fields if name not in orientations]
+        if len(others) != 1:
+            advice = ". Name the one with the labels 'label', or keep only that one with columns=" * bool(
+                others
+            )
+            raise UsageError(
+                f"classes= needs a label column, and {source.name} has only {listing(others)}{advice}"
+            )
+        (column,) = others
     warnings = [warning for warning in source.warnings if "classes=" not in warning]
     return replace(relabelled(source, column, classes), warnings=warnings)
 

@@ -32,6 +32,8 @@ def contact_sheet(store: BaseStore, count: int = 32, column: str | None = None) 
         target = target_column(store, column)
     except UsageError:
         target = None
+    values = [name for name in store.columns if store[name].spec.role == "value"]
+    caption_column = target if target in values else values[0] if len(values) == 1 else None
     objects = objects_column(store, column)
     masks = [name for name in store.columns if name != column and store[name].spec.kind == "mask"]
     mask = target if target in masks else next(iter(masks), None)
@@ -51,8 +53,7 @@ def contact_sheet(store: BaseStore, count: int = 32, column: str | None = None) 
                 row_objects = take_objects(store[objects], np.array([row]))
                 _draw_objects(tile, row_objects, store[objects].spec.classes or (), pixels.shape[:2])
             sheet.paste(tile, (left + (side - tile.width) // 2, top + (side - tile.height) // 2), tile)
-        has_label = target and store[target].spec.role == "value"
-        caption = f"{row}: {_label(store[target], row)}" if has_label else str(row)
+        caption = f"{row}: {_label(store[caption_column], row)}" if caption_column else str(row)
         while draw.textlength(caption, font) > width - _GAP:
             caption = caption.removesuffix("...")[:-1] + "..."
         draw.text((left, top + side + 2), caption, "black", font)

@@ -9,7 +9,7 @@ from fastimg.augment.op import MaskRules, Op, Reads, Writes
 
 
 def test_the_op_in_the_docs_works(tmp_path):
-    op, translation = re.findall(
+    op, translation, _ = re.findall(
         r"```py\n(.*?)```", (REPO / "docs" / "architecture.md").read_text(), re.DOTALL
     )
     (tmp_path / "adding.py").write_text(f"""{op}

@@ -33,13 +33,12 @@ def test_export_loads_in_datasets(tmp_path, converted, keep_encoded):
     assert "already exists" in cli("export", store.path, tmp_path / "out").stderr
 
 
-def test_preview_shows_the_images_and_their_labels(tmp_path, converted):
+@pytest.mark.parametrize("name", ["label", "species"])
+def test_preview_shows_the_images_and_their_labels(tmp_path, converted, name):
     colours = [(255, 0, 0), (0, 200, 0), (0, 0, 255)]
     sheets = []
     for labels in (["x", "y", "z"], ["x", "y", "a very long name\nin two lines, é 猫" * 3]):
-        store = converted(
-            {"image": [Image.new("RGB", (9, 9), colour) for colour in colours], "label": labels}
-        )
+        store = converted({"image": [Image.new("RGB", (9, 9), colour) for colour in colours], name: labels})
         assert cli("preview", store.path, "-o", tmp_path / "sheet.png").returncode == 0
         sheets.append(Image.open(tmp_path / "sheet.png").copy())
     assert [sheets[0].getpixel((60 + 120 * place, 60)) for place in range(3)] == colours

@@ -7,6 +7,7 @@ import os
 import random
 import tarfile
 import zipfile
+from functools import partial
 
 import datasets
 import numpy as np
@@ -545,3 +546,20 @@ def test_tar_headers_are_those_that_tarfile_reads(format):
             for headers in (Headers(Cursor(io.BytesIO(content), can_seek=True), 0, None), archive)
         )
     assert len(ours) == 200 and ours == theirs
+
+
+def test_classes_number_the_only_other_column_whatever_its_name(tmp_path, converted):
+    tables = {
+        "a.csv": "id,species\n0.png,dog\n1.png,cat\n",
+        "b.csv": "id,species,fold\n0.png,dog,0\n1.png,cat,1\n",
+    }
+    pack(tmp_path, {"photos/0.png": 0, "photos/1.png": 1, **tables}, "folder")
+    convert = partial(converted, tmp_path / "photos", classes=["cat", "dog"])
+    for options in (
+        {"metadata": tmp_path / "a.csv"},
+        {"metadata": tmp_path / "b.csv", "columns": ["image", "species"]},
+    ):
+        store = convert(**options)
+        assert (store["species"][:].tolist(), store.classes) == ([1, 0], ["cat", "dog"])
+    with pytest.raises(fastimg.UsageError, match=r"'species', 'fold'\. Name the one with the labels 'label'"):
+        convert(metadata=tmp_path / "b.csv")
