@@ -20,10 +20,10 @@ from PIL import Image, ImageFile, JpegImagePlugin
 
 ADDED, HIT = {"added": 1}, {"hit": 1}
 PHOTO = encode(pixels(0, (64, 80, 3)), "JPEG")
-pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")  # torchvision's decoders are
-
-
-pytestmark = pytest.mark.usefixtures("accelerated")
+pytestmark = [
+    pytest.mark.usefixtures("accelerated"),
+    pytest.mark.filterwarnings("ignore:.*deprecated"),  # torchvision's decoders are
+]
 
 
 def outcome(work):
