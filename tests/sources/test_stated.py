@@ -324,6 +324,12 @@ def test_a_split_column_beside_paths(tmp_path, splits):
         splits(write_parquet(tmp_path / "a.parquet", table))
 
 
+def test_a_column_of_images_that_is_called_split(tmp_path, converted):
+    root = pack(tmp_path / "data", {"a.png": 1, "b.png": 2}, "folder")
+    frame = {"image": [str(root / "a.png")], "split": [str(root / "b.png")]}
+    assert converted(frame)["split"].spec.kind == "image"
+
+
 def test_image_sets_outside_the_source(tmp_path, splits):
     root = pack(
         tmp_path / "data", VOC | {"ImageSets/Main/train.txt": "a", "ImageSets/Main/val.txt": "b"}, "folder"

@@ -104,9 +104,12 @@ def group_lines_by_image(tables: Tables, options: Options) -> tuple[Tables, list
 
 def apply_split_and_box_columns(source: Source, options: Options) -> Source:
     """For a table of image paths: divides it by its `split` column, and merges its lines into a row for each image."""
-    names = {field.name for field in wanted_fields(source.all_fields(), options.columns)}
+    wanted = wanted_fields(source.all_fields(), options.columns)
+    names = {field.name for field in wanted}
     has_boxes = box_columns(options.boxes, names) if options.boxes else _likely_boxes(names)
-    has_splits = None in source.splits and "split" in names
+    has_splits = None in source.splits and {field.kind for field in wanted if field.name == "split"} == {
+        "value"
+    }
     if not (has_boxes or has_splits) or not source.repeatable or not (tables := _in_memory(source)):
         advice = "its column 'split' was not used, so all rows are in one split. store.filter divides them"
         return source.reporting(warnings=[f"{source.name}: {advice}"] * bool(has_splits and source.paths))
