@@ -31,7 +31,7 @@ def outcome(work):
         result = work()
     except Exception as error:
         return type(error), str(error).partition(" at 0x")[0]
-    if isinstance(result, torch.Tensor):
+    if type(result).__name__ == "Tensor":  # by name, as torch may be absent
         return result.dtype, result.shape, result.stride(), result.numpy().tobytes()
     if isinstance(result, np.ndarray):
         return result.dtype, result.shape, result.strides, result.flags.writeable, result.tobytes()
@@ -164,6 +164,7 @@ def test_bad_files_fail_as_they_would(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["RGBA.png", "deep.png", "turned.jpeg", "F.tif", "colour.webp"])
 def test_opencv(tmp_path, name):
+    cv2.getVersionString()  # under --skip-absent, the first call skips the test
     path, buffer = written(tmp_path, name, SERVED[name]), np.frombuffer(SERVED[name], np.uint8)
     for flags in (
         cv2.IMREAD_UNCHANGED,

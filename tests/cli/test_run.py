@@ -123,6 +123,8 @@ def test_a_script_behaves_as_under_python(tmp_path, flags, script, ending, statu
 
 
 def test_libraries_are_patched_as_they_are_imported_in_any_python_that_it_starts(tmp_path):
+    import cv2  # noqa: F401, so that --skip-absent sees what is missing
+
     child = "from cv2 import imread; imread('a.png')"
     script = f"""
 import importlib.util, subprocess, sys
