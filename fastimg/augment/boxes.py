@@ -41,9 +41,6 @@ class Geometry(NamedTuple):
         all_points, point_starts = _joined(points or [np.empty((0, 2))] * len(boxes), 2)
         return cls(all_boxes, box_starts, all_points, point_starts, np.ones(len(all_boxes), bool))
 
-    def copy(self) -> "Geometry":
-        return Geometry(*(array.copy() for array in self))
-
     def addresses(self) -> np.ndarray:
         """An `ImageObjects` for each image."""
         table, first = np.zeros((len(self.box_starts) - 1, 7), np.int64), self.box_starts[:-1]

@@ -93,10 +93,7 @@ class Images(NamedTuple):
     """
 
     @classmethod
-    def of(cls, arrays: Sequence[np.ndarray] | np.ndarray, format: ImageFormat) -> "Images":
-        if isinstance(arrays, np.ndarray) and len(arrays) > 1 and arrays.flags.c_contiguous:
-            starts = arrays.ctypes.data + arrays.strides[0] * np.arange(len(arrays))
-            return cls(cls.of([arrays[0]], format).sizes, lambda: (starts, arrays))
+    def of(cls, arrays: Sequence[np.ndarray], format: ImageFormat) -> "Images":
         owners = [np.ascontiguousarray(array) for array in arrays]
         sizes = [array.shape[-2:] if format.planar else array.shape[:2] for array in owners]
         for array, (height, width) in zip(owners, sizes, strict=True):
