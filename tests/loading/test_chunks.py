@@ -1,9 +1,11 @@
 """The chunked shuffle: coverage, its window, ranks and resuming."""
 
+import copy
 import gc
 import itertools
 import json
 import os
+import pickle
 import random
 import signal
 import threading
@@ -407,3 +409,19 @@ def test_a_forked_child_goes_on_with_a_pass_and_starts_another(dataset):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_used_loader_and_sampler_can_be_copied(dataset, duplicate):
+    sampler = ChunkShuffleSampler(dataset, chunks=3)
+    for loader in (Loader(dataset, 16, "chunks", chunks=3), DataLoader(dataset, 16, sampler=sampler)):
+        assert sorted(served_rows(loader)) == list(range(ROWS))
+        assert served_rows(duplicate(loader)) == served_rows(loader)
+
+
+def test_the_sampler_has_distributed_samplers_attributes(dataset):
+    ours = ChunkShuffleSampler(dataset, rank=1, world_size=3)
+    theirs = torch.utils.data.DistributedSampler(dataset, rank=1, num_replicas=3)
+    ours.set_epoch(4), theirs.set_epoch(4)
+    for name in ("rank", "num_replicas", "num_samples", "total_size", "epoch"):
+        assert getattr(ours, name) == getattr(theirs, name), name

@@ -193,6 +193,31 @@ CASES = {
         {"train": [(1, "ant"), (3, "cow")]},
         "is HEIC.*pillow-heif",
     ),
+    "tables that were joined, with their headers": (
+        ABCD | {"metadata.csv": "file_name,label\na.png,5\nb.png,6\nfile_name,label\nc.png,7\nd.png,8\n"},
+        {"train": [(1, 5), (2, 6), (3, 7), (4, 8)]},
+        None,
+    ),
+    "rows with a cell too few, and an empty one too many": (
+        ABCD | {"metadata.csv": "file_name,label,note\na.png,5,x\nb.png,6\nc.png,7,y,\nd.png,8,z\n"},
+        {"train": [(1, 5, "x"), (2, 6, None), (3, 7, "y"), (4, 8, "z")]},
+        None,
+    ),
+    "labels that are equal as numbers": (
+        ABCD | {"metadata.csv": "file_name,label\na.png,1.1\nb.png,1.10\nc.png,1.2\nd.png,1.1\n"},
+        {"train": [(1, "1.1"), (2, "1.10"), (3, "1.2"), (4, "1.1")]},
+        "would become one label",
+    ),
+    "commas that may mark thousands": (
+        ABCD | {"metadata.csv": "file_name;n\na.png;1,200\nb.png;3,400\nc.png;5\nd.png;6\n"},
+        {"train": [(1, "1,200"), (2, "3,400"), (3, "5"), (4, "6")]},
+        "thousands or decimals",
+    ),
+    "a label in both of Unicode's spellings": (
+        ABCD | {"metadata.csv": "file_name,label\na.png,caf\u00e9\nb.png,cafe\u0301\nc.png,tea\nd.png,tea\n"},
+        {"train": [(1, "caf\u00e9"), (2, "caf\u00e9"), (3, "tea"), (4, "tea")]},
+        None,
+    ),
     "captions that aren't UTF-8": (
         {"a.png": 1, "a.txt": b"caf\xe9", "b.png": 2, "b.txt": b"caf\xe8"},
         {"train": [(1, r"caf\xe9"), (2, r"caf\xe8")]},
@@ -477,3 +502,42 @@ def test_a_suggested_layout_works(tmp_path, converted, files, columns):
         )
         store = converted(source, layout=json.loads(suggested[1]))
     assert store.columns == columns if columns else "mask" in store.columns
+
+
+def test_a_stray_quote_far_down_a_tab_separated_table(tmp_path, converted):
+    captions = ["a dog"] * 3000 + ['"Best day', "a cat"]
+    table = "image\tcaption\n" + "".join(f"a.png\t{caption}\n" for caption in captions)
+    root = pack(tmp_path / "data", {"a.png": 1, "t.tsv": table}, "folder")
+    assert list(converted(root / "t.tsv")["caption"]) == captions
+    assert "quotes are read as plain text" in str(converted.report)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [{"file_name": "b.png", "label": 7}, {"label": 5, "file_name": "a.png"}],
+        pa.record_batch({"file_name": ["b.png", "a.png"], "label": [7, 5]}),
+        {"picture": ["b.png", "a.png"], "label": np.array([7, 5])},
+    ],
+)
+def test_metadata_from_python(tmp_path, given):
+    root = pack(tmp_path / "data", {"a.png": 1, "b.png": 2}, "folder")
+    assert rows_of(fastimg.load(root, metadata=given, progress=False)) == {"train": [(2, 7), (1, 5)]}
+
+
+@pytest.mark.parametrize("kind", [np.array, pa.array, list])
+def test_long_metadata_that_differs_in_one_label_gets_its_own_store(tmp_path, kind):
+    root = pack(tmp_path / "data", {"a.png": 1}, "folder")
+    for label in (1, 2):
+        labels = [0] * 600 + [label] + [0] * 600
+        metadata = {"file_name": ["a.png"] * len(labels), "label": kind(labels)}
+        assert list(fastimg.load(root, metadata=metadata, progress=False)["label"]) == labels
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_archives_that_each_wrap_the_same_classes(tmp_path, converted, kind):
+    sources = [
+        pack(tmp_path / f"p{n}", {f"part{n}/cat/{n}.png": n, f"part{n}/dog/{n}.png": n + 10}, kind)
+        for n in (1, 2)
+    ]
+    assert sorted(rows_of(converted(sources))["train"]) == [(1, "cat"), (2, "cat"), (11, "dog"), (12, "dog")]

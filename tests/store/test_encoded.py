@@ -5,6 +5,7 @@ import shutil
 from collections import namedtuple
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,11 +33,14 @@ from torchvision.transforms import v2
 
 import fastimg
 from fastimg import augment
+from fastimg.augment.plan import Request
+from fastimg.augment.program import Resources
 from fastimg.conversion.export import export
 from fastimg.conversion.shards import ShardTask
 from fastimg.conversion.stored_files import lossless_file
 from fastimg.decoding import jpeg
 from fastimg.decoding.decoder import StoredDecoder
+from fastimg.loading.batches import BatchMaker
 from fastimg.store.opening import connect
 from fastimg.store.preview import contact_sheet
 from fastimg.store.verify import find_damage
@@ -418,3 +422,16 @@ def test_enlarging_what_was_shrunk_gets_a_warning(converted, recwarn, options, s
 def test_a_crop_larger_than_what_was_shrunk_gets_a_warning(converted, recwarn, options, steps, warns):
     fastimg.Loader(converted(photos(2), **options), 2, transform=steps)
     assert any("is larger than images that were shrunk" in str(one.message) for one in recwarn) == warns
+
+
+@pytest.mark.parametrize("widths", [[300] * 8, [300] * 4 + [310] * 4, range(300, 308)])
+def test_threads_share_the_decoding_of_one_batch(converted, widths):
+    images = [pixels(row, (256, width, 3)) for row, width in enumerate(widths)]
+    store = converted({"image": list(map(encode, images))}, pixels="original")
+    maker, rows = BatchMaker({"image": store["image"]}), np.arange(8)[::-1]
+    with mock.patch.object(store["image"], "take", wraps=store["image"].take) as take:
+        made = maker.make(maker.plan(Request.of(rows)), Resources(threads=lambda: 2))["image"]
+    assert take.call_count > 1
+    assert isinstance(made, np.ndarray) == (len(set(widths)) == 1)
+    for ours, theirs in zip(made, images[::-1], strict=True):
+        assert_same(ours, theirs)

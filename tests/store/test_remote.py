@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 from file_server import Files
-from helpers import assert_rows, assert_same, pixels, python, serving, varied
+from helpers import assert_rows, assert_same, pixels, python, served_rows, serving, varied
 from torch.utils.data import DataLoader
 
 import fastimg
 from fastimg import augment
+from fastimg.cache.pruning import prune
 
 ROWS = 120
 
@@ -233,3 +234,25 @@ def test_map(web):
     assert list(fastimg.open(web.url).map(lambda row: {"top": row["image"][0, 0]})["top"]) == [
         pixels(row)[0, 0] for row in range(120)
     ]
+
+
+@pytest.mark.filterwarnings("ignore:a window of")
+def test_a_state_from_the_local_copy_goes_on_remotely(web):
+    columns = {"image": list(map(varied, range(1200))), "row": range(1200)}
+    fastimg.convert(columns, web.path_on_disk, overwrite=True, progress=False)
+    local, remote = (
+        fastimg.Loader(fastimg.open(path), 8, "chunks", chunks=4, seed=0)
+        for path in (web.path_on_disk, web.url)
+    )
+    assert remote._window.chunks.joined > 1
+    next(batches := iter(local))
+    remote.load_state_dict(local.state_dict())
+    assert served_rows(remote) == served_rows(batches)
+
+
+def test_pruning_removes_the_downloads(web, own_cache):
+    epoch(fastimg.open(web.url))
+    assert cached_bytes(own_cache) > 0
+    assert [item.origin for item in prune(older_than=0)] == ["chunks of remote stores"]
+    assert cached_bytes(own_cache) == 0
+    epoch(fastimg.open(web.url))

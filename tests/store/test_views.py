@@ -1,6 +1,7 @@
 """`shuffle`, `train_test_split`, `rename_column` and `remove_columns`, against Hugging Face's `datasets`."""
 
 import logging
+import operator
 import pickle
 from functools import partial
 
@@ -237,3 +238,10 @@ def test_the_parts_of_a_split_load_as_views_and_convert_as_one(converted):
     joined = converted([parts["train"], parts["train"].select([0])])
     assert joined["label"][:].tolist() == [*train, train[0]]
     assert np.array_equal(joined["image"][-1], pixels(train[0]))
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+def test_a_comparison_selects_rows(pair, name):
+    (ours, theirs), compare = pair, getattr(operator, name)
+    expected = [row for row, label in enumerate(theirs["label"]) if compare(label, 2)]
+    assert ids(ours.select(compare(ours["label"], 2))) == expected

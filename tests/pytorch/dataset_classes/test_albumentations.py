@@ -4,7 +4,7 @@ import albumentations as A
 import numpy as np
 import pytest
 import torch
-from helpers import pixels
+from helpers import encode, pixels
 from torch.utils.data import DataLoader
 
 import fastimg
@@ -73,3 +73,9 @@ def test_a_dropped_box_takes_its_values_along(label_fields):
 def test_boxes_never_stay_behind(settings):
     with pytest.raises(fastimg.Error, match="pascal_voc"):
         with_boxes(A.Compose([A.HorizontalFlip()], bbox_params=settings))[0]
+
+
+def test_each_image_of_a_list(converted):
+    store = converted({"frames": [[encode(image) for image in IMAGES[:3]]], "label": [1]})
+    frames, _ = fastimg.FastImageDataset(store, transform=A.Compose([A.HorizontalFlip(p=1)]))[0]
+    np.testing.assert_array_equal(frames, IMAGES[:3, :, ::-1])

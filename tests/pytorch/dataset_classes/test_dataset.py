@@ -375,3 +375,24 @@ def test_an_assigned_store_is_served_with_its_own_labels(store, converted):
     dataset.targets[0] = 0
     with pytest.raises(fastimg.UsageError, match=r"edited.*select"):
         dataset.store = store
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda n: n * 2, lambda n: f"class {n}", lambda n: [n, 0.5], lambda n: [n] * n]
+)
+def test_edited_targets_follow_a_selection(store, edit):
+    dataset = FastImageDataset(store, transform=transforms.PILToTensor())
+    dataset.targets = [edit(row) for row in range(ROWS)]
+    rows, chosen = [7, 3, 40], dataset.select([7, 3, 40])
+    for samples in (list(chosen), one_batch(chosen, [0, 1, 2], collate_fn=list)):
+        for (image, target), row in zip(samples, rows, strict=True):
+            assert_same(image[0], pixels(row))
+            assert np.asarray(target).tolist() == edit(row)
+
+
+def test_a_mask_follows_the_image_beside_a_label(converted):
+    store = converted({"image": [pixels(1)], "label": [2], "mask": [pixels(1) % 4]})
+    (sample,) = FastImageDataset(store, transforms=v2.RandomHorizontalFlip(1), target="label", as_dict=True)
+    assert sample["label"] == 2
+    assert_same(sample["image"], pixels(1)[:, ::-1])
+    assert_same(sample["mask"][0], pixels(1)[:, ::-1] % 4)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import assert_same, counted_images, deep_png, encode, pack, pixels, shared
-from parity import Passing, difference, fetched, from_seed
+from helpers import assert_same, counted_images, deep_png, encode, pack, pillow, pixels, shared
+from parity import Passing, counting_kernels, difference, fetched, from_seed
 from PIL import Image, ImageFile, ImageOps
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as T
@@ -463,3 +463,33 @@ def test_a_store_refuses_other_loaders_with_a_remedy_that_works(root):
         fastimg.ChunkShuffleSampler(fastimg.ImageFolder(root, loader=halving))
     theirs = KINDS[1](root, loader=halving)
     assert_same_items(fastimg.FastImageDataset(theirs), theirs)
+
+
+@pytest.mark.filterwarnings("ignore:.*was not listed")
+def test_a_stores_images_around_user_code(root, tmp_path):
+    steps = T.Compose([lambda image: image.transpose(Image.FLIP_TOP_BOTTOM), T.RandomCrop(5), T.ToTensor()])
+    ours, theirs = KINDS[0](root, steps, **RAW), KINDS[1](root, steps)
+    (tmp_path / "other.jpg").write_bytes(small_jpeg(99))
+    for dataset in (ours, theirs):
+        dataset.samples[:] = [*dataset.samples[::-2], (str(tmp_path / "other.jpg"), 1)]
+    with counting_kernels() as counts:
+        made, states = from_seed(0, lambda: fetched(Passing(ours)))
+    expected, their_states = from_seed(0, lambda: fetched(theirs))
+    assert (difference(made, expected), states) == (0, their_states)
+    assert sum(counts) >= len(theirs)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_stores_images_with_no_transform(root, mode):
+    ours = KINDS[0](root, mode=mode, **RAW)
+    theirs = KINDS[1](root, loader=lambda path: Image.fromarray(pillow(Path(path).read_bytes(), mode)))
+    assert_same_items(fetched(ours, [7, 2, 3]), fetched(theirs, [7, 2, 3]))
+
+
+def test_a_store_of_no_files(tmp_path):
+    (tmp_path / "data" / "cat").mkdir(parents=True)
+    ours, theirs = (
+        KINDS[0](tmp_path / "data", allow_empty=True, **RAW),
+        KINDS[1](tmp_path / "data", allow_empty=True),
+    )
+    assert_same_dataset(ours, theirs)

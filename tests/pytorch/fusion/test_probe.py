@@ -6,6 +6,7 @@ from types import FunctionType
 import numpy as np
 import pytest
 import torch
+from helpers import pixels
 from parity import Passing, difference, fetched, from_seed, generator_states, is_fused, largest_difference
 from PIL import Image, ImageOps
 from sample_stores import labelled_store
@@ -202,3 +203,9 @@ def test_another_kind_of_numpy_generator_is_left_to_its_library(store):
     finally:
         np.random.set_bit_generator(before)
     assert difference(ours, theirs) == 0
+
+
+def test_a_crop_that_is_larger_than_the_probe(converted):
+    store = converted({"image": [pixels(row, (300, 310, 3)) for row in range(3)], "label": range(3)})
+    steps = T.Compose([T.RandomCrop(290), T.ToTensor()])
+    assert largest_difference(FastImageDataset(store, transform=steps)) == 0

@@ -103,3 +103,14 @@ def test_other_processors_and_options_give_their_own_result(photos):
         )
         batches = (list(DataLoader(dataset, 5, collate_fn=list)) for dataset in (ours, theirs))
         torch.testing.assert_close(*batches, rtol=0, atol=0.008)
+
+
+def test_convnexts_processor_does_not_crop_from_384_up(photos):
+    processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 384})
+    ours, theirs = (
+        FastImageDataset(photos, batch_transform=lambda rows: processor(rows["image"]), fuse=fuse)
+        for fuse in (True, False)
+    )
+    batches = (list(DataLoader(dataset, 5, collate_fn=list)) for dataset in (ours, theirs))
+    torch.testing.assert_close(*batches, rtol=0, atol=1.01 / 255 / min(processor.image_std))
+    assert is_fused(ours), ours.explain()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixels
-from parity import assert_equal, is_fused
+from parity import assert_equal, is_fused, largest_difference
 from sample_stores import labelled_store
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 from torchvision import transforms as T
@@ -294,3 +294,17 @@ def test_a_transform_may_be_a_property(store):
         assert (
             default_collate([dataset[0]])[0].shape[-1] == next(iter(DataLoader(dataset)))[0].shape[-1] == side
         )
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_subsets_of_subsets(store, kind):
+    dataset = FastImageDataset(store, transform=FIXED)
+    subset = Subset(Subset(dataset, kind([9, -1, 4, 4, 0])), kind([-2, 1, 0]))
+    assert_equal(list(DataLoader(subset, 2)), one_by_one(dataset, [4, ROWS - 1, 9], 2))
+    assert is_fused(dataset)
+
+
+def test_a_sequential_within_a_choice(store):
+    inner = torch.nn.Sequential(T.RandomVerticalFlip(), T.RandomInvert())
+    steps = T.Compose([T.RandomCrop(6), T.PILToTensor(), T.RandomApply([inner])])
+    assert largest_difference(FastImageDataset(store, transform=steps)) == 0
